@@ -1,0 +1,37 @@
+"""vLLM's two entry points into the plugin.
+
+vLLM logs and drops an error from importing an entry point or from selecting a platform, then
+serves without us. So this module imports nothing at the top, `select_platform` keeps quiet about
+failures, and `activate`, whose errors vLLM lets through, meets them again and stops start-up.
+"""
+
+
+def select_platform() -> str | None:
+    """The platform class for this machine, or None to leave it to vLLM."""
+    try:
+        from backend_plugin.devices.catalog import choose_device
+
+        entry = choose_device()
+        return entry.platform if entry else None
+    except Exception:
+        return None
+
+
+def activate() -> None:
+    """Prepare this process for the chosen device, or stop start-up with the reason."""
+    from backend_plugin.core.errors import PluginError
+
+    try:
+        from backend_plugin.devices.catalog import choose_device
+
+        if entry := choose_device():
+            from backend_plugin.host.activation import activate_platform
+
+            activate_platform(entry.platform)
+    except PluginError:
+        raise
+    except Exception as error:
+        raise PluginError(
+            f"vllm-backend-plugin could not load: {type(error).__name__}: {error}. "
+            "Run `backend-plugin doctor`, then reinstall the package that it names."
+        ) from error

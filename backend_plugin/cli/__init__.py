@@ -1,0 +1,1 @@
+"""The `backend-plugin` command."""

@@ -1,0 +1,1 @@
+"""Plain data and rules, shared by every device. Nothing here imports vLLM."""

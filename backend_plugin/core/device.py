@@ -1,0 +1,43 @@
+"""What shared code may ask of a device."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from backend_plugin.core.memory import Memory
+from backend_plugin.core.ops import Ops
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Shared code asks these, never a device's name."""
+
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    block_size_multiple: int = 1
+    head_size_multiple: int = 1
+    # True where the device's memory is the host's, which other programs need too.
+    shares_host_memory: bool = False
+
+
+class Device(Protocol):
+    """Constructing a device loads its libraries, and raises PluginError if it cannot run."""
+
+    name: str
+    torch_device: torch.device
+    capabilities: Capabilities
+    ops: Ops
+
+    def start(self, threads: int | None) -> None:
+        """Claim the hardware for this worker process, before any weight is loaded."""
+
+    def finish_loading(self) -> None:
+        """The weights are in place, and steps follow."""
+
+    def memory(self) -> Memory: ...
+
+    def allocate_cache(self, size: int) -> torch.Tensor:
+        """`size` bytes of zeros, as int8."""
+
+    def describe(self) -> dict[str, str | int]:
+        """Facts for the start-up log and `backend-plugin doctor`."""

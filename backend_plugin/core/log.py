@@ -1,0 +1,23 @@
+"""Logging, and steps whose failure costs only speed."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+# A child of vLLM's logger takes its format, level and destination without importing it.
+logger = logging.getLogger("vllm.backend_plugin")
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+@contextmanager
+def optional_step(action: str) -> Iterator[None]:
+    """Turn the system's refusal of `action` into one warning."""
+    try:
+        yield
+    except OSError as error:
+        warn_once(f"Could not {action} ({error}). Serving goes on, perhaps more slowly.")

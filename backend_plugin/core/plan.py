@@ -1,0 +1,37 @@
+"""The step plan: what one forward pass computes. It is built once and shared by all layers."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Phase(Enum):
+    """What a request does in a step. Nothing may guess this from a shape."""
+
+    PREFILL = auto()  # known tokens, with nothing cached before them
+    CHUNK = auto()  # known tokens, after a cached prefix
+    DECODE = auto()  # the token sampled last
+    VERIFY = auto()  # the token sampled last, then draft tokens
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """Where one cache group keeps the step's requests."""
+
+    block_size: int
+    block_table: NDArray[np.int32]  # [requests, blocks], padded with block 0
+    slots: NDArray[np.int64]  # [tokens]: block * block_size + offset
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Host arrays, so that reading them never waits for a device."""
+
+    phases: tuple[Phase, ...]  # [requests]
+    token_ids: NDArray[np.int64]  # [tokens], request after request
+    positions: NDArray[np.int64]  # [tokens]
+    query_starts: NDArray[np.int32]  # [requests + 1]: each request's first token, then the total
+    seq_lens: NDArray[np.int32]  # [requests]: cached and new tokens together
+    groups: tuple[GroupPlan, ...]

@@ -1,0 +1,44 @@
+"""The CPU device."""
+
+import torch
+
+from backend_plugin.core.device import Capabilities
+from backend_plugin.core.log import optional_step
+from backend_plugin.core.machine import Machine
+from backend_plugin.devices.cpu import tuning
+from backend_plugin.devices.cpu.extension import load_extension
+from backend_plugin.devices.cpu.ops import CpuOps
+from backend_plugin.devices.reference.device import ReferenceDevice
+from backend_plugin.settings import Variables
+
+
+class CpuDevice(ReferenceDevice):
+    name = "cpu"
+
+    def __init__(self, machine: Machine | None = None) -> None:
+        super().__init__(torch.device("cpu"), machine)
+        self._extension = load_extension()
+        if isa := Variables.read().isa:
+            self._extension.select_isa(isa)
+        self.ops = CpuOps(torch.ops.backend_plugin)
+        self.capabilities = Capabilities(
+            block_size_multiple=16, head_size_multiple=2, shares_host_memory=True
+        )
+
+    def start(self, threads: int | None) -> None:
+        # Before the pool starts: its threads inherit the policy.
+        with optional_step("interleave memory across NUMA nodes"):
+            if len(nodes := self.machine.numa_nodes()) > 1:
+                tuning.interleave_memory(nodes)
+        super().start(threads)
+
+    def finish_loading(self) -> None:
+        with optional_step("tune the memory allocator"):
+            tuning.keep_freed_memory()
+
+    def describe(self) -> dict[str, str | int]:
+        return {
+            "instruction_set": self._extension.selected_isa(),
+            "runnable_instruction_sets": ", ".join(self._extension.runnable_isas()),
+            "threads": self.choose_threads(),
+        }

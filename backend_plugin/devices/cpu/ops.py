@@ -1,0 +1,71 @@
+"""The CPU's ops: one C++ call each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backend_plugin.core.ops import Activation, AttentionOptions
+from backend_plugin.devices.reference.ops import PagedBatch, ReferenceOps
+
+
+class CpuOps(ReferenceOps):
+    """csrc/kv_cache/layout.h describes the cache."""
+
+    def __init__(self, library: Any) -> None:
+        """`library` is torch.ops.backend_plugin."""
+        super().__init__(torch.device("cpu"))
+        # Naming the overload saves resolving it on every call.
+        self._write_kv_cache = library.write_kv_cache.default
+        self._paged_attention = library.paged_attention.default
+        self._rms_norm = library.rms_norm.default
+        self._rotary_embedding = library.rotary_embedding.default
+        self._gated_activation = library.gated_activation.default
+
+    def write_kv_cache(self, cache: Tensor, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
+        self._write_kv_cache(cache, key, value, plan.slots)
+
+    def paged_attention(
+        self, out: Tensor, query: Tensor, cache: Tensor, plan: PagedBatch, options: AttentionOptions
+    ) -> None:
+        self._paged_attention(
+            out,
+            query,
+            cache,
+            plan.block_table,
+            plan.query_starts,
+            plan.seq_lens,
+            options.scale,
+            options.window,
+            options.soft_cap,
+            options.sinks,
+            options.alibi_slopes,
+        )
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        residual: Tensor | None = None,
+        weight_offset: float = 0.0,
+    ) -> Tensor:
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        self._rms_norm(out, x, weight, residual, epsilon, weight_offset)
+        return out
+
+    def rotary_embedding(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None,
+        cos_sin: Tensor,
+        head_size: int,
+        neox_style: bool,
+    ) -> None:
+        self._rotary_embedding(positions, query, key, cos_sin, head_size, neox_style)
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+        self._gated_activation(out, x, activation.value)
+        return out

@@ -1,0 +1,1 @@
+"""The oracle: short, plain torch, on any torch device."""

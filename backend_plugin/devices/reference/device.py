@@ -1,0 +1,65 @@
+"""The reference device."""
+
+import mmap
+import os
+
+import torch
+
+from backend_plugin.core.device import Capabilities
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.log import optional_step
+from backend_plugin.core.machine import Machine
+from backend_plugin.core.memory import Memory
+from backend_plugin.core.ops import Ops
+from backend_plugin.devices.reference.ops import ReferenceOps
+
+
+class ReferenceDevice:
+    name = "reference"
+
+    def __init__(self, torch_device: torch.device, machine: Machine | None = None) -> None:
+        self.torch_device = torch_device
+        self.machine = machine or Machine()
+        self.capabilities = Capabilities(shares_host_memory=torch_device.type == "cpu")
+        self.ops: Ops = ReferenceOps(torch_device)
+
+    def start(self, threads: int | None) -> None:
+        torch.set_num_threads(self.choose_threads(threads))
+
+    def choose_threads(self, threads: int | None = None) -> int:
+        """The option if given, then OMP_NUM_THREADS, then what fits the machine."""
+        if threads is not None:
+            cpus = len(os.sched_getaffinity(0))
+            if threads > cpus:
+                raise PluginError(
+                    f"--additional-config asks for {threads} threads, but this process may run "
+                    f"on {cpus} CPUs. Lower threads, or leave it out."
+                )
+            return threads
+        if variable := os.environ.get("OMP_NUM_THREADS", "").strip():
+            outermost = variable.split(",")[0]
+            if not outermost.isdecimal() or int(outermost) < 1:
+                raise PluginError(f"OMP_NUM_THREADS must be a positive integer, not {variable!r}.")
+            return int(outermost)
+        return self.machine.default_threads()
+
+    def finish_loading(self) -> None:
+        pass
+
+    def memory(self) -> Memory:
+        if self.capabilities.shares_host_memory:
+            return self.machine.memory()
+        free, total = torch.accelerator.get_memory_info(self.torch_device)
+        return Memory(total, free, own=torch.accelerator.memory_reserved(self.torch_device))
+
+    def allocate_cache(self, size: int) -> torch.Tensor:
+        if not self.capabilities.shares_host_memory:
+            return torch.zeros(size, dtype=torch.int8, device=self.torch_device)
+        # Fresh pages read as zeros and cost nothing until used, so start-up does not wait for them.
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with optional_step("put the KV cache in huge pages"):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=torch.int8)
+
+    def describe(self) -> dict[str, str | int]:
+        return {"torch_device": str(self.torch_device), "threads": self.choose_threads()}

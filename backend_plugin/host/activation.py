@@ -1,0 +1,57 @@
+"""Readies a vLLM process (server, engine core or worker) for our platform."""
+
+import ctypes
+import os
+import pkgutil
+from functools import cache
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.log import warn_once
+from backend_plugin.settings import Variables
+
+_OMP_PAUSE_HARD = 2
+
+
+@cache
+def activate_platform(platform_path: str) -> None:
+    from vllm import platforms
+
+    platform_class = pkgutil.resolve_name(platform_path)
+    if not isinstance(platforms.current_platform, platform_class):
+        active = type(platforms.current_platform).__name__
+        forced = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+        raise PluginError(
+            f"vLLM chose {active} over vllm-backend-plugin's {platform_class.__name__}. "
+            + (
+                "VLLM_TARGET_DEVICE=cpu bypasses platform plugins: unset it."
+                if forced
+                else "Import the plugin's platform only after vLLM has chosen one."
+            )
+            + " To serve without the plugin, set VLLM_PLUGINS to an empty string."
+        )
+    platform_class.plugin_device()
+    for name in Variables.misspelt():
+        warn_once(f"{name} is not a variable of vllm-backend-plugin, and has no effect.")
+    _prefer_native_llama()
+    _make_forks_safe()
+
+
+def _prefer_native_llama() -> None:
+    """vLLM's Transformers backend spends twice the time in Python, and bypasses our RoPE op."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    registered = getattr(ModelRegistry.models["LlamaForCausalLM"], "module_name", "")
+    if registered == "vllm.model_executor.models.transformers":
+        # Registering over an entry would log a warning.
+        del ModelRegistry.models["LlamaForCausalLM"]
+        ModelRegistry.register_model(
+            "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
+        )
+
+
+def _make_forks_safe() -> None:
+    """vLLM forks its engine. A child that inherits a used OpenMP pool waits on it for ever."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
+    else:
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

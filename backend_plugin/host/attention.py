@@ -1,0 +1,110 @@
+"""The attention backend: vLLM's layer calls it, and it calls the device's ops."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleOf
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.ops import AttentionOptions
+from backend_plugin.host.platform import current_device
+
+_PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
+
+
+class PluginAttention(AttentionImpl):
+    """One layer. Its `attn_metadata` is what `Ops.plan_attention` made for its cache group."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **variants: Any,
+    ) -> None:
+        if named := [name for name, value in variants.items() if value not in (None, False)]:
+            raise UnsupportedError(
+                f"attention with {named[0]}", "docs/models.md lists the models that run."
+            )
+        device = current_device()
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self._ops = device.ops
+        self._owns_cache = kv_sharing_target_layer_name is None
+        self._sinks = sinks
+        slopes = None
+        if alibi_slopes is not None:
+            slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device.torch_device)
+        self._options = AttentionOptions(
+            float(scale), sliding_window or 0, float(logits_soft_cap or 0), alibi_slopes=slopes
+        )
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        if self._sinks is not None:
+            self._options = replace(self._options, sinks=self._sinks.detach().float())
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if self._owns_cache:
+            self._ops.write_kv_cache(kv_cache, key, value, attn_metadata)
+        self._ops.paged_attention(output, query, kv_cache, attn_metadata, self._options)
+        return output
+
+
+class PluginAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[PluginAttention]:
+        return PluginAttention
+
+    @staticmethod
+    def get_builder_cls() -> Any:
+        raise NotImplementedError("Only vLLM's runners use a builder; ours plans the step itself.")
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(current_device().capabilities.block_size_multiple)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return max(_PREFERRED_BLOCK_SIZE, current_device().capabilities.block_size_multiple)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """Those that keep one head's share of a block contiguous."""
+        return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

@@ -1,0 +1,70 @@
+"""vLLM's KV cache planner, with the same face on every release."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from backend_plugin.host.probes import call_with_accepted, find_symbol, has_symbol
+
+HAS_LAYER_CONFIGS = has_symbol("vllm.v1.kv_cache_interface:KVCacheLayerConfig")
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    block_size: int
+    specs: dict[str, Any]  # by layer name
+
+
+@dataclass(frozen=True)
+class CacheCosts:
+    """In bytes."""
+
+    block: int  # of the pool that all groups draw from
+    longest_request: int
+
+
+def describe_layers(config: VllmConfig) -> dict[str, Any]:
+    """What the planner wants to know of each layer that owns a cache: its spec or its config."""
+    describe = find_symbol(
+        "vllm.v1.worker.gpu.attn_utils:get_kv_cache_layer_configs",
+        "vllm.v1.worker.gpu.attn_utils:get_kv_cache_spec",
+    )
+    return describe(config)
+
+
+def read_group(group: Any) -> CacheGroup:
+    if HAS_LAYER_CONFIGS:
+        return CacheGroup(group.block_size, dict(group.kv_cache_specs))
+    spec = group.kv_cache_spec
+    per_layer = getattr(spec, "kv_cache_specs", {})
+    return CacheGroup(spec.block_size, {name: per_layer.get(name, spec) for name in group.layer_names})
+
+
+def cache_costs(config: VllmConfig, layers: dict[str, Any]) -> CacheCosts:
+    """By the planner's own arithmetic, which includes the padding of unequal groups."""
+    builder = None
+    if has_symbol("vllm.v1.core.kv_cache_planning"):
+        from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
+        from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+
+        builder = get_kv_cache_config_builder(config)
+        groups = get_global_kv_cache_groups(config, [layers])
+    else:
+        from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
+
+        groups = get_kv_cache_groups(config, dict(layers))
+    block_bytes = find_symbol(
+        "vllm.v1.core.kv_cache_planning:_pool_bytes_per_block",
+        "vllm.v1.core.kv_cache_utils:_pool_bytes_per_block",
+    )
+    request_bytes = find_symbol(
+        "vllm.v1.core.kv_cache_planning:_max_memory_usage_bytes_from_groups",
+        "vllm.v1.core.kv_cache_utils:_max_memory_usage_bytes_from_groups",
+    )
+    return CacheCosts(
+        call_with_accepted(block_bytes, vllm_config=config, kv_cache_groups=groups),
+        call_with_accepted(
+            request_bytes, builder=builder, vllm_config=config, kv_cache_groups=groups
+        ),
+    )

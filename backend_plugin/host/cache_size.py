@@ -1,0 +1,59 @@
+"""Decides how many bytes the KV cache gets."""
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import LinearBase
+
+from backend_plugin.core.device import Device
+from backend_plugin.core.memory import (
+    CacheDemand,
+    cache_budget,
+    require_one_request_fits,
+    require_room_for_cache,
+)
+from backend_plugin.host.cache_planner import cache_costs, describe_layers
+from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
+
+# Live at once, at most: copies of the widest layer's output, and float32 copies of the logits.
+_ACTIVATION_COPIES = 4
+_LOGIT_COPIES = 5
+_FIT_TO_MEMORY = -1  # as --max-model-len
+
+
+def choose_cache_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
+    cache, memory = config.cache_config, device.memory()
+    costs = cache_costs(config, describe_layers(config))
+    # The pool keeps one block aside.
+    demand = CacheDemand(
+        one_request=costs.longest_request + costs.block,
+        all_requests=costs.longest_request * config.scheduler_config.max_num_seqs + costs.block,
+        activations=_activation_bytes(config, model),
+    )
+    if cache.num_gpu_blocks_override is not None:
+        size = cache.num_gpu_blocks_override * costs.block
+        require_room_for_cache(size, "--num-gpu-blocks-override", memory, demand)
+    elif cache.kv_cache_memory_bytes:
+        size = cache.kv_cache_memory_bytes
+        require_room_for_cache(size, "--kv-cache-memory-bytes", memory, demand)
+    else:
+        # Older releases default to a number, which then cannot be told from the user's.
+        chosen = cache.gpu_memory_utilization != type(cache).gpu_memory_utilization
+        size = cache_budget(
+            memory,
+            demand,
+            utilization=cache.gpu_memory_utilization if chosen else None,
+            shared=device.capabilities.shares_host_memory,
+        )
+        if config.model_config.original_max_model_len != _FIT_TO_MEMORY or size <= 0:
+            require_one_request_fits(size, demand, config.model_config.max_model_len)
+    return size
+
+
+def _activation_bytes(config: VllmConfig, model: nn.Module) -> int:
+    """An estimate. Measuring takes a full step, which is minutes for a large model on a CPU."""
+    scheduler, model_config = config.scheduler_config, config.model_config
+    widths = [layer.output_size for layer in model.modules() if isinstance(layer, LinearBase)]
+    widest = max(widths, default=8 * model_config.get_hidden_size())
+    layers = scheduler.max_num_batched_tokens * widest * model_config.dtype.itemsize
+    logits = max(scheduler.max_num_seqs, LOGIT_ROWS_AT_ONCE) * model_config.get_vocab_size() * 4
+    return _ACTIVATION_COPIES * layers + _LOGIT_COPIES * logits

@@ -1,0 +1,1 @@
+"""vLLM's layers, rebuilt on the device's ops."""

@@ -1,0 +1,94 @@
+"""Norms, activations and rotary embeddings that take one call to the device each."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from backend_plugin.core.ops import Activation
+from backend_plugin.host.platform import current_device
+
+
+class _OnDevice:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.ops = current_device().ops
+
+
+def _fits_norm_op(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> bool:
+    """Some models mix dtypes or pass transposed views, which vLLM's plain torch handles."""
+    return (
+        x.stride(-1) == 1
+        and (weight is None or (weight.dtype == x.dtype and weight.dim() == 1))
+        and (residual is None or (residual.dtype == x.dtype and residual.stride(-1) == 1))
+    )
+
+
+class PluginRMSNorm(_OnDevice, RMSNorm):
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        weight = self.weight if self.has_weight else None
+        if self.variance_size_override is not None or not _fits_norm_op(x, weight, residual):
+            return self.forward_native(x, residual)
+        out = self.ops.rms_norm(x, weight, self.variance_epsilon, residual)
+        return out if residual is None else (out, residual)
+
+
+class PluginGemmaRMSNorm(_OnDevice, GemmaRMSNorm):
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if not _fits_norm_op(x, self.weight, residual):
+            return self.forward_native(x, residual)
+        out = self.ops.rms_norm(x, self.weight, self.variance_epsilon, residual, weight_offset=1.0)
+        return out if residual is None else (out, residual)
+
+
+class PluginSiluAndMul(_OnDevice, SiluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        return self.ops.gated_activation(x, Activation.SILU)
+
+
+class PluginGeluAndMul(_OnDevice, GeluAndMul):
+    def forward_oot(self, x: Tensor) -> Tensor:
+        exact = self.approximate == "none"
+        return self.ops.gated_activation(x, Activation.GELU if exact else Activation.GELU_TANH)
+
+
+class PluginRotaryEmbedding(_OnDevice, RotaryEmbedding):
+    def forward_oot(
+        self, positions: Tensor, query: Tensor, key: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        table = self.cos_sin_cache
+        if positions.dim() != 1 or table.dtype != query.dtype or query.stride(-1) != 1:
+            return self.forward_native(positions, query, key)
+        self.ops.rotary_embedding(positions, query, key, table, self.head_size, self.is_neox_style)
+        return query, key
+
+
+@cache
+def register_fused_layers() -> None:
+    _substitute(RMSNorm, PluginRMSNorm)
+    _substitute(GemmaRMSNorm, PluginGemmaRMSNorm)
+    _substitute(SiluAndMul, PluginSiluAndMul)
+    _substitute(GeluAndMul, PluginGeluAndMul)
+    # vLLM looks replacements up by exact class name, so each scaling variant needs its own.
+    for variant in list(_table_only_variants(RotaryEmbedding)):
+        _substitute(variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {}))
+    _substitute(RotaryEmbedding, PluginRotaryEmbedding)
+
+
+def _table_only_variants(base: Any) -> Iterator[Any]:
+    for variant in base.__subclasses__():
+        own = issubclass(variant, _OnDevice)
+        if not own and variant.forward_native is RotaryEmbedding.forward_native:
+            yield variant
+            yield from _table_only_variants(variant)
+
+
+def _substitute(original: Any, replacement: Any) -> None:
+    CustomOp.register_oot(replacement, name=original.__name__)
+    # Registering renames the op, which would hide it from `--compilation-config custom_ops`.
+    replacement.name = original.name

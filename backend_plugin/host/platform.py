@@ -1,0 +1,113 @@
+"""The base of every device's platform.
+
+vLLM imports this while it imports itself, so other vLLM modules are imported on use.
+"""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from backend_plugin.core.device import Device
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class PluginPlatform(Platform):
+    """A subclass sets vLLM's `device_name`, `device_type` and `dispatch_key`, and makes a device.
+
+    Where the device needs more than its ops, it names subclasses of the two classes below.
+    """
+
+    _enum = PlatformEnum.OOT
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+    worker_class: ClassVar[str] = "backend_plugin.host.worker.PluginWorker"
+    attention_backend_class: ClassVar[str] = "backend_plugin.host.attention.PluginAttentionBackend"
+
+    @classmethod
+    def create_device(cls) -> Device:
+        raise NotImplementedError
+
+    @classmethod
+    @cache
+    def plugin_device(cls) -> Device:
+        return cls.create_device()
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return list(self.plugin_device().capabilities.dtypes)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.plugin_device().name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return cls.plugin_device().memory().total
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own kernels are for CUDA."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from backend_plugin.host.refusals import refuse_quantization
+
+        refuse_quantization(quant)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from backend_plugin.host.config import choose_eager_execution
+
+        choose_eager_execution(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from backend_plugin.host.config import settle_config
+
+        settle_config(vllm_config, cls.plugin_device(), cls.worker_class)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from backend_plugin.host.refusals import refuse_unsupported_attention
+
+        refuse_unsupported_attention(attn_selector_config, cls.plugin_device())
+        return cls.attention_backend_class
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from backend_plugin.host.sampling_params import validate_sampling_params
+
+        validate_sampling_params(params)
+
+
+def current_device() -> Device:
+    from vllm import platforms
+
+    return platforms.current_platform.plugin_device()

@@ -1,0 +1,150 @@
+"""The models and settings that are refused at start-up, each with its way out."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
+
+_LEAVE_OUT = "Leave it out."
+_OTHER_MODEL = "docs/models.md lists the models that run."
+
+# Settings that must stay off, by their path in VllmConfig. Not every release has each of them.
+_UNSUPPORTED_SETTINGS = {
+    "lora_config": "LoRA (--enable-lora)",
+    "speculative_config": "--speculative-config",
+    "kv_transfer_config": "--kv-transfer-config",
+    "ec_transfer_config": "--ec-transfer-config",
+    "watermark_config": "--watermark-config",
+    "weight_transfer_config": "--weight-transfer-config",
+    "profiler_config.profiler": "--profiler-config",
+    "model_config.logits_processors": "--logits-processors",
+    "model_config.enable_prompt_embeds": "--enable-prompt-embeds",
+    "model_config.enable_sleep_mode": "--enable-sleep-mode",
+    "model_config.enable_cumem_allocator": "--enable-cumem-allocator",
+    "model_config.enable_trace_replay": "--enable-trace-replay",
+    "model_config.return_sampling_mask": "--return-sampling-mask",
+    "model_config.use_fp64_gumbel": "--use-fp64-gumbel",
+    "model_config.checkpoint_prepare_on_startup": "--checkpoint-prepare-on-startup",
+    "cache_config.kv_offloading_size": "--kv-offloading-size",
+    "cache_config.kv_sharing_fast_prefill": "--kv-sharing-fast-prefill",
+    "cache_config.kv_cache_dtype_skip_layers": "--kv-cache-dtype-skip-layers",
+    "cache_config.use_replayssm": "--use-replayssm",
+    "offload_config.uva.cpu_offload_gb": "--cpu-offload-gb",
+    "offload_config.prefetch.offload_group_size": "--offload-group-size",
+    "parallel_config.enable_dbo": "--enable-dbo",
+    "parallel_config.ubatch_size": "--ubatch-size",
+    "parallel_config.enable_eplb": "--enable-eplb",
+    "parallel_config.enable_expert_parallel": "--enable-expert-parallel",
+    "parallel_config.numa_bind": "--numa-bind",
+    "observability_config.cudagraph_metrics": "--cudagraph-metrics",
+    "observability_config.enable_layerwise_nvtx_tracing": "--enable-layerwise-nvtx-tracing",
+}
+
+# Sections that only steer vLLM's own kernels, with the fields that vLLM fills in by itself.
+_SECTIONS_KEPT_AT_DEFAULTS = {
+    "attention_config": ("sparse_mla_prefill_workspace_factor",),
+    "aux_output_config": (),
+    "mamba_config": (),
+    "kernel_config": ("ir_op_priority", "enable_flashinfer_autotune", "enable_jit_warmup"),
+}
+
+_SINGLE_PROCESS_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "prefill_context_parallel_size",
+)
+
+_UNSUPPORTED_ATTENTION = {
+    "use_mla": "latent attention",
+    "use_sparse": "sparse attention",
+    "use_mm_prefix": "bidirectional attention over images",
+    "use_non_causal": "non-causal attention",
+    "use_rswa": "reference sliding-window attention",
+}
+
+
+def refuse_unsupported_config(config: VllmConfig, device: Device) -> None:
+    for subject, way_out in _problems(config, device):
+        raise UnsupportedError(subject, way_out)
+
+
+def refuse_quantization(method: str) -> None:
+    raise UnsupportedError(
+        f"{method} quantization", "Use an unquantized checkpoint, without --quantization."
+    )
+
+
+def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device) -> None:
+    for field, subject in _UNSUPPORTED_ATTENTION.items():
+        if getattr(layer, field):
+            raise UnsupportedError(subject, _OTHER_MODEL)
+    if layer.attn_type != "decoder":
+        raise UnsupportedError(f"{layer.attn_type} attention layers", _OTHER_MODEL)
+    if layer.head_size % (multiple := device.capabilities.head_size_multiple):
+        raise UnsupportedError(
+            f"a head size of {layer.head_size} on the {device.name} device",
+            f"It needs a multiple of {multiple}; BACKEND_PLUGIN_DEVICE=reference takes any.",
+        )
+
+
+def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
+    if config.model_config is not None:
+        yield from _model_problems(config.model_config, device)
+    for path, subject in _UNSUPPORTED_SETTINGS.items():
+        if _setting(config, path):
+            yield subject, _LEAVE_OUT
+    for section, filled_in in _SECTIONS_KEPT_AT_DEFAULTS.items():
+        for name in _changed_fields(getattr(config, section)):
+            if name not in filled_in:
+                yield f"the setting {section}.{name}", _LEAVE_OUT
+    for name in _SINGLE_PROCESS_SIZES:
+        if getattr(config.parallel_config, name) > 1:
+            yield f"--{name.replace('_', '-')} above 1", _LEAVE_OUT
+
+    cache = config.cache_config
+    if config.model_config is not None:
+        dtype = str(config.model_config.dtype).removeprefix("torch.")
+        if cache.cache_dtype not in ("auto", dtype):
+            yield (
+                f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model",
+                "Leave it out: the cache takes the model's dtype.",
+            )
+    if cache.block_size % (multiple := device.capabilities.block_size_multiple):
+        yield f"--block-size {cache.block_size}", f"Use a multiple of {multiple}."
+
+
+def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
+    kinds = {
+        f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
+        "encoder-decoder models": model.is_encoder_decoder,
+        "diffusion models": model.is_diffusion,
+        "models with recurrent layers": model.is_hybrid or model.is_attention_free,
+        "mixture-of-experts models": model.is_moe,
+        "multimodal models": model.is_multimodal_model,
+        "chunked local attention": model.attention_chunk_size is not None,
+    }
+    for kind, applies in kinds.items():
+        if applies:
+            yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
+    if model.dtype not in device.capabilities.dtypes:
+        names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
+        yield f"--dtype {model.dtype}", f"Use one of: {', '.join(names)}."
+
+
+def _setting(config: Any, path: str) -> Any:
+    for name in path.split("."):
+        config = getattr(config, name, None)
+    return config
+
+
+def _changed_fields(section: Any) -> list[str]:
+    default = type(section)()
+    names = (field.name for field in dataclasses.fields(section) if field.init)
+    return [name for name in names if getattr(section, name) != getattr(default, name)]

@@ -1,0 +1,98 @@
+"""The worker: vLLM's executor calls these methods, by name."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.config import set_current_vllm_config
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.log import logger
+from backend_plugin.core.memory import format_bytes
+from backend_plugin.host.cache_planner import describe_layers
+from backend_plugin.host.cache_size import choose_cache_bytes
+from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.platform import current_device
+from backend_plugin.settings import Options
+
+
+class PluginWorker(WorkerBase):
+    runner_class: ClassVar[type[PluginModelRunner]] = PluginModelRunner
+    model_runner: PluginModelRunner
+
+    def init_device(self) -> None:
+        device, parallel = current_device(), self.parallel_config
+        device.start(Options.parse(self.vllm_config.additional_config).threads)
+        self.device = device.torch_device
+        facts = ", ".join(f"{name}: {value}" for name, value in device.describe().items())
+        logger.info("Serving on the %s device (%s).", device.name, facts.replace("_", " "))
+        init_distributed_environment(
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self.current_platform.dist_backend,
+        )
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        )
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if load_dummy_weights:
+            raise UnsupportedError("elastic scaling", "Restart with the new size.")
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner = self.runner_class(self.vllm_config, current_device())
+        current_device().finish_loading()
+
+    def get_model(self) -> nn.Module:
+        return self.model_runner.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        with set_current_vllm_config(self.vllm_config):
+            return describe_layers(self.vllm_config)
+
+    get_kv_cache_spec = get_kv_cache_layer_configs  # its name before vLLM 0.35
+
+    def determine_available_memory(self) -> int:
+        with set_current_vllm_config(self.vllm_config):
+            size = choose_cache_bytes(self.vllm_config, self.get_model(), current_device())
+        logger.info("The KV cache takes up to %s.", format_bytes(size))
+        return size
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        self.model_runner.create_cache(kv_cache_config)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.model_runner.warm_up()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        return self.model_runner.execute(scheduler_output)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
+        return self.model_runner.sample(grammar_output)
+
+    def reset_encoder_cache(self) -> None:
+        """Text models keep nothing here."""
+
+    def shutdown(self) -> None:
+        destroy_model_parallel()
+        destroy_distributed_environment()

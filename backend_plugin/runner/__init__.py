@@ -1,0 +1,1 @@
+"""Request state, batch building and sampling, for tensors on any device."""

@@ -1,0 +1,24 @@
+"""One request's sampling settings, free of vLLM's types."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    seed: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()  # empty allows all
+    bad_words: Sequence[Sequence[int]] = ()
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()  # held back until min_tokens
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+    logprob_token_ids: Sequence[int] = ()  # report these instead
+    prompt_logprobs: int | None = None

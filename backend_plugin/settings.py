@@ -1,0 +1,55 @@
+"""Every environment variable and `--additional-config` option."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from backend_plugin.core.errors import PluginError
+
+_PREFIX = "BACKEND_PLUGIN_"
+
+
+@dataclass(frozen=True)
+class Variables:
+    """Each field is read from BACKEND_PLUGIN_<FIELD>. An empty variable counts as unset."""
+
+    device: str | None = None
+    isa: str | None = None
+    reference_torch_device: str = "cpu"
+
+    @classmethod
+    def read(cls) -> "Variables":
+        known = {_PREFIX + field.name.upper(): field.name for field in fields(cls)}
+        given = {name: value for name, value in os.environ.items() if name in known}
+        return cls(**{known[name]: value.strip() for name, value in given.items() if value.strip()})
+
+    @classmethod
+    def misspelt(cls) -> list[str]:
+        """Variables with our prefix that mean nothing. Kubernetes makes some, so they only warn."""
+        known = {_PREFIX + field.name.upper() for field in fields(cls)}
+        return sorted(name for name in os.environ if name.startswith(_PREFIX) and name not in known)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keys of vLLM's `--additional-config`."""
+
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise PluginError(
+                f"--additional-config: threads must be a positive integer, not {self.threads!r}."
+            )
+
+    @classmethod
+    def parse(cls, additional_config: object) -> "Options":
+        if not isinstance(additional_config, Mapping):
+            raise PluginError(f"--additional-config must be an object, not {additional_config!r}.")
+        known = [field.name for field in fields(cls)]
+        if unknown := [key for key in additional_config if key not in known]:
+            raise PluginError(
+                f"--additional-config has no option {unknown[0]!r}. "
+                f"The options are: {', '.join(known)}."
+            )
+        return cls(**additional_config)

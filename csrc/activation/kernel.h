@@ -1,0 +1,27 @@
+// out = activation(first half of x) * second half of x, for one row.
+#pragma once
+
+#include "activation/kind.h"
+#include "simd/math.h"
+
+namespace backend_plugin::ISA {
+
+// Each activation is x times a gate between 0 and 1.
+SIMD_INLINE Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::kSilu) return x * sigmoid(x);
+  if (activation == Activation::kGelu) return x * normal_cdf(x);
+  constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
+  return x * sigmoid(kTwiceRootOfTwoOverPi * fma(0.044715f * x * x, x, x));
+}
+
+template <typename T>
+[[gnu::flatten]] void gated_activation_row(void* out_row, const void* x_row, int64_t size,
+                                           Activation activation) {
+  T* out = static_cast<T*>(out_row);
+  const T* x = static_cast<const T*>(x_row);
+  for_each_vector(size, [&](int64_t at, int count) {
+    store(out + at, activate(load(x + at, count), activation) * load(x + size + at, count), count);
+  });
+}
+
+}  // namespace backend_plugin::ISA

@@ -1,0 +1,171 @@
+// Flash attention over the paged cache, for one block of rows.
+#pragma once
+
+#include "attention/products.h"
+#include "attention/softmax.h"
+
+namespace backend_plugin::ISA {
+
+template <typename T>
+class BlockAttention {
+  using RowElement = typename Dot<T>::RowElement;
+
+ public:
+  BlockAttention(const AttentionProblem& problem, const RowBlock& block)
+      : problem_(problem),
+        block_(block),
+        state_floats_(int64_t{block.rows} * problem.state_size),
+        modified_scores_(problem.soft_cap > 0 || problem.alibi_slopes != nullptr) {
+    const size_t row_elements = size_t{1} * block.rows * (kTileTokens + problem.cache.head_size);
+    totals_ = static_cast<float*>(thread_scratch(
+        Scratch::kKernel, 2 * state_floats_ * sizeof(float) + row_elements * sizeof(RowElement)));
+    weights_ = reinterpret_cast<RowElement*>(totals_ + 2 * state_floats_);
+    queries_ = weights_ + block.rows * kTileTokens;
+    for (int row = 0; row < block.rows; ++row) {
+      positions_[row] = block.first_position + (block.first_row + row) / problem.group;
+    }
+  }
+
+  void attend(const AttentionTask& task) {
+    const int head_size = problem_.cache.head_size;
+    for (int row = 0; row < block_.rows; ++row) {
+      stage_row<T>(queries_ + row * head_size, head_of(problem_.query, row), head_size);
+    }
+    const Span seen = visible(0, block_.rows);
+    const int task_end = lesser(seen.end, task.end_segment * kSegmentTokens);
+    for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
+      const bool first = segment == task.first_segment;
+      float* states = block_.partials ? partial(segment) : totals_ + (first ? 0 : state_floats_);
+      for (int row = 0; row < block_.rows; ++row) state(states, row).clear();
+      const int begin = greater(seen.begin, segment * kSegmentTokens) / kTileTokens * kTileTokens;
+      const int end = lesser(seen.end, (segment + 1) * kSegmentTokens);
+      for (int tile = begin; tile < end; tile += kTileTokens) {
+        if (tile + kTileTokens < task_end) prefetch(tile + kTileTokens, seen);
+        attend_tile(states, tile, TilePanels(problem_.cache, block_, tile, seen));
+      }
+      if (!block_.partials && !first) merge(totals_, states);
+    }
+    if (!block_.partials) write_output(totals_);
+  }
+
+  void merge_partials() {
+    float* totals = partial(block_.first_segment);
+    for (int segment = block_.first_segment + 1; segment < block_.end_segment; ++segment) {
+      merge(totals, partial(segment));
+    }
+    write_output(totals);
+  }
+
+ private:
+  int head(int row) const {
+    return block_.kv_head * problem_.group + (block_.first_row + row) % problem_.group;
+  }
+  T* head_of(const HeadTensor& tensor, int row) const {
+    const int64_t token = block_.first_token + positions_[row] - block_.first_position;
+    return static_cast<T*>(tensor.data) + token * tensor.token_stride +
+           head(row) * tensor.head_stride;
+  }
+  // The keys that any of `count` rows sees.
+  Span visible(int row, int count) const {
+    return {greater(0, positions_[row] - problem_.window + 1), positions_[row + count - 1] + 1};
+  }
+  RowState state(float* states, int row) const {
+    return {states + row * problem_.state_size, problem_.state_size};
+  }
+  float* partial(int segment) const {
+    return block_.partials + (segment - block_.first_segment) * state_floats_;
+  }
+
+  void prefetch(int tile, Span seen) {
+    const int row_groups = round_up(block_.rows, kTileRows) / kTileRows;
+    prefetcher_.start(TilePanels(problem_.cache, block_, tile, seen), problem_.cache.panel_bytes,
+                      row_groups * ticks_per_row_group<T>(problem_.cache));
+  }
+
+  // Calls body(Constant<rows>, first row, span) for each group of rows that sees into the tile.
+  template <typename Body>
+  SIMD_INLINE void for_each_row_group(int tile, const Body& body) {
+    for (int row = 0; row < block_.rows; row += kTileRows) {
+      const int count = lesser(kTileRows, block_.rows - row);
+      const Span span = visible(row, count).within(tile);
+      if (span.empty()) continue;
+      with_constant<kTileRows>(count, [&](auto rows) { body(rows, row, span); });
+    }
+  }
+
+  // All rows meet the keys before any meets the values, so each half stays in the L1 cache.
+  void attend_tile(float* states, int tile, const TilePanels& panels) {
+    const PagedCache& cache = problem_.cache;
+    for_each_row_group(tile, [&](auto rows, int row, Span span) {
+      score_keys<T, decltype(rows)::value>(scores_, queries_ + row * cache.head_size, cache, panels,
+                                           span, prefetcher_);
+      weigh_rows(states, tile, row, rows.value);
+    });
+    for_each_row_group(tile, [&](auto rows, int row, Span span) {
+      for (int column = 0; column < cache.value_size; column += kTileVectors * kLanes) {
+        const int remaining = round_up(cache.value_size - column, kLanes) / kLanes;
+        with_constant<kTileVectors>(remaining, [&](auto vectors) {
+          add_values<T, decltype(rows)::value, decltype(vectors)::value>(
+              state(states, row).values, problem_.state_size, weights_ + row * kTileTokens,
+              cache.value_size, column, panels, span, prefetcher_);
+        });
+      }
+    });
+  }
+
+  [[gnu::noinline, gnu::flatten]] void weigh_rows(float* states, int tile, int first, int count) {
+    for (int row = first; row < first + count; ++row) {
+      RowInTile place{visible(row, 1).within(tile), tile - positions_[row], 0.0f};
+      RowElement* weights = weights_ + row * kTileTokens;
+      const float* scores = scores_ + (row - first) * kTileTokens;
+      if (place.visible.end - place.visible.begin == kTileTokens && !modified_scores_) {
+        weigh_row<T, true>(weights, scores, problem_, place, state(states, row));
+      } else {
+        if (problem_.alibi_slopes) place.slope = problem_.alibi_slopes[head(row)] * kLog2E;
+        weigh_row<T, false>(weights, scores, problem_, place, state(states, row));
+      }
+    }
+  }
+
+  void merge(float* totals, float* later) const {
+    for (int row = 0; row < block_.rows; ++row) state(totals, row).merge(state(later, row));
+  }
+
+  void write_output(float* totals) const {
+    for (int row = 0; row < block_.rows; ++row) {
+      const RowState total = state(totals, row);
+      float weight = sum_lanes(total.weight());
+      if (problem_.sinks) {
+        weight += __builtin_exp2f(problem_.sinks[head(row)] * kLog2E - total.exponent());
+      }
+      const float inverse = 1.0f / weight;
+      T* out = head_of(problem_.out, row);
+      for_each_vector(problem_.cache.value_size, [&](int64_t at, int count) {
+        store(out + at, load(total.values + at) * inverse, count);
+      });
+    }
+  }
+
+  alignas(kCacheLineBytes) float scores_[kTileRows * kTileTokens] = {};
+  int positions_[kMaxBlockRows];
+  const AttentionProblem& problem_;
+  const RowBlock& block_;
+  const int64_t state_floats_;
+  const bool modified_scores_;
+  float* totals_;  // followed by the current segment's states
+  RowElement* weights_;
+  RowElement* queries_;
+  Prefetcher prefetcher_;
+};
+
+template <typename T>
+void attend(const AttentionProblem& problem, const AttentionTask& task) {
+  BlockAttention<T>(problem, *task.block).attend(task);
+}
+
+template <typename T>
+void merge_attention(const AttentionProblem& problem, const RowBlock& block) {
+  BlockAttention<T>(problem, block).merge_partials();
+}
+
+}  // namespace backend_plugin::ISA

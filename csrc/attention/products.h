@@ -1,0 +1,89 @@
+// The two matrix products of attention, for a few rows and one tile of keys.
+#pragma once
+
+#include "attention/panels.h"
+#include "simd/tile.h"
+
+namespace backend_plugin::ISA {
+
+constexpr int kStepsPerTick = 8;
+
+// scores[row][token] = queries[row] . key(token). Tokens outside `span` may be left unwritten.
+template <typename T, int kRows>
+[[gnu::noinline, gnu::flatten]] void score_keys(float* scores,
+                                                const typename Dot<T>::RowElement* queries,
+                                                const PagedCache& cache, const TilePanels& tile,
+                                                Span span, Prefetcher& prefetcher) {
+  constexpr int kPack = Dot<T>::kPack, kPassTokens = kTileVectors * kLanes;
+  const int head_size = cache.head_size;
+  for (int first = span.begin / kPassTokens * kPassTokens; first < span.end; first += kPassTokens) {
+    const T* keys[kTileVectors];
+    SIMD_UNROLL for (int vector = 0; vector < kTileVectors; ++vector) {
+      const int token = first + vector * kLanes;
+      keys[vector] = reinterpret_cast<const T*>(tile.panels[token / kPanelTokens]) +
+                     kPanelTokens * cache.value_size + token % kPanelTokens * kPack;
+    }
+    Tile<T, kRows, kTileVectors> product;
+    for (int64_t index = 0; index < head_size;) {
+      prefetcher.tick();
+      for (const int64_t stop = lesser<int64_t>(index + kStepsPerTick * kPack, head_size);
+           index < stop; index += kPack) {
+        product.step(queries + index, head_size, [&](int vector) {
+          return Dot<T>::load_column(keys[vector] + index * kPanelTokens);
+        });
+      }
+    }
+    product.for_each([&](int row, int vector) {
+      store(scores + row * kTileTokens + first + vector * kLanes, product.sums[row][vector]);
+    });
+  }
+}
+
+// sums[row][column...] += weights[row][token] * value(token)[column...], over `span`.
+// Nothing past span.end is multiplied: a stale NaN there would survive a weight of zero.
+template <typename T, int kRows, int kVectors>
+[[gnu::noinline, gnu::flatten]] void add_values(float* sums, int64_t sum_stride,
+                                                const typename Dot<T>::RowElement* weights,
+                                                int64_t value_size, int column,
+                                                const TilePanels& tile, Span span,
+                                                Prefetcher& prefetcher) {
+  constexpr int kPack = Dot<T>::kPack;
+  const auto values_at = [&](int token) {
+    return reinterpret_cast<const T*>(tile.panels[token / kPanelTokens]) +
+           token % kPanelTokens * value_size + column * kPack;
+  };
+  Tile<T, kRows, kVectors> product;
+  const int whole_end = span.end / kPack * kPack;
+  for (int token = span.begin / kPack * kPack; token < whole_end;) {
+    prefetcher.tick();
+    const T* values = values_at(token);
+    for (const int stop = lesser(round_up(token + 1, kPanelTokens), whole_end); token < stop;
+         token += kPack, values += kPack * value_size) {
+      product.step(weights + token, kTileTokens, [&](int vector) {
+        return Dot<T>::load_column(values + vector * kLanes * kPack);
+      });
+    }
+  }
+  if constexpr (kPack == 2) {
+    if (whole_end < span.end) {
+      const T* values = values_at(whole_end);
+      product.step(weights + whole_end, kTileTokens, [&](int vector) {
+        return Dot<T>::first_of_pair(Dot<T>::load_column(values + vector * kLanes * kPack));
+      });
+    }
+  }
+  product.for_each([&](int row, int vector) {
+    float* at = sums + row * sum_stride + column + vector * kLanes;
+    store(at, load(at) + product.sums[row][vector]);
+  });
+}
+
+// About how often the two products tick their prefetcher, per group of rows and tile.
+template <typename T>
+SIMD_INLINE int ticks_per_row_group(const PagedCache& cache) {
+  constexpr int kPassSize = kTileVectors * kLanes, kTickSize = kStepsPerTick * Dot<T>::kPack;
+  return kTileTokens / kPassSize * (round_up(cache.head_size, kTickSize) / kTickSize) +
+         round_up(cache.value_size, kPassSize) / kPassSize * kTilePanels;
+}
+
+}  // namespace backend_plugin::ISA

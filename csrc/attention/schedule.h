@@ -1,0 +1,29 @@
+// Divides a batch's attention into tasks that keep every thread busy.
+#pragma once
+
+#include <vector>
+
+#include "attention/problem.h"
+
+namespace backend_plugin {
+
+struct Request {
+  const int32_t* block_table;
+  int64_t first_token;
+  int tokens;
+  int seq_len;
+};
+
+struct AttentionSchedule {
+  std::vector<RowBlock> blocks;
+  std::vector<AttentionTask> tasks;  // in running order; they point into `blocks`
+  int threads;
+};
+
+// The first key position that the token at `position` sees.
+int first_visible(int position, int window);
+
+AttentionSchedule schedule_attention(const AttentionProblem& problem,
+                                     const std::vector<Request>& requests);
+
+}  // namespace backend_plugin

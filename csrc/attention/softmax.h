@@ -1,0 +1,83 @@
+// Turns one row's scores for one tile into weights. Scores are kept in base 2.
+#pragma once
+
+#include "attention/panels.h"
+#include "attention/state.h"
+#include "simd/tile.h"
+
+namespace backend_plugin::ISA {
+
+constexpr int kScoreVectors = kTileTokens / kLanes;
+
+// Weights may reach 2^16 before the exponent moves. Floats lose nothing by that, and most tiles
+// are spared both the horizontal maximum and the rescaling.
+constexpr float kExponentSlack = 16.0f;
+
+struct RowInTile {
+  Span visible;   // within the tile
+  int distance;   // from the row's position to the tile's start
+  float slope;    // ALiBi, in base 2
+};
+
+// Returns the sum of the weights as stored, so that their rounding cancels in the division.
+SIMD_INLINE Vec store_weights(float* target, const Vec (&weights)[kScoreVectors]) {
+  Vec total{};
+  SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; ++vector) {
+    store(target + vector * kLanes, weights[vector]);
+    total += weights[vector];
+  }
+  return total;
+}
+
+#ifdef SIMD_HAS_BF16_DOT
+SIMD_INLINE Vec store_weights(BFloat16* target, const Vec (&weights)[kScoreVectors]) {
+  constexpr uint32_t kPairOfOnes = 0x3f803f80;
+  Vec total{};
+  SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; vector += 2) {
+    const Words pairs = to_pairs(weights[vector], weights[vector + 1]);
+    store_bits(target + vector * kLanes, pairs);
+    total = dot_pairs(pairs, Words{} + kPairOfOnes, total);
+  }
+  return total;
+}
+#endif
+
+// kPlain promises a wholly visible tile with no soft cap and no ALiBi, and changes no result.
+template <typename T, bool kPlain>
+SIMD_INLINE void weigh_row(typename Dot<T>::RowElement* weights, const float* raw_scores,
+                           const AttentionProblem& problem, const RowInTile& row,
+                           const RowState& state) {
+  const auto hide = [&](int vector, Vec visible_value, float hidden_value) {
+    if constexpr (kPlain) return visible_value;
+    const Ints tokens = lane_numbers() + vector * kLanes;
+    return tokens >= row.visible.begin && tokens < row.visible.end ? visible_value
+                                                                   : splat(hidden_value);
+  };
+  Vec scores[kScoreVectors];
+  Vec highest;
+  SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; ++vector) {
+    Vec score = load(raw_scores + vector * kLanes);
+    if (!kPlain && problem.soft_cap > 0) {
+      score = tanh(score * (problem.scale / problem.soft_cap)) * (problem.soft_cap * kLog2E);
+    } else {
+      score *= problem.scale * kLog2E;
+    }
+    if (!kPlain && problem.alibi_slopes != nullptr) {
+      const Ints distances = lane_numbers() + (row.distance + vector * kLanes);
+      score = fma(__builtin_convertvector(distances, Vec), splat(row.slope), score);
+    }
+    scores[vector] = hide(vector, score, -__builtin_inff());
+    highest = vector == 0 ? scores[0] : max(highest, scores[vector]);
+  }
+  if (any_greater(highest, splat(state.exponent() + kExponentSlack))) {
+    state.raise_exponent(__builtin_ceilf(max_lanes(highest)));
+  }
+  constexpr bool kCoarse = Dot<T>::kPack == 2;  // bfloat16 cannot show the difference
+  const float exponent = state.exponent();
+  SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; ++vector) {
+    scores[vector] = hide(vector, exp2<kCoarse>(scores[vector] - exponent), 0.0f);
+  }
+  state.add_weight(store_weights(weights, scores));
+}
+
+}  // namespace backend_plugin::ISA

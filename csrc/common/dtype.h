@@ -1,0 +1,20 @@
+// Element types, shared by the op layer and the kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace backend_plugin {
+
+// The floating types come first: their values index the kernel tables.
+enum class DType { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kOther };
+constexpr int kFloatingDTypes = 3;
+
+// Storage only. Arithmetic happens in float vectors (simd/vec.h).
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+}  // namespace backend_plugin

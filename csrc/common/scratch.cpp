@@ -1,0 +1,47 @@
+#include "common/scratch.h"
+
+#include <new>
+
+namespace backend_plugin {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExactSize = true;  // slack left by an earlier call would hide an overrun
+#else
+constexpr bool kExactSize = false;
+#endif
+
+class Buffer {
+ public:
+  ~Buffer() { release(); }
+
+  void* reserve(size_t bytes) {
+    if (bytes > bytes_ || kExactSize) {
+      release();
+      data_ = ::operator new(bytes, kAlignment);
+      bytes_ = bytes;
+    }
+    return data_;
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kCacheLineBytes};
+
+  void release() {
+    ::operator delete(data_, kAlignment);
+    data_ = nullptr;
+    bytes_ = 0;
+  }
+
+  void* data_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+}  // namespace
+
+void* thread_scratch(Scratch kind, size_t bytes) {
+  thread_local Buffer buffers[2];
+  return buffers[static_cast<int>(kind)].reserve(bytes);
+}
+
+}  // namespace backend_plugin

@@ -1,0 +1,18 @@
+// Per-thread working memory that outlives a call, so that steady-state ops never allocate.
+#pragma once
+
+#include <cstddef>
+
+namespace backend_plugin {
+
+constexpr int kCacheLineBytes = 64;
+
+enum class Scratch {
+  kKernel,  // private to the kernel that runs on this thread
+  kShared,  // lent by an op's calling thread to all of its workers
+};
+
+// Aligned to a cache line and uninitialised. Valid until this thread next asks for the same kind.
+void* thread_scratch(Scratch kind, size_t bytes);
+
+}  // namespace backend_plugin

@@ -1,0 +1,85 @@
+#include "dispatch/isa.h"
+
+#include <atomic>
+#include <cstring>
+#include <iterator>
+
+#include "dispatch/kernels.h"
+
+namespace backend_plugin {
+
+// clang-format off
+namespace avx512_bf16 { extern const KernelTable kTable; }
+namespace avx512 { extern const KernelTable kTable; }
+namespace avx2 { extern const KernelTable kTable; }
+namespace neon { extern const KernelTable kTable; }
+namespace portable { extern const KernelTable kTable; }
+// clang-format on
+
+namespace {
+
+struct Isa {
+  const char* name;
+  bool (*runs_here)();
+  const KernelTable* table;
+};
+
+bool always() { return true; }
+
+#if defined(__x86_64__)
+// These builtins also ask whether the operating system saves the wide registers.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+#endif
+
+constexpr Isa kIsas[] = {
+#if defined(__x86_64__)
+    {"avx512_bf16", has_avx512_bf16, &avx512_bf16::kTable},
+    {"avx512", has_avx512, &avx512::kTable},
+    {"avx2", has_avx2, &avx2::kTable},
+#elif defined(__aarch64__)
+    {"neon", always, &neon::kTable},
+#endif
+    {"portable", always, &portable::kTable},
+};
+
+// The best runnable instruction set of that name, or of any name if it is null.
+const Isa* find_runnable(const char* name) {
+  for (const Isa& isa : kIsas) {
+    if ((name == nullptr || std::strcmp(isa.name, name) == 0) && isa.runs_here()) return &isa;
+  }
+  return nullptr;
+}
+
+std::atomic<const Isa*>& selected() {
+  static std::atomic<const Isa*> isa{find_runnable(nullptr)};
+  return isa;
+}
+
+}  // namespace
+
+const Kernels& kernels_for(DType dtype) {
+  return selected().load()->table->by_dtype[static_cast<int>(dtype)];
+}
+
+}  // namespace backend_plugin
+
+using namespace backend_plugin;
+
+const char* backend_plugin_isa_name(int index) {
+  return index >= 0 && index < static_cast<int>(std::size(kIsas)) ? kIsas[index].name : nullptr;
+}
+
+bool backend_plugin_isa_runs_here(const char* name) { return find_runnable(name) != nullptr; }
+
+bool backend_plugin_select_isa(const char* name) {
+  const Isa* isa = find_runnable(name);
+  if (isa != nullptr) selected() = isa;
+  return isa != nullptr;
+}
+
+const char* backend_plugin_selected_isa() { return selected().load()->name; }

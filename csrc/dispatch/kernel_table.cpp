@@ -1,0 +1,17 @@
+// Compiled once per instruction set, with ISA naming its namespace and its header in simd/.
+#include "activation/kernel.h"
+#include "attention/kernel.h"
+#include "dispatch/kernels.h"
+#include "norm/kernel.h"
+#include "rope/kernel.h"
+
+namespace backend_plugin::ISA {
+
+template <typename T>
+constexpr Kernels kKernels = {
+    attend<T>, merge_attention<T>, rms_norm_row<T>, rotate_head<T>, gated_activation_row<T>,
+};
+
+extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};
+
+}  // namespace backend_plugin::ISA

@@ -1,0 +1,29 @@
+// The functions that are compiled once per instruction set and per floating type.
+//
+// The headers that kernels include define no inline function outside the instruction set's
+// namespace. The linker would keep one copy of it, perhaps one that this CPU cannot run.
+#pragma once
+
+#include "activation/kind.h"
+#include "attention/problem.h"
+#include "common/dtype.h"
+
+namespace backend_plugin {
+
+struct Kernels {
+  void (*attend)(const AttentionProblem&, const AttentionTask&);
+  void (*merge_attention)(const AttentionProblem&, const RowBlock&);
+  void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,
+                       float epsilon, float weight_offset);
+  void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
+  void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
+};
+
+struct KernelTable {
+  Kernels by_dtype[kFloatingDTypes];
+};
+
+// The kernels of the selected instruction set. `dtype` is a floating type.
+const Kernels& kernels_for(DType dtype);
+
+}  // namespace backend_plugin

@@ -1,0 +1,33 @@
+// RMS normalisation of one row, after adding it to the residual stream if there is one.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace backend_plugin::ISA {
+
+template <typename T>
+[[gnu::flatten]] void rms_norm_row(void* out_row, const void* x_row, const void* weight_row,
+                                   void* residual_row, int64_t size, float epsilon,
+                                   float weight_offset) {
+  T *out = static_cast<T*>(out_row), *residual = static_cast<T*>(residual_row);
+  const T *x = static_cast<const T*>(x_row), *weight = static_cast<const T*>(weight_row);
+  if (residual != nullptr) {
+    for_each_vector(size, [&](int64_t at, int count) {
+      store(residual + at, load(residual + at, count) + load(x + at, count), count);
+    });
+    x = residual;  // the rounded sum, which is what an unfused model normalises
+  }
+  Vec squares{};
+  for_each_vector(size, [&](int64_t at, int count) {
+    const Vec value = load(x + at, count);
+    squares = fma(value, value, squares);
+  });
+  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+  for_each_vector(size, [&](int64_t at, int count) {
+    Vec value = load(x + at, count) * scale;
+    if (weight != nullptr) value *= load(weight + at, count) + weight_offset;
+    store(out + at, value, count);
+  });
+}
+
+}  // namespace backend_plugin::ISA

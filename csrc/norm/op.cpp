@@ -1,0 +1,22 @@
+#include "common/parallel.h"
+#include "dispatch/kernels.h"
+#include "ops.h"
+
+namespace backend_plugin {
+
+void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
+              const OptionalTensor& residual, double epsilon, double weight_offset) {
+  require_floating("x", x);
+  const int64_t size = x.row_size();
+  require_like("out", out, x, size);
+  if (weight) require_tensor("weight", *weight, x.dtype, {size});
+  if (residual) require_like("residual", *residual, x, size);
+  const auto normalise = kernels_for(x.dtype).rms_norm_row;
+  parallel_for(x.rows(), size, [&](int64_t row) {
+    normalise(out.row(row), x.row(row), weight ? weight->data : nullptr,
+              residual ? residual->row(row) : nullptr, size, static_cast<float>(epsilon),
+              static_cast<float>(weight_offset));
+  });
+}
+
+}  // namespace backend_plugin

@@ -1,0 +1,48 @@
+// Every op, with its torch schema. Ops write into their arguments and return nothing.
+// docs/ops.md describes the arguments.
+#pragma once
+
+#include "common/op.h"
+#include "common/tensor.h"
+
+namespace backend_plugin {
+
+void write_kv_cache(const Tensor& cache, const Tensor& key, const Tensor& value,
+                    const Tensor& slots);
+
+void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                     const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
+                     double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
+                     const OptionalTensor& alibi_slopes);
+
+void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
+              const OptionalTensor& residual, double epsilon, double weight_offset);
+
+void rotary_embedding(const Tensor& positions, const Tensor& query, const OptionalTensor& key,
+                      const Tensor& cos_sin, int64_t head_size, bool neox_style);
+
+void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
+
+// Calls visit(name, schema, Op<function>) once per op.
+template <typename Visitor>
+void for_each_op(Visitor&& visit) {
+  visit("write_kv_cache", "(Tensor(a!) cache, Tensor key, Tensor value, Tensor slots) -> ()",
+        Op<write_kv_cache>{});
+  visit("paged_attention",
+        "(Tensor(a!) out, Tensor query, Tensor cache, Tensor block_table, Tensor query_starts, "
+        "Tensor seq_lens, float scale, int window, float soft_cap, Tensor? sinks, "
+        "Tensor? alibi_slopes) -> ()",
+        Op<paged_attention>{});
+  visit("rms_norm",
+        "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor(b!)? residual, float epsilon, "
+        "float weight_offset) -> ()",
+        Op<rms_norm>{});
+  visit("rotary_embedding",
+        "(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor cos_sin, int head_size, "
+        "bool neox_style) -> ()",
+        Op<rotary_embedding>{});
+  visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
+        Op<gated_activation>{});
+}
+
+}  // namespace backend_plugin

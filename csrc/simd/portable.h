@@ -1,0 +1,61 @@
+// The fallback for any CPU, and the definition of what an instruction set's header provides.
+#pragma once
+
+#define SIMD_LANES 4
+#include "simd/types.h"
+
+namespace backend_plugin::ISA {
+
+// The width of a register tile in vectors: 4 with 32 registers, 2 with 16.
+constexpr int kTileVectors = 2;
+
+// a * b + c, fused or not.
+SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// A NaN in `b` comes through.
+SIMD_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+SIMD_INLINE bool any_greater(Vec a, Vec b) {
+  const Ints greater = a > b;
+  return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+}
+
+// Floats of this size have no fraction bits, so adding it leaves a whole number in the low bits.
+constexpr float kRoundingBias = 0x1.8p23f;
+
+// To nearest, for magnitudes below 2^22.
+SIMD_INLINE Vec round_to_whole(Vec x) { return (x + kRoundingBias) - kRoundingBias; }
+
+// x * 2^whole, for whole numbers from -126 to 127.
+SIMD_INLINE Vec times_pow2(Vec x, Vec whole) {
+  return x * (Vec)(((Words)(whole + kRoundingBias) + 127) << 23);
+}
+
+SIMD_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+
+// Every lane is below 2^16.
+SIMD_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+
+SIMD_INLINE Vec from_float16(Halves x) {
+  const Words bits = widen(x);
+  const Words shifted = (bits & 0x7fff) << 13;
+  // One multiplication corrects the exponent's bias and normalises subnormals.
+  const Words finite = (Words)((Vec)shifted * 0x1p112f);
+  const Words magnitude = (bits & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
+  return (Vec)(magnitude | (bits & 0x8000) << 16);
+}
+
+// To nearest, ties to even.
+SIMD_INLINE Halves to_float16(Vec x) {
+  const Words bits = (Words)x & 0x7fffffff;
+  const Vec size = (Vec)bits;
+  const Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // Floats next to 0.5 are as far apart as float16 subnormals, so the addition rounds for us.
+  const Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
+  Words result = size < 0x1p-14f ? subnormal : normal;
+  result = size >= 0x1p16f ? Words{} + 0x7c00 : result;
+  result = size != size ? Words{} + 0x7e00 : result;
+  return narrow(result | ((Words)x >> 16 & 0x8000));
+}
+
+}  // namespace backend_plugin::ISA

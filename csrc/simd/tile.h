@@ -1,0 +1,101 @@
+// The register tile at the heart of every matrix product: a few rows times a few vectors.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace backend_plugin::ISA {
+
+constexpr int kTileRows = 4;
+
+// How rows multiply a matrix stored as T. One step of the sum consumes kPack elements of a row,
+// held as RowElement, and one Column: kPack adjacent elements for each lane.
+template <typename T>
+struct Dot {
+  static constexpr int kPack = 1;
+  using RowElement = float;
+  using Column = Vec;
+
+  SIMD_INLINE static Column load_column(const T* source) { return load(source); }
+  SIMD_INLINE static Vec step(const float* row, Column column, Vec sum) {
+    return fma(splat(*row), column, sum);
+  }
+};
+
+// bfloat16 is stored in pairs for every instruction set, so that all of them read one layout.
+template <>
+struct Dot<BFloat16> {
+  static constexpr int kPack = 2;
+  using Column = Words;
+
+  SIMD_INLINE static Column load_column(const BFloat16* source) { return load_bits<Words>(source); }
+  SIMD_INLINE static Column first_of_pair(Column column) { return column & 0xffff; }
+
+#ifdef SIMD_HAS_BF16_DOT
+  using RowElement = BFloat16;
+  SIMD_INLINE static Vec step(const BFloat16* row, Column column, Vec sum) {
+    return dot_pairs(Words{} + load_bits<uint32_t>(row), column, sum);
+  }
+#else
+  using RowElement = float;
+  SIMD_INLINE static Vec step(const float* row, Column column, Vec sum) {
+    sum = fma(splat(row[0]), (Vec)(column << 16), sum);
+    return fma(splat(row[1]), (Vec)(column & 0xffff0000), sum);
+  }
+#endif
+};
+
+// Copies a row into the form that Dot<T> multiplies.
+template <typename T>
+SIMD_INLINE void stage_row(typename Dot<T>::RowElement* target, const T* source, int64_t size) {
+  if constexpr (sizeof *target == sizeof *source) {
+    __builtin_memcpy(target, source, size * sizeof(T));
+  } else {
+    for_each_vector(size, [&](int64_t at, int count) {
+      store(target + at, load(source + at, count), count);
+    });
+  }
+}
+
+// Each sum adds its terms in the order of the steps, so the tile's shape never changes a result.
+template <typename T, int kRows, int kVectors>
+struct Tile {
+  Vec sums[kRows][kVectors];
+
+  SIMD_INLINE Tile() {
+    for_each([&](int row, int vector) { sums[row][vector] = Vec{}; });
+  }
+
+  // column(v) yields the Column for vector v.
+  template <typename Columns>
+  SIMD_INLINE void step(const typename Dot<T>::RowElement* rows, int64_t row_stride,
+                        const Columns& column) {
+    typename Dot<T>::Column columns[kVectors];
+    SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) columns[vector] = column(vector);
+    for_each([&](int row, int vector) {
+      sums[row][vector] = Dot<T>::step(rows + row * row_stride, columns[vector], sums[row][vector]);
+    });
+  }
+
+  template <typename Body>
+  SIMD_INLINE static void for_each(const Body& body) {
+    SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
+    }
+  }
+};
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<count>), turning a count from 1 to kMax into a template argument.
+template <int kMax, typename Body>
+SIMD_INLINE void with_constant(int count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
+  }
+  body(Constant<kMax>{});
+}
+
+}  // namespace backend_plugin::ISA

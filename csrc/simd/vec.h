@@ -1,0 +1,84 @@
+// Loads, stores and reductions for every element type, on top of the instruction set's header.
+#pragma once
+
+#include ISA_HEADER
+
+namespace backend_plugin::ISA {
+
+template <typename T>
+SIMD_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+SIMD_INLINE constexpr T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+SIMD_INLINE constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
+
+SIMD_INLINE Vec load(const float* source) { return load_bits<Vec>(source); }
+SIMD_INLINE Vec load(const Float16* source) { return from_float16(load_bits<Halves>(source)); }
+SIMD_INLINE Vec load(const BFloat16* source) {
+  return (Vec)(widen(load_bits<Halves>(source)) << 16);
+}
+
+SIMD_INLINE void store(float* target, Vec value) { store_bits(target, value); }
+SIMD_INLINE void store(Float16* target, Vec value) { store_bits(target, to_float16(value)); }
+SIMD_INLINE void store(BFloat16* target, Vec value) {
+  const Words bits = (Words)value;
+  const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store_bits(target, narrow(value == value ? nearest_even : Words{} + 0x7fc0));
+}
+
+// These two touch only the first `count` elements. Missing lanes load as zero.
+template <typename T>
+SIMD_INLINE Vec load(const T* source, int count) {
+  if (count == kLanes) return load(source);
+  T padded[kLanes] = {};
+  __builtin_memcpy(padded, source, count * sizeof(T));
+  return load(padded);
+}
+
+template <typename T>
+SIMD_INLINE void store(T* target, Vec value, int count) {
+  if (count == kLanes) return store(target, value);
+  T padded[kLanes];
+  store(padded, value);
+  __builtin_memcpy(target, padded, count * sizeof(T));
+}
+
+// Calls body(offset, count) for each vector of a row. Only the last can have count < kLanes.
+template <typename Body>
+SIMD_INLINE void for_each_vector(int64_t size, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
+  if (offset < size) body(offset, static_cast<int>(size - offset));
+}
+
+SIMD_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  SIMD_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Folds the lanes as a tree, always in the same order.
+template <typename Combine>
+SIMD_INLINE float reduce_lanes(Vec x, const Combine& combine) {
+  SIMD_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vec partner{};
+    SIMD_UNROLL for (int lane = 0; lane < kLanes; ++lane) partner[lane] = x[lane ^ distance];
+    x = combine(x, partner);
+  }
+  return x[0];
+}
+
+SIMD_INLINE float sum_lanes(Vec x) {
+  return reduce_lanes(x, [](Vec a, Vec b) { return a + b; });
+}
+
+SIMD_INLINE float max_lanes(Vec x) {
+  return reduce_lanes(x, [](Vec a, Vec b) { return max(a, b); });
+}
+
+}  // namespace backend_plugin::ISA

@@ -1,0 +1,1 @@
+"""Declared changes to vLLM, one per file. Importing one changes nothing."""
