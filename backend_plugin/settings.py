@@ -15,6 +15,7 @@ class Variables:
 
     device: str | None = None
     isa: str | None = None
+    vllm_version: str | None = None
     reference_torch_device: str = "cpu"
 
     @classmethod

@@ -1,5 +1,6 @@
 """What shared code may ask of a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,6 +8,7 @@ import torch
 
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
+from backend_plugin.core.patch import Patch
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Device(Protocol):
     torch_device: torch.device
     capabilities: Capabilities
     ops: Ops
+    patches: Sequence[Patch]  # gates on the device's own stack
 
     def start(self, threads: int | None) -> None:
         """Claim the hardware for this worker process, before any weight is loaded."""

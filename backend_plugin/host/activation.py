@@ -7,6 +7,8 @@ from functools import cache
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
+from backend_plugin.host.patching import REGISTRY, declared_patches
+from backend_plugin.host.support import require_usable_vllm
 from backend_plugin.settings import Variables
 
 _OMP_PAUSE_HARD = 2
@@ -14,6 +16,7 @@ _OMP_PAUSE_HARD = 2
 
 @cache
 def activate_platform(platform_path: str) -> None:
+    require_usable_vllm()
     from vllm import platforms
 
     platform_class = pkgutil.resolve_name(platform_path)
@@ -29,19 +32,20 @@ def activate_platform(platform_path: str) -> None:
             )
             + " To serve without the plugin, set VLLM_PLUGINS to an empty string."
         )
-    platform_class.plugin_device()
     for name in Variables.misspelt():
         warn_once(f"{name} is not a variable of vllm-backend-plugin, and has no effect.")
-    _prefer_native_llama()
+    REGISTRY.apply([*declared_patches(), *platform_class.plugin_device().patches])
+    _register_native_llama()
     _make_forks_safe()
 
 
-def _prefer_native_llama() -> None:
+def _register_native_llama() -> None:
     """vLLM's Transformers backend spends twice the time in Python, and bypasses our RoPE op."""
     from vllm.model_executor.models.registry import ModelRegistry
 
-    registered = getattr(ModelRegistry.models["LlamaForCausalLM"], "module_name", "")
-    if registered == "vllm.model_executor.models.transformers":
+    entry = ModelRegistry.models["LlamaForCausalLM"]
+    # Another plugin's choice stands.
+    if getattr(entry, "module_name", None) == "vllm.model_executor.models.transformers":
         # Registering over an entry would log a warning.
         del ModelRegistry.models["LlamaForCausalLM"]
         ModelRegistry.register_model(

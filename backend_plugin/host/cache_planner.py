@@ -1,10 +1,13 @@
 """vLLM's KV cache planner, with the same face on every release."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
 
+from backend_plugin.host.patching import patch_is_active
 from backend_plugin.host.probes import call_with_accepted, find_symbol, has_symbol
 
 HAS_LAYER_CONFIGS = has_symbol("vllm.v1.kv_cache_interface:KVCacheLayerConfig")
@@ -30,7 +33,26 @@ def describe_layers(config: VllmConfig) -> dict[str, Any]:
         "vllm.v1.worker.gpu.attn_utils:get_kv_cache_layer_configs",
         "vllm.v1.worker.gpu.attn_utils:get_kv_cache_spec",
     )
-    return describe(config)
+    layers = describe(config)
+    if patch_is_active("kv_planner_draft_groups"):
+        modules = config.compilation_config.static_forward_context
+        for name, spec in layers.items():
+            if getattr(modules[name], "is_draft_layer", False):
+                layers[name] = tag_as_draft(spec)
+    return layers
+
+
+def mark_draft_layers(config: VllmConfig, names: Iterable[str]) -> None:
+    """Call once a drafter is loaded, so that the planner can tell its cache groups."""
+    for name in names:
+        config.compilation_config.static_forward_context[name].is_draft_layer = True
+
+
+def tag_as_draft(spec: Any) -> Any:
+    """For specs that have no such field. The tag survives pickling, and no comparison sees it."""
+    tagged = copy.copy(spec)
+    object.__setattr__(tagged, "is_draft", True)
+    return tagged
 
 
 def read_group(group: Any) -> CacheGroup:
@@ -38,7 +60,9 @@ def read_group(group: Any) -> CacheGroup:
         return CacheGroup(group.block_size, dict(group.kv_cache_specs))
     spec = group.kv_cache_spec
     per_layer = getattr(spec, "kv_cache_specs", {})
-    return CacheGroup(spec.block_size, {name: per_layer.get(name, spec) for name in group.layer_names})
+    return CacheGroup(
+        spec.block_size, {name: per_layer.get(name, spec) for name in group.layer_names}
+    )
 
 
 def cache_costs(config: VllmConfig, layers: dict[str, Any]) -> CacheCosts:

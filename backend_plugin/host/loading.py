@@ -11,7 +11,7 @@ from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.layers.fused import register_fused_layers
 
 
-def load_model(config: VllmConfig, device: Device) -> nn.Module:
+def load_model(config: VllmConfig, device: Device) -> Any:
     register_fused_layers()
     memory = device.memory()
     loader = get_model_loader(config.load_config)

@@ -3,13 +3,13 @@
 from typing import Any, ClassVar
 
 from torch import nn
+from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
     ensure_model_parallel_initialized,
     init_distributed_environment,
 )
-from vllm.config import set_current_vllm_config
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig

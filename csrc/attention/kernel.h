@@ -16,7 +16,8 @@ class BlockAttention {
         block_(block),
         state_floats_(int64_t{block.rows} * problem.state_size),
         modified_scores_(problem.soft_cap > 0 || problem.alibi_slopes != nullptr) {
-    const size_t row_elements = size_t{1} * block.rows * (kTileTokens + problem.cache.head_size);
+    const size_t row_elements =
+        size_t{1} * block.rows * (kTileTokens + round_up(problem.cache.head_size, kChunkSize));
     totals_ = static_cast<float*>(thread_scratch(
         Scratch::kKernel, 2 * state_floats_ * sizeof(float) + row_elements * sizeof(RowElement)));
     weights_ = reinterpret_cast<RowElement*>(totals_ + 2 * state_floats_);
@@ -29,7 +30,11 @@ class BlockAttention {
   void attend(const AttentionTask& task) {
     const int head_size = problem_.cache.head_size;
     for (int row = 0; row < block_.rows; ++row) {
-      stage_row<T>(queries_ + row * head_size, head_of(problem_.query, row), head_size);
+      const T* query = head_of(problem_.query, row);
+      for (int at = 0; at < head_size; at += kChunkSize) {
+        stage_row<T>(queries_ + at * block_.rows + row * kChunkSize, query + at,
+                     lesser(kChunkSize, head_size - at));
+      }
     }
     const Span seen = visible(0, block_.rows);
     const int task_end = lesser(seen.end, task.end_segment * kSegmentTokens);
@@ -79,7 +84,7 @@ class BlockAttention {
   void prefetch(int tile, Span seen) {
     const int row_groups = round_up(block_.rows, kTileRows) / kTileRows;
     prefetcher_.start(TilePanels(problem_.cache, block_, tile, seen), problem_.cache.panel_bytes,
-                      row_groups * ticks_per_row_group<T>(problem_.cache));
+                      row_groups * ticks_per_row_group(problem_.cache));
   }
 
   // Calls body(Constant<rows>, first row, span) for each group of rows that sees into the tile.
@@ -97,8 +102,9 @@ class BlockAttention {
   void attend_tile(float* states, int tile, const TilePanels& panels) {
     const PagedCache& cache = problem_.cache;
     for_each_row_group(tile, [&](auto rows, int row, Span span) {
-      score_keys<T, decltype(rows)::value>(scores_, queries_ + row * cache.head_size, cache, panels,
-                                           span, prefetcher_);
+      score_keys<T, decltype(rows)::value>(scores_, queries_ + row * kChunkSize,
+                                           block_.rows * kChunkSize, cache, panels, span,
+                                           prefetcher_);
       weigh_rows(states, tile, row, rows.value);
     });
     for_each_row_group(tile, [&](auto rows, int row, Span span) {

@@ -89,8 +89,8 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache
   require(query.rows() <= kMaxPosition, "query may hold at most ", kMaxPosition, " rows");
   require(std::isfinite(scale), "scale must be finite, not ", scale);
   require(window >= 0, "window must be positive, or 0 for none, not ", window);
-  require(soft_cap >= 0 && std::isfinite(soft_cap), "soft_cap must be positive, or 0 for none, not ",
-          soft_cap);
+  require(soft_cap >= 0 && std::isfinite(soft_cap),
+          "soft_cap must be positive, or 0 for none, not ", soft_cap);
 
   const int padded_values = (cache.value_size + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
   const AttentionProblem problem{

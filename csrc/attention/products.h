@@ -6,31 +6,35 @@
 
 namespace backend_plugin::ISA {
 
-constexpr int kStepsPerTick = 8;
+// Queries are staged as [chunk][row][kChunkSize]. A constant distance between rows frees the
+// registers that would hold their addresses.
+constexpr int kChunkSize = 32;
 
 // scores[row][token] = queries[row] . key(token). Tokens outside `span` may be left unwritten.
 template <typename T, int kRows>
 [[gnu::noinline, gnu::flatten]] void score_keys(float* scores,
                                                 const typename Dot<T>::RowElement* queries,
-                                                const PagedCache& cache, const TilePanels& tile,
-                                                Span span, Prefetcher& prefetcher) {
+                                                int64_t chunk_stride, const PagedCache& cache,
+                                                const TilePanels& tile, Span span,
+                                                Prefetcher& prefetcher) {
   constexpr int kPack = Dot<T>::kPack, kPassTokens = kTileVectors * kLanes;
   const int head_size = cache.head_size;
   for (int first = span.begin / kPassTokens * kPassTokens; first < span.end; first += kPassTokens) {
     const T* keys[kTileVectors];
     SIMD_UNROLL for (int vector = 0; vector < kTileVectors; ++vector) {
-      const int token = first + vector * kLanes;
+      const unsigned token = first + vector * kLanes;
       keys[vector] = reinterpret_cast<const T*>(tile.panels[token / kPanelTokens]) +
                      kPanelTokens * cache.value_size + token % kPanelTokens * kPack;
     }
     Tile<T, kRows, kTileVectors> product;
-    for (int64_t index = 0; index < head_size;) {
+    const auto* chunk = queries;
+    for (int done = 0; done < head_size; done += kChunkSize, chunk += chunk_stride) {
       prefetcher.tick();
-      for (const int64_t stop = lesser<int64_t>(index + kStepsPerTick * kPack, head_size);
-           index < stop; index += kPack) {
-        product.step(queries + index, head_size, [&](int vector) {
-          return Dot<T>::load_column(keys[vector] + index * kPanelTokens);
-        });
+      const auto* stop = chunk + lesser(kChunkSize, head_size - done);
+      for (const auto* query = chunk; query < stop; query += kPack) {
+        product.step(query, kChunkSize,
+                     [&](int vector) { return Dot<T>::load_column(keys[vector]); });
+        SIMD_UNROLL for (const T*& key : keys) key += kPack * kPanelTokens;
       }
     }
     product.for_each([&](int row, int vector) {
@@ -48,7 +52,7 @@ template <typename T, int kRows, int kVectors>
                                                 const TilePanels& tile, Span span,
                                                 Prefetcher& prefetcher) {
   constexpr int kPack = Dot<T>::kPack;
-  const auto values_at = [&](int token) {
+  const auto values_at = [&](unsigned token) {
     return reinterpret_cast<const T*>(tile.panels[token / kPanelTokens]) +
            token % kPanelTokens * value_size + column * kPack;
   };
@@ -57,7 +61,7 @@ template <typename T, int kRows, int kVectors>
   for (int token = span.begin / kPack * kPack; token < whole_end;) {
     prefetcher.tick();
     const T* values = values_at(token);
-    for (const int stop = lesser(round_up(token + 1, kPanelTokens), whole_end); token < stop;
+    for (const int stop = lesser((token | (kPanelTokens - 1)) + 1, whole_end); token < stop;
          token += kPack, values += kPack * value_size) {
       product.step(weights + token, kTileTokens, [&](int vector) {
         return Dot<T>::load_column(values + vector * kLanes * kPack);
@@ -79,10 +83,9 @@ template <typename T, int kRows, int kVectors>
 }
 
 // About how often the two products tick their prefetcher, per group of rows and tile.
-template <typename T>
 SIMD_INLINE int ticks_per_row_group(const PagedCache& cache) {
-  constexpr int kPassSize = kTileVectors * kLanes, kTickSize = kStepsPerTick * Dot<T>::kPack;
-  return kTileTokens / kPassSize * (round_up(cache.head_size, kTickSize) / kTickSize) +
+  constexpr int kPassSize = kTileVectors * kLanes;
+  return kTileTokens / kPassSize * (round_up(cache.head_size, kChunkSize) / kChunkSize) +
          round_up(cache.value_size, kPassSize) / kPassSize * kTilePanels;
 }
 

@@ -26,7 +26,8 @@ int choose_block_rows(const AttentionProblem& problem, const std::vector<Request
   int rows = kMaxBlockRows;
   for (; rows > kMinBlockRows; rows /= 2) {
     int64_t blocks = 0;
-    for (const Request& request : requests) blocks += ceil_div(request.tokens * problem.group, rows);
+    for (const Request& request : requests)
+      blocks += ceil_div(request.tokens * problem.group, rows);
     if (blocks * problem.cache.kv_heads >= threads * kTasksPerThread) break;
   }
   return rows;

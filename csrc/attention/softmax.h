@@ -14,9 +14,9 @@ constexpr int kScoreVectors = kTileTokens / kLanes;
 constexpr float kExponentSlack = 16.0f;
 
 struct RowInTile {
-  Span visible;   // within the tile
-  int distance;   // from the row's position to the tile's start
-  float slope;    // ALiBi, in base 2
+  Span visible;  // within the tile
+  int distance;  // from the row's position to the tile's start
+  float slope;   // ALiBi, in base 2
 };
 
 // Returns the sum of the weights as stored, so that their rounding cancels in the division.

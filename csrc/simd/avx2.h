@@ -8,9 +8,14 @@
 
 namespace backend_plugin::ISA {
 
+constexpr int kTileRows = 6;
 constexpr int kTileVectors = 2;
 
-SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// With the intrinsic, GCC moves sums between registers and spills a full tile.
+SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 SIMD_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 SIMD_INLINE bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a > b)) != 0; }
 SIMD_INLINE Vec round_to_whole(Vec x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }

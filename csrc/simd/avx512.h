@@ -8,6 +8,7 @@
 
 namespace backend_plugin::ISA {
 
+constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
 
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }

@@ -8,6 +8,7 @@
 
 namespace backend_plugin::ISA {
 
+constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
 
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }

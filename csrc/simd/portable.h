@@ -6,7 +6,8 @@
 
 namespace backend_plugin::ISA {
 
-// The width of a register tile in vectors: 4 with 32 registers, 2 with 16.
+// The register tile: enough sums to hide an FMA's latency, with registers left for its operands.
+constexpr int kTileRows = 4;
 constexpr int kTileVectors = 2;
 
 // a * b + c, fused or not.

@@ -5,19 +5,19 @@
 
 namespace backend_plugin::ISA {
 
-constexpr int kTileRows = 4;
-
 // How rows multiply a matrix stored as T. One step of the sum consumes kPack elements of a row,
-// held as RowElement, and one Column: kPack adjacent elements for each lane.
+// held as RowElement, and one Column: kPack adjacent elements for each lane. A step takes kParts
+// instructions per sum, each on one `part` of the column.
 template <typename T>
 struct Dot {
-  static constexpr int kPack = 1;
+  static constexpr int kPack = 1, kParts = 1;
   using RowElement = float;
   using Column = Vec;
 
   SIMD_INLINE static Column load_column(const T* source) { return load(source); }
-  SIMD_INLINE static Vec step(const float* row, Column column, Vec sum) {
-    return fma(splat(*row), column, sum);
+  SIMD_INLINE static Vec part(Column column, int) { return column; }
+  SIMD_INLINE static Vec add(const float* row, Vec part, Vec sum) {
+    return fma(splat(*row), part, sum);
   }
 };
 
@@ -31,15 +31,20 @@ struct Dot<BFloat16> {
   SIMD_INLINE static Column first_of_pair(Column column) { return column & 0xffff; }
 
 #ifdef SIMD_HAS_BF16_DOT
+  static constexpr int kParts = 1;
   using RowElement = BFloat16;
-  SIMD_INLINE static Vec step(const BFloat16* row, Column column, Vec sum) {
-    return dot_pairs(Words{} + load_bits<uint32_t>(row), column, sum);
+  SIMD_INLINE static Words part(Column column, int) { return column; }
+  SIMD_INLINE static Vec add(const BFloat16* row, Words part, Vec sum) {
+    return dot_pairs(Words{} + load_bits<uint32_t>(row), part, sum);
   }
 #else
+  static constexpr int kParts = 2;
   using RowElement = float;
-  SIMD_INLINE static Vec step(const float* row, Column column, Vec sum) {
-    sum = fma(splat(row[0]), (Vec)(column << 16), sum);
-    return fma(splat(row[1]), (Vec)(column & 0xffff0000), sum);
+  SIMD_INLINE static Vec part(Column column, int index) {
+    return (Vec)(index == 0 ? column << 16 : column & 0xffff0000);
+  }
+  SIMD_INLINE static Vec add(const float* row, Vec part, Vec sum) {
+    return fma(splat(*row), part, sum);
   }
 #endif
 };
@@ -50,9 +55,8 @@ SIMD_INLINE void stage_row(typename Dot<T>::RowElement* target, const T* source,
   if constexpr (sizeof *target == sizeof *source) {
     __builtin_memcpy(target, source, size * sizeof(T));
   } else {
-    for_each_vector(size, [&](int64_t at, int count) {
-      store(target + at, load(source + at, count), count);
-    });
+    for_each_vector(
+        size, [&](int64_t at, int count) { store(target + at, load(source + at, count), count); });
   }
 }
 
@@ -69,11 +73,18 @@ struct Tile {
   template <typename Columns>
   SIMD_INLINE void step(const typename Dot<T>::RowElement* rows, int64_t row_stride,
                         const Columns& column) {
-    typename Dot<T>::Column columns[kVectors];
-    SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) columns[vector] = column(vector);
-    for_each([&](int row, int vector) {
-      sums[row][vector] = Dot<T>::step(rows + row * row_stride, columns[vector], sums[row][vector]);
-    });
+    SIMD_UNROLL for (int part = 0; part < Dot<T>::kParts; ++part) {
+      decltype(Dot<T>::part(column(0), 0)) parts[kVectors];
+      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        parts[vector] = Dot<T>::part(column(vector), part);
+      }
+      for_each([&](int row, int vector) {
+        Vec& sum = sums[row][vector];
+        sum = Dot<T>::add(rows + row * row_stride + part, parts[vector], sum);
+      });
+      // Reading the column again is cheaper than the register that the compiler would keep it in.
+      if constexpr (Dot<T>::kParts > 1) asm volatile("" ::: "memory");
+    }
   }
 
   template <typename Body>

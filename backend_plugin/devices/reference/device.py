@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -11,6 +12,7 @@ from backend_plugin.core.log import optional_step
 from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
+from backend_plugin.core.patch import Patch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
@@ -22,6 +24,7 @@ class ReferenceDevice:
         self.machine = machine or Machine()
         self.capabilities = Capabilities(shares_host_memory=torch_device.type == "cpu")
         self.ops: Ops = ReferenceOps(torch_device)
+        self.patches: Sequence[Patch] = ()
 
     def start(self, threads: int | None) -> None:
         torch.set_num_threads(self.choose_threads(threads))

@@ -76,7 +76,9 @@ def register_fused_layers() -> None:
     _substitute(GeluAndMul, PluginGeluAndMul)
     # vLLM looks replacements up by exact class name, so each scaling variant needs its own.
     for variant in list(_table_only_variants(RotaryEmbedding)):
-        _substitute(variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {}))
+        _substitute(
+            variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {})
+        )
     _substitute(RotaryEmbedding, PluginRotaryEmbedding)
 
 

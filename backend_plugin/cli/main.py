@@ -1,0 +1,26 @@
+"""Parses the command line. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from backend_plugin.cli import doctor
+from backend_plugin.core.errors import PluginError
+
+_COMMANDS = {"doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="backend-plugin", description="Tools for the vLLM plugin."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except PluginError as error:
+        print(f"backend-plugin: {error}", file=sys.stderr)
+        return 2
