@@ -10,9 +10,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-# Only an explicit fma() may fuse: a compiler that fused one copy of a loop and not another would
-# make results depend on the batch.
-add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra)
 include_directories(csrc)
 
 # The ops, free of torch. A binding adds the thread pool.
@@ -22,21 +20,30 @@ add_library(ops STATIC
   csrc/attention/schedule.cpp
   csrc/common/scratch.cpp
   csrc/common/tensor.cpp
-  csrc/dispatch/isa.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp
   csrc/norm/op.cpp
   csrc/rope/op.cpp
 )
 
-# Compiles the kernels for one instruction set. csrc/dispatch/isa.cpp lists the same names.
-function(add_isa name)
-  add_library(kernels_${name} OBJECT csrc/dispatch/kernel_table.cpp)
-  target_compile_definitions(kernels_${name} PRIVATE ISA=${name} ISA_HEADER="simd/${name}.h")
+# Compiles the kernels for one instruction set, with the compiler flags that follow its name.
+# Only an explicit fma() may fuse: a compiler that fused one copy of a loop and not another would
+# make results depend on the batch.
+function(add_kernels target isa)
+  set(csrc ${backend_plugin_SOURCE_DIR}/csrc)
+  add_library(${target} OBJECT ${csrc}/dispatch/kernel_table.cpp)
+  target_include_directories(${target} PRIVATE ${csrc})
+  target_compile_definitions(${target} PRIVATE ISA=${isa} ISA_HEADER="simd/${isa}.h")
   # GCC 12 warns about the undefined operands inside its own intrinsics.
-  target_compile_options(kernels_${name} PRIVATE ${ARGN} -Wno-uninitialized
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  target_sources(ops PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN}
+    -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endfunction()
+
+# All of them, and the choice among them. csrc/dispatch/isa.cpp lists the same names.
+add_library(dispatch STATIC csrc/dispatch/isa.cpp)
+function(add_isa isa)
+  add_kernels(kernels_${isa} ${isa} ${ARGN})
+  target_sources(dispatch PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
 add_isa(portable)
@@ -54,7 +61,7 @@ add_library(torch_stub SHARED csrc/bindings/torch_stub.cpp)
 set_target_properties(torch_stub PROPERTIES OUTPUT_NAME torch_cpu)
 
 add_library(extension MODULE csrc/bindings/torch_library.cpp)
-target_link_libraries(extension PRIVATE ops -Wl,--no-as-needed torch_stub)
+target_link_libraries(extension PRIVATE ops dispatch -Wl,--no-as-needed torch_stub)
 # Without an rpath the stub can never be loaded in place of torch.
 set_target_properties(extension PROPERTIES
   PREFIX "" OUTPUT_NAME _ops SUFFIX .so SKIP_BUILD_RPATH ON)

@@ -1,0 +1,17 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+# Otherwise a machine with a GPU would test vLLM's own platform.
+os.environ.setdefault("BACKEND_PLUGIN_DEVICE", "cpu")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
