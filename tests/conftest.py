@@ -1,5 +1,7 @@
+import logging
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
@@ -15,3 +17,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def plugin_warnings():
+    """The messages that the plugin warns of during the test."""
+    from backend_plugin.core.log import logger, warn_once
+
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    warn_once.cache_clear()
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)

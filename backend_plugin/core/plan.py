@@ -25,6 +25,21 @@ class GroupPlan:
     slots: NDArray[np.int64]  # [tokens]: block * block_size + offset
 
 
+NO_SLOT = -1
+
+
+@dataclass(frozen=True)
+class StatePlan:
+    """Where one recurrent cache group keeps the step's states. A slot is a block of that group.
+
+    A request reads before it writes, so both may name one slot. No two requests write the same
+    slot, and none reads one that another writes.
+    """
+
+    read_slots: NDArray[np.int32]  # [requests]: the state to start from; NO_SLOT for zeros
+    write_slots: NDArray[np.int32]  # [tokens]: for the state after that token; NO_SLOT to drop it
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """Host arrays, so that reading them never waits for a device."""
@@ -34,4 +49,4 @@ class StepPlan:
     positions: NDArray[np.int64]  # [tokens]
     query_starts: NDArray[np.int32]  # [requests + 1]: each request's first token, then the total
     seq_lens: NDArray[np.int32]  # [requests]: cached and new tokens together
-    groups: tuple[GroupPlan, ...]
+    groups: tuple[GroupPlan | StatePlan, ...]

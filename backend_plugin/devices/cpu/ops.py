@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from backend_plugin.core.ops import Activation, AttentionOptions
-from backend_plugin.devices.reference.ops import PagedBatch, ReferenceOps
+from backend_plugin.devices.reference.attention import PagedBatch
+from backend_plugin.devices.reference.ops import ReferenceOps
 
 
 class CpuOps(ReferenceOps):

@@ -13,8 +13,8 @@ typedef uint16_t __m256i __attribute__((vector_size(32)));
 
 enum { _MM_FROUND_NO_EXC = 8, _CMP_GT_OQ = 30 };
 
-#define LANEWISE(Result, expression)                    \
-  Result result;                                        \
+#define LANEWISE(Result, expression)                     \
+  Result result;                                         \
   for (int i = 0; i < 16; ++i) result[i] = (expression); \
   return result
 // Out of line and unchecked, or a sanitizer build takes many minutes to compile.
@@ -32,7 +32,9 @@ To reinterpret(From value) {
 // The bfloat16 instructions read and write subnormals as zero.
 inline float flush(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
 
-inline float from_bfloat16(uint16_t bits) { return flush(reinterpret<float>(uint32_t{bits} << 16)); }
+inline float from_bfloat16(uint16_t bits) {
+  return flush(reinterpret<float>(uint32_t{bits} << 16));
+}
 
 inline uint16_t to_bfloat16(float x) {
   const auto bits = reinterpret<uint32_t>(flush(x));
@@ -71,7 +73,8 @@ INTRINSIC __m256i _mm512_cvtps_ph(__m512 x, int) {
 // The odd element's product is added first.
 INTRINSIC __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   using emulated::add_product;
-  LANEWISE(__m512, add_product(add_product(sum[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]));
+  LANEWISE(__m512,
+           add_product(add_product(sum[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]));
 }
 // The second operand fills the low half.
 INTRINSIC __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {

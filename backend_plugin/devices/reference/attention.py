@@ -1,0 +1,96 @@
+"""The definition of attention over the paged cache."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from backend_plugin.core.ops import AttentionOptions
+from backend_plugin.core.plan import GroupPlan, StepPlan
+
+# Bounds the score matrix of a long prompt.
+_QUERIES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """A step's plan for one cache group, with its arrays on the device."""
+
+    step: StepPlan
+    block_table: Tensor
+    slots: Tensor
+    query_starts: Tensor
+    seq_lens: Tensor
+
+
+class AttentionOps:
+    """In the cache, each token's row is its key and then its value."""
+
+    device: torch.device
+
+    def plan_attention(self, step: StepPlan, group: GroupPlan) -> PagedBatch:
+        arrays = (group.block_table, group.slots, step.query_starts, step.seq_lens)
+        return PagedBatch(step, *(torch.from_numpy(array).to(self.device) for array in arrays))
+
+    def write_kv_cache(self, cache: Tensor, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
+        block_size = cache.shape[2]
+        cache[plan.slots // block_size, :, plan.slots % block_size] = torch.cat([key, value], -1)
+
+    def paged_attention(
+        self, out: Tensor, query: Tensor, cache: Tensor, plan: PagedBatch, options: AttentionOptions
+    ) -> None:
+        self._attend_in_pieces(out, query, cache, plan, options, first_value=query.shape[2])
+
+    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
+        block_size = cache.shape[2]
+        cache[plan.slots // block_size, 0, plan.slots % block_size] = latent
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, plan: PagedBatch, scale: float, value_size: int
+    ) -> Tensor:
+        out = query.new_empty(*query.shape[:2], value_size)
+        self._attend_in_pieces(out, query, cache, plan, AttentionOptions(scale), first_value=0)
+        return out
+
+    def _attend_in_pieces(
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Tensor,
+        plan: PagedBatch,
+        options: AttentionOptions,
+        first_value: int,
+    ) -> None:
+        block_size, starts = cache.shape[2], plan.step.query_starts.tolist()
+        for request, seq_len in enumerate(plan.step.seq_lens.tolist()):
+            end = starts[request + 1]
+            for start in range(starts[request], end, _QUERIES_AT_ONCE):
+                stop = min(start + _QUERIES_AT_ONCE, end)
+                first_query, end_query = seq_len - (end - start), seq_len - (end - stop)
+                # Blocks behind the window may have gone to another request.
+                first_key = max(0, first_query - options.window + 1) if options.window else 0
+                keys = torch.arange(first_key, end_query, device=self.device)
+                rows = cache[plan.block_table[request, keys // block_size], :, keys % block_size]
+                distances = keys[first_query - first_key :, None] - keys
+                key, value = rows[..., : query.shape[2]], rows.narrow(2, first_value, out.shape[2])
+                out[start:stop] = _attend(query[start:stop], key, value, distances, options)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, distances: Tensor, options: AttentionOptions
+) -> Tensor:
+    """`distances` is [queries, keys]: how far back each key lies."""
+    kv_heads, key, value = key.shape[1], key.float(), value.float()
+    grouped = query.float().unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key).flatten(0, 1) * options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * (scores / options.soft_cap).tanh()
+    if options.alibi_slopes is not None:
+        scores -= options.alibi_slopes[:, None, None] * distances
+    hidden = (distances < 0) | (distances >= (options.window or math.inf))
+    scores.masked_fill_(hidden, -math.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(query), 1)], -1)
+    weights = scores.softmax(-1)[..., : len(key)].unflatten(0, (kv_heads, -1))
+    return torch.einsum("hgqk,khd->qhgd", weights, value).flatten(1, 2)

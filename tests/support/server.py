@@ -1,0 +1,75 @@
+"""Real `vllm serve` processes, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+BIN = Path(sys.executable).parent
+_START_SECONDS = 300
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    url: str
+    log: Path
+
+    def metric(self, name):
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        values = [s.value for f in families for s in f.samples if s.name == f"vllm:{name}"]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+
+def wait_until(condition, seconds, what):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.2)
+
+
+@contextmanager
+def serve(model, *flags, log, variables=None):
+    port = free_port()
+    command = [BIN / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=log.parent,
+            env={**os.environ, **(variables or {})},
+            start_new_session=True,
+        )
+    server = Server(f"http://127.0.0.1:{port}", log)
+
+    def healthy():
+        assert process.poll() is None, log.read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{server.url}/health").is_success
+
+    try:
+        wait_until(healthy, _START_SECONDS, "the server")
+        assert "Serving on the" in log.read_text(), "our platform is not the active one"
+        yield server
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

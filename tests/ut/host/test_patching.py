@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import pytest
+from vllm.utils import math_utils
+from vllm.v1 import kv_cache_interface
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.gates import symbol_exists, symbol_missing
+from backend_plugin.core.patch import Patch, Replacement
+from backend_plugin.host.patching import PatchRegistry, Status, declared_patches
+from backend_plugin.host.versions import INSTALLED
+
+PLUS_ONE = Replacement(
+    "vllm.utils.math_utils:cdiv", ("a", "b"), lambda cdiv: lambda a, b: cdiv(a, b) + 1
+)
+PATCH = Patch("trial", "why", "link", symbol_exists("vllm"), replacements=(PLUS_ONE,))
+
+
+@pytest.fixture
+def registry():
+    registry = PatchRegistry(INSTALLED)
+    yield registry
+    registry.revert()
+
+
+def test_a_patch_reaches_imported_names_once_and_reverts(registry):
+    original = math_utils.cdiv
+    registry.apply([PATCH])
+    registry.apply([PATCH])
+    assert math_utils.cdiv(4, 2) == kv_cache_interface.cdiv(4, 2) == 3
+    assert registry.outcomes["trial"].status is Status.APPLIED
+    registry.revert()
+    assert math_utils.cdiv is kv_cache_interface.cdiv is original
+
+
+def test_a_method_can_be_patched(registry):
+    from vllm import SamplingParams
+
+    clone = Replacement("vllm:SamplingParams.clone", ("self",), lambda _: lambda self: self.n)
+    registry.apply([replace(PATCH, replacements=(clone,))])
+    assert SamplingParams(n=3).clone() == 3
+
+
+def test_a_closed_gate_changes_nothing(registry):
+    registry.apply([replace(PATCH, gate=symbol_missing("vllm"))])
+    assert math_utils.cdiv(4, 2) == 2
+    assert registry.outcomes["trial"].status is Status.NOT_NEEDED
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": "vllm.utils.math_utils:gone"}, "has no vllm.utils.math_utils:gone"),
+        ({"parameters": ("a", "b", "c")}, r"takes \(a, b\), not \(a, b, c\)"),
+    ],
+)
+def test_a_missing_or_changed_target_stops_start_up_and_applies_no_part(registry, change, message):
+    with pytest.raises(PluginError, match=f"patch trial cannot be applied: .*{message}"):
+        registry.apply([replace(PATCH, replacements=(PLUS_ONE, replace(PLUS_ONE, **change)))])
+    assert math_utils.cdiv(4, 2) == 2
+    assert registry.outcomes["trial"].status is Status.FAILED
+
+
+@pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
+def test_no_patch_applies_where_it_is_obsolete(patch):
+    assert patch.upstream.startswith("https://")
+    obsolete = patch.obsolete_when is not None and patch.obsolete_when.is_open(INSTALLED)
+    assert not (obsolete and patch.gate.is_open(INSTALLED))
