@@ -1,6 +1,7 @@
 """Builds the C++ ops with CMake, and installs patches/ as backend_plugin.patches."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,14 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
+# One folder for editable installs and wheels, so that neither repeats the other's work.
+BUILD = ROOT / "build" / "ops"
+
+
+def compiler_cache_variables() -> dict[str, str]:
+    """Use ccache if there is one. Relative paths let every copy of the source share its entries."""
+    ccache = shutil.which("ccache")
+    return {"CMAKE_CXX_COMPILER_LAUNCHER": ccache, "CCACHE_BASEDIR": str(ROOT)} if ccache else {}
 
 
 class CMakeBuild(build_ext):
@@ -16,14 +25,19 @@ class CMakeBuild(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
-        build = Path(self.build_temp).resolve()
+        # The build is incremental, but CMake's cache names the tools of a build environment that
+        # is gone.
+        (BUILD / "CMakeCache.txt").unlink(missing_ok=True)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0))
-        # An earlier build's cache names tools in a build environment that is gone.
-        subprocess.run(["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", build], check=True)
-        subprocess.run(["cmake", "--build", build, f"-j{jobs}"], check=True)
+        variables = {**compiler_cache_variables(), **os.environ}
+        for arguments in (
+            ["-G", "Ninja", "-S", ROOT, "-B", BUILD],
+            ["--build", BUILD, f"-j{jobs}"],
+        ):
+            subprocess.run(["cmake", *map(str, arguments)], env=variables, check=True)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        self.copy_file(str(build / "_ops.so"), str(target))
+        self.copy_file(str(BUILD / "_ops.so"), str(target))
 
 
 setup(

@@ -1,0 +1,75 @@
+name: Pull request
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: pull-request-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  REQUIRE_ALL_TOOLS: "1"
+
+jobs:
+  wheel:
+    uses: ./.github/workflows/wheel.yml
+
+  matrix:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    outputs:
+      lanes: ${{ steps.read.outputs.lanes }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - id: read
+        run: |
+          lanes=$(make matrix)
+          echo "lanes=$lanes" >> "$GITHUB_OUTPUT"
+
+  lane:
+    needs: [wheel, matrix]
+    strategy:
+      fail-fast: false
+      matrix:
+        vllm: ${{ fromJSON(needs.matrix.outputs.lanes) }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v7
+        with:
+          name: dist-x86_64
+          path: dist/
+      - run: make system-tools
+      - run: make test WHEEL="$(echo dist/*.whl)"
+        env:
+          VLLM: ${{ matrix.vllm }}
+
+  source:
+    name: lint and packaging
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make system-tools
+      - run: make lint
+      - run: make test PYTEST_ARGS="-m packaging"

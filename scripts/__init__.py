@@ -1,0 +1,1 @@
+"""Helpers of the Makefile. None is part of the distribution."""

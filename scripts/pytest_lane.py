@@ -1,0 +1,79 @@
+"""A pytest plugin that checks what a lane is about to test, and selects its tests."""
+
+import sysconfig
+from collections.abc import Collection
+from importlib import metadata, util
+from pathlib import Path, PurePath
+
+import pytest
+
+from scripts.lanes import Lanes
+
+_NEEDS_NO_VLLM = ("tests/ut/core", "tests/ut/ops", "tests/ut/runner")
+
+
+def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, wheel: bool) -> bool:
+    """Whether a lane runs the test at `path`, which is relative to the repository."""
+    lanes = Lanes.read()
+    if "packaging" in marks and wheel:
+        return False  # it builds the source tree, which a wheel's run leaves out
+    if lane == lanes.releases[-1]:
+        return True
+    if "native" in marks or "packaging" in marks:
+        return False
+    if not quick:
+        return True
+    if path.is_relative_to("tests/e2e"):
+        return "smoke" in marks or ("version_sensitive" in marks and lane == lanes.releases[0])
+    return lane in lanes.one_per_torch or not any(map(path.is_relative_to, _NEEDS_NO_VLLM))
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--lane", help="a vLLM release, main or verified")
+    parser.addoption("--lane-quick", action="store_true", help="run less on older releases")
+    parser.addoption("--lane-wheel", action="store_true", help="expect an installed wheel")
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "torch"))
+    return f"lane {config.getoption('lane')}: {versions}, plugin from {_plugin_parent()}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    lane, quick, wheel = map(config.getoption, ("lane", "lane_quick", "lane_wheel"))
+    # After collection, so that this sees whatever a conftest or a test module did to sys.path.
+    _check_plugin(Path(sysconfig.get_path("platlib")) if wheel else config.rootpath)
+    _check_versions(lane)
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        path = item.path.relative_to(config.rootpath)
+        marks = {mark.name for mark in item.iter_markers()}
+        (kept if runs(lane, path, marks, quick=quick, wheel=wheel) else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+def _plugin_parent() -> Path:
+    spec = util.find_spec("backend_plugin")
+    if spec is None or spec.origin is None:
+        raise pytest.UsageError("backend_plugin is not installed in this environment.")
+    return Path(spec.origin).resolve().parents[1]
+
+
+def _check_plugin(expected: Path) -> None:
+    if (actual := _plugin_parent()) != expected.resolve():
+        raise pytest.UsageError(
+            f"backend_plugin comes from {actual}, not from {expected}. Check PYTHONPATH."
+        )
+
+
+def _check_versions(lane: str) -> None:
+    if torch := Lanes.read().torch_by_release.get(lane):
+        for name, pinned in (("vllm", lane), ("torch", torch)):
+            installed = metadata.version(name)
+            if not f"{installed.partition('+')[0]}.".startswith(f"{pinned}."):
+                raise pytest.UsageError(
+                    f"Lane {lane} has {name} {installed}, but .github/lanes.json says {pinned}."
+                )
