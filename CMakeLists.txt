@@ -22,6 +22,9 @@ add_library(ops STATIC
   csrc/common/tensor.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp
+  csrc/linear/multiply.cpp
+  csrc/linear/op.cpp
+  csrc/linear/packing.cpp
   csrc/norm/op.cpp
   csrc/rope/op.cpp
 )

@@ -23,6 +23,15 @@ void rotary_embedding(const Tensor& positions, const Tensor& query, const Option
 
 void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
 
+void pack_weight(const Tensor& packed, const Tensor& weight);
+
+void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices, int64_t outputs);
+
+void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+            int64_t inputs);
+
+void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs);
+
 // Calls visit(name, schema, Op<function>) once per op.
 template <typename Visitor>
 void for_each_op(Visitor&& visit) {
@@ -43,6 +52,13 @@ void for_each_op(Visitor&& visit) {
         Op<rotary_embedding>{});
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
+  visit("pack_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<pack_weight>{});
+  visit("weight_rows", "(Tensor(a!) out, Tensor packed, Tensor indices, int outputs) -> ()",
+        Op<weight_rows>{});
+  visit("linear", "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs) -> ()",
+        Op<linear>{});
+  visit("head_linear", "(Tensor(a!) out, Tensor x, Tensor packed, int inputs) -> ()",
+        Op<head_linear>{});
 }
 
 }  // namespace backend_plugin

@@ -18,8 +18,6 @@ constexpr int kRowsPerRead = 8;
 // Less work than this, in rows times keys times head size, runs on the calling thread.
 constexpr int64_t kMinParallelWork = 1 << 18;
 
-int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
-
 // Large blocks reuse each key most; small ones make more tasks.
 int choose_block_rows(const AttentionProblem& problem, const std::vector<Request>& requests,
                       int threads) {

@@ -14,6 +14,8 @@ using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 int thread_count();
 void run_on_threads(int64_t count, int64_t grain, RangeFunction function, void* context);
 
+inline int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 16384;
 

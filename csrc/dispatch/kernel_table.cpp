@@ -2,6 +2,7 @@
 #include "activation/kernel.h"
 #include "attention/kernel.h"
 #include "dispatch/kernels.h"
+#include "linear/kernel.h"
 #include "norm/kernel.h"
 #include "rope/kernel.h"
 
@@ -9,7 +10,8 @@ namespace backend_plugin::ISA {
 
 template <typename T>
 constexpr Kernels kKernels = {
-    attend<T>, merge_attention<T>, rms_norm_row<T>, rotate_head<T>, gated_activation_row<T>,
+    attend<T>,      merge_attention<T>,      rms_norm_row<T>,
+    rotate_head<T>, gated_activation_row<T>, multiply_block<T>,
 };
 
 extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};

@@ -7,6 +7,7 @@
 #include "activation/kind.h"
 #include "attention/problem.h"
 #include "common/dtype.h"
+#include "linear/problem.h"
 
 namespace backend_plugin {
 
@@ -17,6 +18,7 @@ struct Kernels {
                        float epsilon, float weight_offset);
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
+  void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
 };
 
 struct KernelTable {

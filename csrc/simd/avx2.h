@@ -10,6 +10,7 @@ namespace backend_plugin::ISA {
 
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 2;
+constexpr int kSumRegisters = 12;
 
 // With the intrinsic, GCC moves sums between registers and spills a full tile.
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) {

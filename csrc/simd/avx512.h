@@ -10,6 +10,7 @@ namespace backend_plugin::ISA {
 
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
+constexpr int kSumRegisters = 24;
 
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 SIMD_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }

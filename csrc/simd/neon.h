@@ -10,6 +10,7 @@ namespace backend_plugin::ISA {
 
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
+constexpr int kSumRegisters = 20;
 
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 SIMD_INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }

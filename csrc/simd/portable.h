@@ -9,6 +9,8 @@ namespace backend_plugin::ISA {
 // The register tile: enough sums to hide an FMA's latency, with registers left for its operands.
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 2;
+// The most sums that a loop with nothing else to hold can keep in registers.
+constexpr int kSumRegisters = 8;
 
 // a * b + c, fused or not.
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }

@@ -73,17 +73,20 @@ struct Tile {
   template <typename Columns>
   SIMD_INLINE void step(const typename Dot<T>::RowElement* rows, int64_t row_stride,
                         const Columns& column) {
+    constexpr int kAtOnce = lesser(kVectors, kTileVectors);  // a wider tile has no room for more
     SIMD_UNROLL for (int part = 0; part < Dot<T>::kParts; ++part) {
-      decltype(Dot<T>::part(column(0), 0)) parts[kVectors];
-      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        parts[vector] = Dot<T>::part(column(vector), part);
+      SIMD_UNROLL for (int first = 0; first < kVectors; first += kAtOnce) {
+        decltype(Dot<T>::part(column(0), 0)) parts[kAtOnce];
+        SIMD_UNROLL for (int vector = 0; vector < kAtOnce; ++vector) {
+          parts[vector] = Dot<T>::part(column(first + vector), part);
+        }
+        Tile<T, kRows, kAtOnce>::for_each([&](int row, int vector) {
+          Vec& sum = sums[row][first + vector];
+          sum = Dot<T>::add(rows + row * row_stride + part, parts[vector], sum);
+        });
+        // Reading an operand again is cheaper than the register that the compiler would keep it in.
+        if constexpr (Dot<T>::kParts > 1 || kVectors > kAtOnce) asm volatile("" ::: "memory");
       }
-      for_each([&](int row, int vector) {
-        Vec& sum = sums[row][vector];
-        sum = Dot<T>::add(rows + row * row_stride + part, parts[vector], sum);
-      });
-      // Reading the column again is cheaper than the register that the compiler would keep it in.
-      if constexpr (Dot<T>::kParts > 1) asm volatile("" ::: "memory");
     }
   }
 

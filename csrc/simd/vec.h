@@ -15,7 +15,8 @@ SIMD_INLINE constexpr T greater(T a, T b) {
   return b > a ? b : a;
 }
 
-SIMD_INLINE constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
+SIMD_INLINE constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+SIMD_INLINE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 
 SIMD_INLINE Vec load(const float* source) { return load_bits<Vec>(source); }
 SIMD_INLINE Vec load(const Float16* source) { return from_float16(load_bits<Halves>(source)); }

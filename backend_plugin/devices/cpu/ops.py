@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from backend_plugin.core.ops import Activation, AttentionOptions
+from backend_plugin.devices.cpu.linear import CpuLinearOps
 from backend_plugin.devices.reference.attention import PagedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
-class CpuOps(ReferenceOps):
+class CpuOps(CpuLinearOps, ReferenceOps):
     """csrc/kv_cache/layout.h describes the cache."""
 
     def __init__(self, library: Any) -> None:
         """`library` is torch.ops.backend_plugin."""
-        super().__init__(torch.device("cpu"))
+        ReferenceOps.__init__(self, torch.device("cpu"))
+        CpuLinearOps.__init__(self, library)
         # Naming the overload saves resolving it on every call.
         self._write_kv_cache = library.write_kv_cache.default
         self._paged_attention = library.paged_attention.default

@@ -1,0 +1,170 @@
+// A block of rows times a range of panels, blocked for the caches.
+//
+// A slab is as many chunks of the inputs as the L2 cache holds for all rows. Within a slab, each
+// chunk of a strip meets every group of rows while the next chunk arrives from memory.
+#pragma once
+
+#include "common/scratch.h"
+#include "linear/tile.h"
+
+namespace backend_plugin::ISA {
+
+template <typename T, int kPanels>
+class BlockProduct {
+  using RowElement = typename Dot<T>::RowElement;
+  static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
+  static constexpr int kSlabBytes = 256 * 1024;
+  // With this many rows, converting a chunk once beats converting it in every tile.
+  static constexpr int kRowsToWiden = 48;
+  static constexpr bool kCanWiden =
+      sizeof(T) < sizeof(RowElement) && kPanels == kStripPanels<kGroupRows>;
+
+ public:
+  BlockProduct(const MatrixShape& shape, const Product& product, int first_panel, int end_panel)
+      : shape_(shape),
+        product_(product),
+        first_panel_(first_panel),
+        end_panel_(end_panel),
+        rows_(static_cast<int>(product.rows)),
+        groups_(ceil_div(rows_, kGroupRows)),
+        chunk_depth_(round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
+    const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
+    const int fitting = greater<int>(1, kSlabBytes / (row_elements * sizeof(RowElement)));
+    const int slab_chunks = lesser(chunks, fitting);
+    slab_depth_ = slab_chunks * chunk_depth_;
+    // Sums outlive a strip only if another slab follows.
+    sums_per_panel_ = slab_chunks < chunks ? rows_ * kPanelOutputs : 0;
+    const size_t sums =
+        size_t{1} * sums_per_panel_ * (end_panel - first_panel) + size_t{1} * rows_ * kStripOutputs;
+    const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
+    const size_t staged = size_t{1} * slab_chunks * row_elements;
+    sums_ = static_cast<float*>(thread_scratch(
+        Scratch::kKernel, (sums + widened) * sizeof(float) + staged * sizeof(RowElement)));
+    widened_ = sums_ + sums;
+    staged_ = reinterpret_cast<RowElement*>(widened_ + widened);
+  }
+
+  void run() {
+    for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
+      const int end = lesser(slab + slab_depth_, shape_.depth);
+      stage(slab, end);
+      for (int panel = first_panel_; panel < end_panel_; panel += kPanels) {
+        const RowElement* rows = staged_;
+        for (int input = slab; input < end; input += chunk_depth_, rows += rows_ * kChunk) {
+          const Place here{panel, input};
+          Place next{panel, input + chunk_depth_};
+          if (next.input >= end) next = {panel + kPanels, slab};
+          if (next.panel >= end_panel_) next = end < shape_.depth ? Place{first_panel_, end} : here;
+          multiply_groups(rows, here, next);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Place {
+    int panel;
+    int input;
+  };
+
+  int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
+
+  // The last panel stands in for those past the end, whose sums are dropped.
+  Strip strip_at(Place place) const {
+    Strip strip{};
+    for (int index = 0; index < kPanels; ++index) {
+      const int64_t panel = lesser(place.panel + index, end_panel_ - 1);
+      strip.panels[index] = static_cast<const char*>(product_.weight) +
+                            (panel * shape_.depth + place.input) * kPanelOutputs * sizeof(T);
+    }
+    return strip;
+  }
+
+  // As [chunk][row][kChunk].
+  [[gnu::noinline, gnu::flatten]] void stage(int begin, int end) {
+    for (int row = 0; row < rows_; ++row) {
+      const T* x = reinterpret_cast<const T*>(product_.x[row]);
+      RowElement* target = staged_ + row * kChunk;
+      for (int input = begin; input < end; input += chunk_depth_, target += rows_ * kChunk) {
+        const int count = lesser(chunk_depth_, shape_.inputs - input);
+        stage_row<T>(target, x + input, count);
+        if (count % 2) target[count] = RowElement{};
+      }
+    }
+  }
+
+  void multiply_groups(const RowElement* rows, Place here, Place next) {
+    Strip strip = strip_at(here);
+    if constexpr (kCanWiden) {
+      if (rows_ >= kRowsToWiden) {
+        for (int index = 0; index < kPanels; ++index) {
+          float* target = widened_ + index * kChunk * kPanelOutputs;
+          widen_chunk(target, reinterpret_cast<const T*>(strip.panels[index]),
+                      depth_at(here.input));
+          strip.panels[index] = reinterpret_cast<const char*>(target);
+        }
+        return multiply_groups_as<float>(rows, strip, here, next);
+      }
+    }
+    multiply_groups_as<T>(rows, strip, here, next);
+  }
+
+  template <typename Weight>
+  void multiply_groups_as(const RowElement* rows, const Strip& strip, Place here, Place next) {
+    constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
+    const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
+    const int share = depth_at(next.input) * kPanelOutputs * sizeof(T) / groups_;
+    const Strip next_strip = strip_at(next);
+    Lookahead ahead{next_strip, 0, ceil_div(share, steps)};
+    float* sums = sums_ + int64_t{here.panel - first_panel_} * sums_per_panel_;
+    // Groups are of nearly one size, because a small tile cannot hide an FMA's latency.
+    const int smaller = rows_ / groups_, larger_groups = rows_ % groups_;
+    for (int group = 0, row = 0; group < groups_; ++group, ahead.offset += share) {
+      const int count = smaller + (group < larger_groups);
+      with_constant<kMostRows>(count, [&](auto constant) {
+        multiply_chunk<Weight, decltype(constant)::value, kPanels>(
+            sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);
+      });
+      if (here.input + depth == shape_.depth) write(sums, here.panel, row, row + count);
+      row += count;
+    }
+  }
+
+  [[gnu::noinline, gnu::flatten]] void write(const float* sums, int panel, int row, int end_row) {
+    const int first = panel * kPanelOutputs;
+    const int size = lesser(lesser(panel + kPanels, end_panel_) * kPanelOutputs, shape_.outputs);
+    const T* bias = static_cast<const T*>(product_.bias);
+    for (; row < end_row; ++row) {
+      T* out = reinterpret_cast<T*>(product_.out[row]) + first;
+      for_each_vector(size - first, [&](int64_t at, int count) {
+        Vec sum = load(sums + row * kStripOutputs + at);
+        if (bias != nullptr) sum += load(bias + first + at, count);
+        store(out + at, sum, count);
+      });
+    }
+  }
+
+  const MatrixShape& shape_;
+  const Product& product_;
+  const int first_panel_;
+  const int end_panel_;
+  const int rows_;
+  const int groups_;
+  const int chunk_depth_;
+  int slab_depth_;
+  int sums_per_panel_;
+  float* sums_;
+  float* widened_;
+  RowElement* staged_;
+};
+
+template <typename T>
+void multiply_block(const MatrixShape& shape, const Product& product, int first_panel,
+                    int end_panel) {
+  with_constant<kGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
+    BlockProduct<T, kStripPanels<decltype(rows)::value>>(shape, product, first_panel, end_panel)
+        .run();
+  });
+}
+
+}  // namespace backend_plugin::ISA

@@ -1,0 +1,18 @@
+// What the ops on packed weights share: their checks, and the split of their work among threads.
+#pragma once
+
+#include <vector>
+
+#include "common/tensor.h"
+#include "linear/problem.h"
+
+namespace backend_plugin {
+
+// Checks `packed`, of shape [matrices, panels, depth, 16].
+MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
+                            int64_t outputs, int64_t inputs);
+
+// Runs products of one shape on all threads.
+void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products);
+
+}  // namespace backend_plugin
