@@ -20,12 +20,15 @@ add_library(ops STATIC
   csrc/attention/schedule.cpp
   csrc/common/scratch.cpp
   csrc/common/tensor.cpp
+  csrc/experts/op.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp
   csrc/linear/multiply.cpp
   csrc/linear/op.cpp
   csrc/linear/packing.cpp
   csrc/norm/op.cpp
+  csrc/recurrent/batch.cpp
+  csrc/recurrent/op.cpp
   csrc/rope/op.cpp
 )
 

@@ -15,6 +15,12 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache
                      double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
                      const OptionalTensor& alibi_slopes);
 
+void write_latent_cache(const Tensor& cache, const Tensor& latent, const Tensor& slots);
+
+void latent_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                      const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
+                      double scale);
+
 void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
               const OptionalTensor& residual, double epsilon, double weight_offset);
 
@@ -32,6 +38,25 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Opti
 
 void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs);
 
+void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up, const Tensor& down,
+                 const OptionalTensor& up_bias, const OptionalTensor& down_bias,
+                 const Tensor& chosen, const Tensor& weights, int64_t hidden, int64_t inner,
+                 int64_t activation);
+
+void causal_conv1d(const Tensor& out, const Tensor& x, const Tensor& weight,
+                   const OptionalTensor& bias, const Tensor& state, const Tensor& query_starts,
+                   const Tensor& read_slots, const Tensor& write_slots);
+
+void gated_delta_rule(const Tensor& out, const Tensor& query, const Tensor& key,
+                      const Tensor& value, const Tensor& dt, const Tensor& beta, const Tensor& rate,
+                      const Tensor& dt_bias, const Tensor& state, const Tensor& query_starts,
+                      const Tensor& read_slots, const Tensor& write_slots);
+
+void mamba2_scan(const Tensor& out, const Tensor& x, const Tensor& b, const Tensor& c,
+                 const Tensor& dt, const Tensor& rate, const Tensor& dt_bias, const Tensor& skip,
+                 const Tensor& state, const Tensor& query_starts, const Tensor& read_slots,
+                 const Tensor& write_slots);
+
 // Calls visit(name, schema, Op<function>) once per op.
 template <typename Visitor>
 void for_each_op(Visitor&& visit) {
@@ -42,6 +67,12 @@ void for_each_op(Visitor&& visit) {
         "Tensor seq_lens, float scale, int window, float soft_cap, Tensor? sinks, "
         "Tensor? alibi_slopes) -> ()",
         Op<paged_attention>{});
+  visit("write_latent_cache", "(Tensor(a!) cache, Tensor latent, Tensor slots) -> ()",
+        Op<write_latent_cache>{});
+  visit("latent_attention",
+        "(Tensor(a!) out, Tensor query, Tensor cache, Tensor block_table, Tensor query_starts, "
+        "Tensor seq_lens, float scale) -> ()",
+        Op<latent_attention>{});
   visit("rms_norm",
         "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor(b!)? residual, float epsilon, "
         "float weight_offset) -> ()",
@@ -59,6 +90,24 @@ void for_each_op(Visitor&& visit) {
         Op<linear>{});
   visit("head_linear", "(Tensor(a!) out, Tensor x, Tensor packed, int inputs) -> ()",
         Op<head_linear>{});
+  visit("mix_experts",
+        "(Tensor(a!) out, Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
+        "Tensor chosen, Tensor weights, int hidden, int inner, int activation) -> ()",
+        Op<mix_experts>{});
+  visit("causal_conv1d",
+        "(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, Tensor(b!) state, "
+        "Tensor query_starts, Tensor read_slots, Tensor write_slots) -> ()",
+        Op<causal_conv1d>{});
+  visit("gated_delta_rule",
+        "(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor dt, Tensor beta, "
+        "Tensor rate, Tensor dt_bias, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
+        "Tensor write_slots) -> ()",
+        Op<gated_delta_rule>{});
+  visit("mamba2_scan",
+        "(Tensor(a!) out, Tensor x, Tensor b, Tensor c, Tensor dt, Tensor rate, Tensor dt_bias, "
+        "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
+        "Tensor write_slots) -> ()",
+        Op<mamba2_scan>{});
 }
 
 }  // namespace backend_plugin

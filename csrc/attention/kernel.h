@@ -1,6 +1,7 @@
 // Flash attention over the paged cache, for one block of rows.
 #pragma once
 
+#include "attention/latent.h"
 #include "attention/products.h"
 #include "attention/softmax.h"
 
@@ -18,9 +19,12 @@ class BlockAttention {
         modified_scores_(problem.soft_cap > 0 || problem.alibi_slopes != nullptr) {
     const size_t row_elements =
         size_t{1} * block.rows * (kTileTokens + round_up(problem.cache.head_size, kChunkSize));
-    totals_ = static_cast<float*>(thread_scratch(
-        Scratch::kKernel, 2 * state_floats_ * sizeof(float) + row_elements * sizeof(RowElement)));
-    weights_ = reinterpret_cast<RowElement*>(totals_ + 2 * state_floats_);
+    const size_t copied = is_latent() ? kTileTokens * copied_value_size(problem.cache) : 0;
+    totals_ = static_cast<float*>(
+        thread_scratch(Scratch::kKernel, 2 * state_floats_ * sizeof(float) + copied * sizeof(T) +
+                                             row_elements * sizeof(RowElement)));
+    copied_values_ = reinterpret_cast<T*>(totals_ + 2 * state_floats_);
+    weights_ = reinterpret_cast<RowElement*>(copied_values_ + copied);
     queries_ = weights_ + block.rows * kTileTokens;
     for (int row = 0; row < block.rows; ++row) {
       positions_[row] = block.first_position + (block.first_row + row) / problem.group;
@@ -62,6 +66,7 @@ class BlockAttention {
   }
 
  private:
+  bool is_latent() const { return problem_.cache.stored_value_size == 0; }
   int head(int row) const {
     return block_.kv_head * problem_.group + (block_.first_row + row) % problem_.group;
   }
@@ -107,13 +112,17 @@ class BlockAttention {
                                            prefetcher_);
       weigh_rows(states, tile, row, rows.value);
     });
+    const Span seen = visible(0, block_.rows).within(tile);
+    const TilePanels values =
+        is_latent() ? values_of_latents(copied_values_, panels, cache, seen) : panels;
+    const int value_stride = is_latent() ? copied_value_size(cache) : cache.value_size;
     for_each_row_group(tile, [&](auto rows, int row, Span span) {
       for (int column = 0; column < cache.value_size; column += kTileVectors * kLanes) {
         const int remaining = round_up(cache.value_size - column, kLanes) / kLanes;
         with_constant<kTileVectors>(remaining, [&](auto vectors) {
           add_values<T, decltype(rows)::value, decltype(vectors)::value>(
               state(states, row).values, problem_.state_size, weights_ + row * kTileTokens,
-              cache.value_size, column, panels, span, prefetcher_);
+              value_stride, column, values, span, prefetcher_);
         });
       }
     });
@@ -159,6 +168,7 @@ class BlockAttention {
   const int64_t state_floats_;
   const bool modified_scores_;
   float* totals_;  // followed by the current segment's states
+  T* copied_values_;
   RowElement* weights_;
   RowElement* queries_;
   Prefetcher prefetcher_;

@@ -1,4 +1,4 @@
-// paged_attention: checks the batch, then runs its tasks on all threads.
+// paged_attention and latent_attention: each checks the batch, then runs its tasks on all threads.
 #include <cmath>
 
 #include "attention/schedule.h"
@@ -34,18 +34,15 @@ std::vector<Request> read_requests(const AttentionProblem& problem, int64_t toke
                                    const Tensor& seq_lens) {
   require_tensor("seq_lens", seq_lens, DType::kInt32, {kAnySize});
   const int64_t count = seq_lens.sizes[0];
-  require_tensor("query_starts", query_starts, DType::kInt32, {count + 1});
+  require_query_starts(query_starts, count, tokens);
   require_tensor("block_table", block_table, DType::kInt32, {count, kAnySize});
   const int32_t* starts = query_starts.as<int32_t>();
-  require(starts[0] == 0 && starts[count] == tokens, "query_starts must run from 0 to the ", tokens,
-          " query tokens, not from ", starts[0], " to ", starts[count]);
   const int64_t capacity =
       std::min<int64_t>(block_table.sizes[1] * problem.cache.block_size, kMaxPosition);
 
   std::vector<Request> requests;
   requests.reserve(count);
   for (int64_t index = 0; index < count; ++index) {
-    require(starts[index + 1] >= starts[index], "query_starts must not decrease");
     const Request request{block_table.as<int32_t>() + index * block_table.strides[0], starts[index],
                           starts[index + 1] - starts[index], seq_lens.as<int32_t>()[index]};
     require(request.seq_len >= request.tokens && request.seq_len <= capacity, "seq_lens[", index,
@@ -73,17 +70,17 @@ void run(const AttentionProblem& problem, const AttentionSchedule& schedule,
   });
 }
 
-}  // namespace
-
-void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache_tensor,
-                     const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
-                     double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
-                     const OptionalTensor& alibi_slopes) {
+void require_query_and_out(const Tensor& query, const Tensor& out) {
   require_floating("query", query);
   require_tensor("query", query, query.dtype, {kAnySize, kAnySize, kAnySize});
+  require_tensor("out", out, query.dtype, {query.sizes[0], query.sizes[1], kAnySize});
+}
+
+void attend(const Tensor& out, const Tensor& query, const PagedCache& cache,
+            const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
+            double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
+            const OptionalTensor& alibi_slopes) {
   const int64_t tokens = query.sizes[0], heads = query.sizes[1];
-  require_tensor("out", out, query.dtype, {tokens, heads, kAnySize});
-  const PagedCache cache = describe_cache(cache_tensor, query.dtype, query.sizes[2], out.sizes[2]);
   require(heads > 0 && heads % cache.kv_heads == 0, "the ", heads,
           " query heads must be a multiple of the cache's ", cache.kv_heads, " heads");
   require(query.rows() <= kMaxPosition, "query may hold at most ", kMaxPosition, " rows");
@@ -94,8 +91,8 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache
 
   const int padded_values = (cache.value_size + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
   const AttentionProblem problem{
-      {query.data, query.strides[0], query.strides[1]},
-      {out.data, out.strides[0], out.strides[1]},
+      heads_of(query),
+      heads_of(out),
       cache,
       static_cast<int>(heads / cache.kv_heads),
       window == 0 || window > kMaxPosition ? kMaxPosition : static_cast<int>(window),
@@ -106,6 +103,25 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache
       padded_values + 2 * kMaxLanes};
   const auto requests = read_requests(problem, tokens, block_table, query_starts, seq_lens);
   run(problem, schedule_attention(problem, requests), kernels_for(query.dtype));
+}
+
+}  // namespace
+
+void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                     const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
+                     double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
+                     const OptionalTensor& alibi_slopes) {
+  require_query_and_out(query, out);
+  attend(out, query, describe_cache(cache, query.dtype, query.sizes[2], out.sizes[2]), block_table,
+         query_starts, seq_lens, scale, window, soft_cap, sinks, alibi_slopes);
+}
+
+void latent_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                      const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
+                      double scale) {
+  require_query_and_out(query, out);
+  attend(out, query, describe_latent_cache(cache, query.dtype, query.sizes[2], out.sizes[2]),
+         block_table, query_starts, seq_lens, scale, 0, 0.0, std::nullopt, std::nullopt);
 }
 
 }  // namespace backend_plugin

@@ -6,6 +6,7 @@
 // result, bit for bit.
 #pragma once
 
+#include "common/head_tensor.h"
 #include "kv_cache/layout.h"
 
 namespace backend_plugin {
@@ -14,12 +15,6 @@ constexpr int kTileTokens = 64;
 constexpr int kSegmentTokens = 512;
 constexpr int kMaxBlockRows = 128;
 constexpr int kMaxLanes = 16;
-
-struct HeadTensor {
-  void* data;
-  int64_t token_stride;
-  int64_t head_stride;
-};
 
 struct AttentionProblem {
   HeadTensor query;

@@ -24,7 +24,7 @@ template <typename T, int kRows>
     SIMD_UNROLL for (int vector = 0; vector < kTileVectors; ++vector) {
       const unsigned token = first + vector * kLanes;
       keys[vector] = reinterpret_cast<const T*>(tile.panels[token / kPanelTokens]) +
-                     kPanelTokens * cache.value_size + token % kPanelTokens * kPack;
+                     kPanelTokens * cache.stored_value_size + token % kPanelTokens * kPack;
     }
     Tile<T, kRows, kTileVectors> product;
     const auto* chunk = queries;

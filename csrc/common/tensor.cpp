@@ -41,6 +41,10 @@ char* Tensor::row(int64_t index) const {
   return at(offset + index * strides[0]);
 }
 
+HeadTensor heads_of(const Tensor& tensor) {
+  return {tensor.data, tensor.strides[0], tensor.strides[1]};
+}
+
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
   static const char* const kNames[] = {"bfloat16", "float16", "float32",
                                        "int32",    "int64",   "an unsupported dtype"};
@@ -78,6 +82,14 @@ void require_like(const char* name, const Tensor& tensor, const Tensor& model, i
               tensor.row_size() == row_size,
           name, " must match ", model, " with ", row_size, " in its last dimension, not ", tensor);
   require_dense_rows(name, tensor);
+}
+
+void require_query_starts(const Tensor& query_starts, int64_t requests, int64_t tokens) {
+  require_tensor("query_starts", query_starts, DType::kInt32, {requests + 1});
+  const int32_t* starts = query_starts.as<int32_t>();
+  require(starts[0] == 0 && starts[requests] == tokens, "query_starts must run from 0 to the ",
+          tokens, " query tokens, not from ", starts[0], " to ", starts[requests]);
+  require(std::is_sorted(starts, starts + requests + 1), "query_starts must not decrease");
 }
 
 }  // namespace backend_plugin

@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "common/dtype.h"
+#include "common/head_tensor.h"
 
 namespace backend_plugin {
 
@@ -32,6 +33,9 @@ struct Tensor {
 
 using OptionalTensor = std::optional<Tensor>;
 
+// `tensor` has three dimensions.
+HeadTensor heads_of(const Tensor& tensor);
+
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 
@@ -54,5 +58,8 @@ void require_floating(const char* name, const Tensor& tensor);
 void require_tensor(const char* name, const Tensor& tensor, DType dtype,
                     std::initializer_list<int64_t> sizes);
 void require_like(const char* name, const Tensor& tensor, const Tensor& model, int64_t row_size);
+
+// Each request's first token, then the total.
+void require_query_starts(const Tensor& query_starts, int64_t requests, int64_t tokens);
 
 }  // namespace backend_plugin

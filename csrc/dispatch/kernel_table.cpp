@@ -2,16 +2,28 @@
 #include "activation/kernel.h"
 #include "attention/kernel.h"
 #include "dispatch/kernels.h"
+#include "experts/kernel.h"
 #include "linear/kernel.h"
 #include "norm/kernel.h"
+#include "recurrent/conv_kernel.h"
+#include "recurrent/scan_kernel.h"
 #include "rope/kernel.h"
 
 namespace backend_plugin::ISA {
 
 template <typename T>
 constexpr Kernels kKernels = {
-    attend<T>,      merge_attention<T>,      rms_norm_row<T>,
-    rotate_head<T>, gated_activation_row<T>, multiply_block<T>,
+    attend<T>,
+    merge_attention<T>,
+    rms_norm_row<T>,
+    rotate_head<T>,
+    gated_activation_row<T>,
+    multiply_block<T>,
+    activate_expert_row<T>,
+    mix_rows<T>,
+    convolve<T>,
+    scan<T, true>,
+    scan<T, false>,
 };
 
 extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};

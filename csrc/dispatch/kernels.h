@@ -7,7 +7,9 @@
 #include "activation/kind.h"
 #include "attention/problem.h"
 #include "common/dtype.h"
+#include "experts/kind.h"
 #include "linear/problem.h"
+#include "recurrent/problem.h"
 
 namespace backend_plugin {
 
@@ -19,6 +21,12 @@ struct Kernels {
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
+  void (*activate_expert_row)(void* row, int64_t size, ExpertActivation);
+  void (*mix_rows)(void* out, const void* rows, const float* weights, int64_t row_count,
+                   int64_t size);
+  void (*convolve)(const ConvProblem&, const RecurrentTask&);
+  void (*scan_gated_delta)(const ScanProblem&, const RecurrentTask&);
+  void (*scan_mamba2)(const ScanProblem&, const RecurrentTask&);
 };
 
 struct KernelTable {

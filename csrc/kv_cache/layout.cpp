@@ -3,14 +3,16 @@
 #include "common/tensor.h"
 
 namespace backend_plugin {
+namespace {
 
-PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size) {
+PagedCache describe(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size,
+                    int64_t stored_value_size) {
   constexpr int64_t kMaxHeadSize = 4096, kMaxCount = 1 << 20;
   require(head_size > 0 && head_size % 2 == 0 && head_size <= kMaxHeadSize,
           "the head size must be even and at most ", kMaxHeadSize, ", not ", head_size);
   require(value_size > 0 && value_size <= kMaxHeadSize, "the value size must be from 1 to ",
           kMaxHeadSize, ", not ", value_size);
-  const int64_t token_size = head_size + value_size;
+  const int64_t token_size = head_size + stored_value_size;
   require_tensor("cache", cache, dtype, {kAnySize, kAnySize, kAnySize, token_size});
   const int64_t kv_heads = cache.sizes[1], block_size = cache.sizes[2];
   require(kv_heads > 0 && kv_heads <= kMaxCount, "cache must have from 1 to ", kMaxCount,
@@ -28,7 +30,22 @@ PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, i
           static_cast<int>(kv_heads),
           static_cast<int>(block_size),
           static_cast<int>(head_size),
-          static_cast<int>(value_size)};
+          static_cast<int>(value_size),
+          static_cast<int>(stored_value_size)};
+}
+
+}  // namespace
+
+PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size) {
+  return describe(cache, dtype, head_size, value_size, value_size);
+}
+
+PagedCache describe_latent_cache(const Tensor& cache, DType dtype, int64_t head_size,
+                                 int64_t value_size) {
+  require(value_size <= head_size, "the value size must be at most the latent's ", head_size,
+          ", not ", value_size);
+  require_tensor("cache", cache, dtype, {kAnySize, 1, kAnySize, head_size});
+  return describe(cache, dtype, head_size, value_size, 0);
 }
 
 }  // namespace backend_plugin

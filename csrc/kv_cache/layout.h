@@ -8,6 +8,8 @@
 // `pack` is 2 for bfloat16, whose dot instructions consume pairs, and 1 otherwise. In both
 // products the summed index is outermost, so a vector holds results and needs no horizontal add.
 // Values come first so that a vector read past their end stays inside the panel.
+//
+// A latent cache stores keys only. A token's values are the first elements of its key.
 #pragma once
 
 #include "common/dtype.h"
@@ -26,11 +28,16 @@ struct PagedCache {
   int block_size;
   int head_size;
   int value_size;
+  int stored_value_size;  // 0 in a latent cache
 };
 
 struct Tensor;
 
 // Checks `cache`, of shape [blocks, kv_heads, block_size, head_size + value_size].
 PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size);
+
+// Checks `cache`, of shape [blocks, 1, block_size, head_size].
+PagedCache describe_latent_cache(const Tensor& cache, DType dtype, int64_t head_size,
+                                 int64_t value_size);
 
 }  // namespace backend_plugin

@@ -1,4 +1,4 @@
-// write_kv_cache: scatters new keys and values into their panels.
+// write_kv_cache and write_latent_cache: they scatter new keys and values into their panels.
 #include <cstring>
 
 #include "common/parallel.h"
@@ -13,7 +13,7 @@ constexpr int64_t kSkippedSlot = -1;
 template <int kBytes, int kPack>
 void write_token(const PagedCache& cache, char* panel, int token, const char* key,
                  const char* value) {
-  const int head_size = cache.head_size, value_size = cache.value_size;
+  const int head_size = cache.head_size, value_size = cache.stored_value_size;
   char* values = panel + (token / kPack * value_size * kPack + token % kPack) * kBytes;
   for (int index = 0; index < value_size; ++index) {
     std::memcpy(values + index * kPack * kBytes, value + index * kBytes, kBytes);
@@ -24,18 +24,9 @@ void write_token(const PagedCache& cache, char* panel, int token, const char* ke
   }
 }
 
-}  // namespace
-
-void write_kv_cache(const Tensor& cache_tensor, const Tensor& key, const Tensor& value,
-                    const Tensor& slot_tensor) {
-  require_floating("key", key);
-  require_tensor("key", key, key.dtype, {kAnySize, kAnySize, kAnySize});
-  const int64_t tokens = key.sizes[0], heads = key.sizes[1];
-  require_tensor("value", value, key.dtype, {tokens, heads, kAnySize});
+void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const HeadTensor& key,
+                  const HeadTensor& value, const Tensor& slot_tensor) {
   require_tensor("slots", slot_tensor, DType::kInt64, {tokens});
-  const PagedCache cache = describe_cache(cache_tensor, key.dtype, key.sizes[2], value.sizes[2]);
-  require(heads == cache.kv_heads, "key has ", heads, " heads, but cache has ", cache.kv_heads);
-
   const int64_t* slots = slot_tensor.as<int64_t>();
   const int64_t slot_count = cache.blocks * cache.block_size;
   for (int64_t token = 0; token < tokens; ++token) {
@@ -43,20 +34,46 @@ void write_kv_cache(const Tensor& cache_tensor, const Tensor& key, const Tensor&
             " is outside the cache's ", slot_count, " slots");
   }
 
-  const auto write = key.dtype == DType::kBFloat16  ? write_token<2, 2>
-                     : key.dtype == DType::kFloat16 ? write_token<2, 1>
-                                                    : write_token<4, 1>;
+  const auto write = dtype == DType::kBFloat16  ? write_token<2, 2>
+                     : dtype == DType::kFloat16 ? write_token<2, 1>
+                                                : write_token<4, 1>;
+  const int64_t bytes = dtype == DType::kFloat32 ? 4 : 2;
   // Head by head: neighbouring tokens share the cache lines of a panel.
-  parallel_for(heads * tokens, cache.head_size + cache.value_size, [&](int64_t index) {
-    const int64_t head = index / tokens, token = index % tokens, slot = slots[token];
-    if (slot == kSkippedSlot) return;
-    const int offset = static_cast<int>(slot % cache.block_size);
-    char* panel = cache.data + slot / cache.block_size * cache.block_bytes +
-                  head * cache.head_bytes + offset / kPanelTokens * cache.panel_bytes;
-    write(cache, panel, offset % kPanelTokens,
-          key.at(token * key.strides[0] + head * key.strides[1]),
-          value.at(token * value.strides[0] + head * value.strides[1]));
-  });
+  parallel_for(cache.kv_heads * tokens, cache.head_size + cache.stored_value_size,
+               [&](int64_t index) {
+                 const int64_t head = index / tokens, token = index % tokens, slot = slots[token];
+                 if (slot == kSkippedSlot) return;
+                 const int offset = static_cast<int>(slot % cache.block_size);
+                 char* panel = cache.data + slot / cache.block_size * cache.block_bytes +
+                               head * cache.head_bytes + offset / kPanelTokens * cache.panel_bytes;
+                 const auto source = [&](const HeadTensor& tensor) {
+                   return static_cast<const char*>(tensor.data) +
+                          (token * tensor.token_stride + head * tensor.head_stride) * bytes;
+                 };
+                 write(cache, panel, offset % kPanelTokens, source(key), source(value));
+               });
+}
+
+}  // namespace
+
+void write_kv_cache(const Tensor& cache_tensor, const Tensor& key, const Tensor& value,
+                    const Tensor& slots) {
+  require_floating("key", key);
+  require_tensor("key", key, key.dtype, {kAnySize, kAnySize, kAnySize});
+  const int64_t tokens = key.sizes[0], heads = key.sizes[1];
+  require_tensor("value", value, key.dtype, {tokens, heads, kAnySize});
+  const PagedCache cache = describe_cache(cache_tensor, key.dtype, key.sizes[2], value.sizes[2]);
+  require(heads == cache.kv_heads, "key has ", heads, " heads, but cache has ", cache.kv_heads);
+  write_tokens(cache, key.dtype, tokens, heads_of(key), heads_of(value), slots);
+}
+
+void write_latent_cache(const Tensor& cache, const Tensor& latent, const Tensor& slots) {
+  require_floating("latent", latent);
+  require_tensor("latent", latent, latent.dtype, {kAnySize, kAnySize});
+  const int64_t tokens = latent.sizes[0], size = latent.sizes[1];
+  const HeadTensor key{latent.data, latent.strides[0], 0};
+  write_tokens(describe_latent_cache(cache, latent.dtype, size, size), latent.dtype, tokens, key,
+               key, slots);
 }
 
 }  // namespace backend_plugin

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from backend_plugin.core.ops import ExpertActivation, Experts
 from backend_plugin.devices.cpu.huge_pages import HugePages
 
 _PANEL_OUTPUTS = 16
@@ -18,6 +19,13 @@ class PackedWeight:
     inputs: int
 
 
+@dataclass(frozen=True, slots=True)
+class PackedExperts:
+    up: PackedWeight
+    down: PackedWeight
+    activation: ExpertActivation
+
+
 class CpuLinearOps:
     def __init__(self, library: Any) -> None:
         self._pages = HugePages()
@@ -25,6 +33,7 @@ class CpuLinearOps:
         self._linear = library.linear.default
         self._weight_rows = library.weight_rows.default
         self._head_linear = library.head_linear.default
+        self._mix_experts = library.mix_experts.default
 
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
         return self._pack(weight[None], bias)
@@ -45,6 +54,32 @@ class CpuLinearOps:
     def head_linear(self, x: Tensor, prepared: PackedWeight) -> Tensor:
         out = x.new_empty(*x.shape[:-1], prepared.outputs)
         self._head_linear(out, x, prepared.panels, prepared.inputs)
+        return out
+
+    def prepare_experts(self, experts: Experts) -> PackedExperts:
+        up, down = (
+            self._pack(experts.up, experts.up_bias),
+            self._pack(experts.down, experts.down_bias),
+        )
+        return PackedExperts(up, down, experts.activation)
+
+    def mix_experts(
+        self, x: Tensor, prepared: PackedExperts, chosen: Tensor, weights: Tensor
+    ) -> Tensor:
+        out, up, down = x.new_empty(x.shape), prepared.up, prepared.down
+        self._mix_experts(
+            out,
+            x,
+            up.panels,
+            down.panels,
+            up.bias,
+            down.bias,
+            chosen.contiguous(),
+            weights.contiguous(),
+            up.inputs,
+            down.inputs,
+            prepared.activation.value,
+        )
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:

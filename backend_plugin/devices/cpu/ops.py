@@ -7,20 +7,24 @@ from torch import Tensor
 
 from backend_plugin.core.ops import Activation, AttentionOptions
 from backend_plugin.devices.cpu.linear import CpuLinearOps
+from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
 from backend_plugin.devices.reference.attention import PagedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
-class CpuOps(CpuLinearOps, ReferenceOps):
+class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
     """csrc/kv_cache/layout.h describes the cache."""
 
     def __init__(self, library: Any) -> None:
         """`library` is torch.ops.backend_plugin."""
         ReferenceOps.__init__(self, torch.device("cpu"))
         CpuLinearOps.__init__(self, library)
+        CpuRecurrentOps.__init__(self, library)
         # Naming the overload saves resolving it on every call.
         self._write_kv_cache = library.write_kv_cache.default
         self._paged_attention = library.paged_attention.default
+        self._write_latent_cache = library.write_latent_cache.default
+        self._latent_attention = library.latent_attention.default
         self._rms_norm = library.rms_norm.default
         self._rotary_embedding = library.rotary_embedding.default
         self._gated_activation = library.gated_activation.default
@@ -44,6 +48,18 @@ class CpuOps(CpuLinearOps, ReferenceOps):
             options.sinks,
             options.alibi_slopes,
         )
+
+    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
+        self._write_latent_cache(cache, latent, plan.slots)
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, plan: PagedBatch, scale: float, value_size: int
+    ) -> Tensor:
+        out = query.new_empty(*query.shape[:2], value_size)
+        self._latent_attention(
+            out, query, cache, plan.block_table, plan.query_starts, plan.seq_lens, scale
+        )
+        return out
 
     def rms_norm(
         self,

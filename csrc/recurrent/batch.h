@@ -1,0 +1,35 @@
+// Checks a step's requests and their state slots, and shares them among threads.
+#pragma once
+
+#include <vector>
+
+#include "common/parallel.h"
+#include "common/tensor.h"
+#include "recurrent/problem.h"
+
+namespace backend_plugin {
+
+class RecurrentBatch {
+ public:
+  RecurrentBatch(int64_t tokens, int64_t slots, const Tensor& query_starts,
+                 const Tensor& read_slots, const Tensor& write_slots);
+
+  // Calls body(task) until all `parts` of every request are done.
+  template <typename Body>
+  void run(int parts, int64_t elements_per_part, const Body& body) const {
+    const int threads =
+        tokens_ * parts * elements_per_part < kElementsPerThread ? 1 : thread_count();
+    const std::vector<RecurrentTask> tasks = split(parts, threads);
+    parallel_queue(static_cast<int64_t>(tasks.size()), threads,
+                   [&](int64_t index) { body(tasks[index]); });
+  }
+
+ private:
+  void require_unshared_writes() const;
+  std::vector<RecurrentTask> split(int parts, int threads) const;
+
+  int64_t tokens_;
+  std::vector<RecurrentTask> requests_;  // those with tokens
+};
+
+}  // namespace backend_plugin

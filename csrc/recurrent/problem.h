@@ -1,0 +1,61 @@
+// What the recurrent ops hand to their kernels.
+//
+// The kernels advance one token at a time, and a state holds everything that they carry from one
+// token to the next. So it makes no difference to a result where a sequence is cut.
+#pragma once
+
+#include "common/head_tensor.h"
+
+namespace backend_plugin {
+
+constexpr int32_t kNoSlot = -1;
+constexpr int kMaxConvWidth = 16;
+constexpr int kConvSliceChannels = 256;
+
+// One request's tokens, for a run of its parts: heads, or slices of the channels.
+struct RecurrentTask {
+  int64_t first_token;
+  int64_t end_token;
+  int32_t read_slot;
+  const int32_t* write_slots;  // of all tokens in the batch
+  int first_part;
+  int end_part;
+};
+
+struct RowTensor {
+  void* data;
+  int64_t row_stride;
+};
+
+struct ConvProblem {
+  RowTensor out;
+  RowTensor x;
+  RowTensor weight;
+  const void* bias;  // or null
+  RowTensor state;   // of slot 0
+  int64_t slot_stride;
+  int width;
+  int channels;
+};
+
+// Both scans keep a matrix of [key_size, value_size] per head. At each token it decays, gains the
+// outer product of the key and an update, and is read with the query. Mamba2's b, c and x are the
+// key, the query and the value.
+struct ScanProblem {
+  HeadTensor out;
+  HeadTensor query;
+  HeadTensor key;
+  HeadTensor value;
+  RowTensor dt;
+  RowTensor beta;  // the gated delta rule only
+  const float* rate;
+  const float* dt_bias;
+  const float* skip;  // Mamba2 only
+  float* state;
+  int64_t slot_stride;
+  int group;  // heads per key
+  int key_size;
+  int value_size;
+};
+
+}  // namespace backend_plugin
