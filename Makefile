@@ -9,7 +9,7 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-VLLM_REPOSITORY ?= https://github.com/vllm-project/vllm.git
+UPSTREAM ?= https://github.com/vllm-project/vllm.git
 
 LANES := $(PYTHON) -m scripts.lanes
 ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 11))'),True)
@@ -34,7 +34,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
 endif
 
 .PHONY: help serve test lanes lint format wheel bench-attention drift env packages lint-tools \
-	system-tools matrix fetch drift-main propose-pin clean
+	system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -148,12 +148,14 @@ matrix: ## Print a pull request's lanes as JSON
 	@$(LANES) matrix
 
 # vLLM derives its version from the tags and the history, but old file contents are not needed.
+# An earlier build's files go, or the new one would install modules that vLLM has since deleted.
 fetch: ## Update the source of VLLM=main or VLLM=verified, and print its commit
 	@$(if $(FROM_SOURCE),,$(error Set VLLM to main or verified))
 	@commit=$(if $(filter verified,$(VLLM)),$$($(LANES) verified),origin/main); \
 	if [[ -d $(SOURCE) ]]; then git -C $(SOURCE) fetch -q --tags origin; \
-	else git clone -q --filter=blob:none $(VLLM_REPOSITORY) $(SOURCE); fi; \
+	else git clone -q --filter=blob:none $(UPSTREAM) $(SOURCE); fi; \
 	git -C $(SOURCE) checkout -q --detach "$$commit"
+	@git -C $(SOURCE) clean -qfdX
 	@git -C $(SOURCE) rev-parse HEAD | tee $(SOURCE).commit
 
 $(SOURCE).commit: $(if $(filter verified,$(VLLM)),.github/lanes.json)
@@ -161,7 +163,7 @@ $(SOURCE).commit: $(if $(filter verified,$(VLLM)),.github/lanes.json)
 
 # The report runs on the newest release, so it works even when main cannot be installed.
 drift-main: ## Report what the fetched main would break
-	@$(MAKE) $(VENVS)/source-main.commit VLLM=main
+	@$(MAKE) -s $(VENVS)/source-main.commit VLLM=main
 	@$(MAKE) drift VLLM=$(NEWEST) CANDIDATE=$(VENVS)/source-main
 
 propose-pin: ## Open or update a pull request that pins COMMIT as the verified main
@@ -193,7 +195,6 @@ $(ENV)/.packages: pyproject.toml $(if $(FROM_SOURCE),$(SOURCE).commit) | $(ENV)/
 ifeq ($(FROM_SOURCE),)
 	$(INSTALL) -r pyproject.toml --group test vllm==$(VLLM)
 else
-	rm -rf $(SOURCE)/build
 	VLLM_TARGET_DEVICE=empty CARGO_NET_OFFLINE=true RUSTUP_AUTO_INSTALL=0 \
 		$(INSTALL) -r pyproject.toml --group test -r $(SOURCE)/requirements/cuda.txt \
 		--reinstall-package vllm ./$(SOURCE)
@@ -202,10 +203,8 @@ endif
 	@touch $@
 
 # The folders of csrc/ are prerequisites too, so that deleting a file counts as a change.
-$(ENV)/.editable: $(ENV)/.packages setup.py CMakeLists.txt $(shell find csrc 2>/dev/null) $(EXTENSION)
+$(ENV)/.editable: $(ENV)/.packages setup.py CMakeLists.txt $(shell find csrc 2>/dev/null) \
+		$(if $(wildcard $(EXTENSION)),,missing-extension)
 	@echo "Building the C++ ops"
 	$(INSTALL) --no-deps --reinstall-package vllm-backend-plugin -e .
 	@touch $@
-
-# The install above creates it. This empty rule makes its absence a reason to install again.
-$(EXTENSION):

@@ -95,7 +95,7 @@ class Project:
             "HOME": str(parent),
             "PATH": f"{tools}:{os.environ['PATH']}",
             "PYTHON": sys.executable,
-            "VLLM_REPOSITORY": str(self.vllm),
+            "UPSTREAM": str(self.vllm),
         }
         self.git("init", "-b", "main", self.vllm)
         self.git("init", "--bare", self.remote)
