@@ -9,13 +9,12 @@ failures, and `activate`, whose errors vLLM lets through, meets them again and s
 def select_platform() -> str | None:
     """The platform class for this machine, or None to leave it to vLLM."""
     try:
-        import pkgutil
-
+        from backend_plugin.core.imports import import_class
         from backend_plugin.devices.catalog import choose_device
 
         entry = choose_device()
         # vLLM would import the class next, where a failure gives no hint of what to do.
-        return entry.platform if entry and pkgutil.resolve_name(entry.platform) else None
+        return entry.platform if entry and import_class(entry.platform) else None
     except Exception:
         return None
 

@@ -36,8 +36,14 @@ class Options:
     """The keys of vLLM's `--additional-config`."""
 
     threads: int | None = None
+    adaptive_drafting: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.adaptive_drafting, bool):
+            raise PluginError(
+                "--additional-config: adaptive_drafting must be true or false, "
+                f"not {self.adaptive_drafting!r}."
+            )
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise PluginError(
                 f"--additional-config: threads must be a positive integer, not {self.threads!r}."

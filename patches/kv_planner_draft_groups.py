@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from backend_plugin.core.gates import symbol_missing
+from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 
 
@@ -43,10 +43,8 @@ PATCH = Patch(
         "group drops its last block, and recurrent groups lose their prefix hits."
     ),
     upstream="https://github.com/vllm-project/vllm/pull/61455",
-    gate=symbol_missing(
-        "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase.is_draft_layer"
-    ),
-    obsolete_when=symbol_missing("vllm.v1.core.kv_cache_utils:_annotate_eagle_groups"),
+    gate=symbol_exists("vllm.v1.core.kv_cache_utils:_annotate_eagle_groups"),
+    obsolete_when=symbol_exists("vllm.v1.kv_cache_interface:KVCacheSpec.is_draft"),
     replacements=(
         Replacement(
             "vllm.v1.core.kv_cache_utils:get_kv_cache_configs",

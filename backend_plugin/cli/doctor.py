@@ -7,16 +7,16 @@ import argparse
 import json
 import logging
 import os
-import pkgutil
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 
 from backend_plugin import activate
 from backend_plugin.core.errors import PluginError
+from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 
@@ -31,23 +31,27 @@ class Report:
     versions: dict[str, str | None] = field(default_factory=dict)
     device: dict[str, str | int] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
+    model: dict[str, str | int] = field(default_factory=dict)
     patches: list[dict[str, str | None]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a name or folder; only its config is read")
+    parser.add_argument("--dtype", default="auto", help="as for `vllm serve`")
+    parser.add_argument("--max-model-len", type=int, help="as for `vllm serve`")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     with _stdout_to_stderr():
-        report = examine()
+        report = examine(arguments)
     print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
     return 1 if report.problems else 0
 
 
-def examine() -> Report:
+def examine(arguments: argparse.Namespace) -> Report:
     report = Report()
     report.versions = {"python": platform.python_version()}
     report.versions.update({name: _installed_version(name) for name in _PACKAGES})
@@ -62,6 +66,8 @@ def examine() -> Report:
     try:
         _check_entry_points()
         _check_device(report)
+        if arguments.model and report.device:
+            _check_model(report, arguments)
     except PluginError as error:
         report.problems.append(str(error))
     except Exception as error:
@@ -95,18 +101,27 @@ def _check_device(report: Report) -> None:
         return
     report.device = {"name": entry.name}
     activate()
-    platform_class = pkgutil.resolve_name(entry.platform)
+    platform_class = import_class(entry.platform)
     device = platform_class.plugin_device()
     report.device.update(device.describe())
     memory = device.memory()
     report.memory = {"total_bytes": memory.total, "free_bytes": memory.free}
     for path in (platform_class.worker_class, platform_class.attention_backend_class):
-        pkgutil.resolve_name(path)
+        import_class(path)
     if memory.free < _LEAST_FREE_BYTES:
         raise PluginError(
             f"Only {format_bytes(memory.free)} of memory is free. Free some, or raise the "
             "container's limit."
         )
+
+
+def _check_model(report: Report, arguments: argparse.Namespace) -> None:
+    from backend_plugin.host.model_survey import survey_model
+
+    report.model = {"name": arguments.model}
+    survey = survey_model(arguments.model, arguments.dtype, arguments.max_model_len)
+    report.model.update(asdict(survey))
+    survey.require_room(report.memory["free_bytes"])
 
 
 def _list_patches(report: Report) -> None:
@@ -147,12 +162,19 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    memory = {name.removesuffix("_bytes"): format_bytes(n) for name, n in report.memory.items()}
     versions = {name: version or "not installed" for name, version in report.versions.items()}
-    for title, facts in (("Versions", versions), ("Device", report.device), ("Memory", memory)):
+    sections: dict[str, Mapping[str, str | int]] = {
+        "Versions": versions,
+        "Device": report.device,
+        "Memory": report.memory,
+        "Model": report.model,
+    }
+    for title, facts in sections.items():
         if facts:
             yield title
-            yield from (f"  {name.replace('_', ' '):27}{value}" for name, value in facts.items())
+        for name, value in facts.items():
+            shown = format_bytes(int(value)) if name.endswith("_bytes") else value
+            yield f"  {name.removesuffix('_bytes').replace('_', ' '):27}{shown}"
     if report.patches:
         yield "Patches"
     for patch in report.patches:

@@ -20,6 +20,9 @@ class Capabilities:
     head_size_multiple: int = 1
     # True where the device's memory is the host's, which other programs need too.
     shares_host_memory: bool = False
+    # True where steps are compiled: AOTAutograd rejects writes to views of one storage that differ
+    # in dtype, as a convolution state and a recurrent state do.
+    separate_state_storage: bool = False
 
 
 class Device(Protocol):

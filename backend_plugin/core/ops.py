@@ -37,7 +37,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Decay:
-    """A recurrent head's step is softplus(dt + dt_bias), and its state decays by exp(rate * step)."""
+    """A head's step is softplus(dt + dt_bias), and its state decays by exp(rate * step)."""
 
     rate: Tensor  # float32 [heads], negative
     dt_bias: Tensor  # float32 [heads]

@@ -17,6 +17,14 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
+class GroupLayout:
+    """A cache group: layers that share each request's list of blocks."""
+
+    block_size: int  # tokens in a block or, if recurrent, between two states that can be reused
+    recurrent: bool = False
+
+
+@dataclass(frozen=True)
 class GroupPlan:
     """Where one cache group keeps the step's requests."""
 
@@ -49,4 +57,4 @@ class StepPlan:
     positions: NDArray[np.int64]  # [tokens]
     query_starts: NDArray[np.int32]  # [requests + 1]: each request's first token, then the total
     seq_lens: NDArray[np.int32]  # [requests]: cached and new tokens together
-    groups: tuple[GroupPlan | StatePlan, ...]
+    groups: dict[int, GroupPlan | StatePlan]  # by index; those that the pass uses

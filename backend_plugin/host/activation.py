@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-import pkgutil
 from functools import cache
 
 from backend_plugin.core.errors import PluginError
+from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import warn_once
 from backend_plugin.host.patching import REGISTRY, declared_patches
 from backend_plugin.host.support import require_usable_vllm
@@ -19,7 +19,7 @@ def activate_platform(platform_path: str) -> None:
     require_usable_vllm()
     from vllm import platforms
 
-    platform_class = pkgutil.resolve_name(platform_path)
+    platform_class = import_class(platform_path)
     if not isinstance(platforms.current_platform, platform_class):
         active = type(platforms.current_platform).__name__
         forced = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.config import VllmConfig
 
+from backend_plugin.host.cache_layers import cache_layers, cache_parts, is_recurrent
 from backend_plugin.host.patching import patch_is_active
+from backend_plugin.host.platform import current_device
 from backend_plugin.host.probes import call_with_accepted, find_symbol, has_symbol
 
 HAS_LAYER_CONFIGS = has_symbol("vllm.v1.kv_cache_interface:KVCacheLayerConfig")
@@ -34,12 +36,28 @@ def describe_layers(config: VllmConfig) -> dict[str, Any]:
         "vllm.v1.worker.gpu.attn_utils:get_kv_cache_spec",
     )
     layers = describe(config)
+    if current_device().capabilities.separate_state_storage:
+        layers = _priced_for_separate_storage(config, layers)
     if patch_is_active("kv_planner_draft_groups"):
         modules = config.compilation_config.static_forward_context
         for name, spec in layers.items():
             if getattr(modules[name], "is_draft_layer", False):
                 layers[name] = tag_as_draft(spec)
     return layers
+
+
+def _priced_for_separate_storage(config: VllmConfig, layers: dict[str, Any]) -> dict[str, Any]:
+    """A block that cannot overlay the kinds of cache costs as much as one of each."""
+    specs = {name: layer.spec if HAS_LAYER_CONFIGS else layer for name, layer in layers.items()}
+    if not any(map(is_recurrent, specs.values())):
+        return layers
+    modules = cache_layers(config)
+    parts = {part for name, spec in specs.items() for part in cache_parts(modules[name], spec)}
+    page = max(sum(part.nbytes for part in parts), *(s.page_size_bytes for s in specs.values()))
+    specs = {name: replace(spec, page_size_padded=page) for name, spec in specs.items()}
+    if HAS_LAYER_CONFIGS:
+        return {name: replace(layers[name], spec=spec) for name, spec in specs.items()}
+    return specs
 
 
 def mark_draft_layers(config: VllmConfig, names: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from backend_plugin.core.memory import (
     require_one_request_fits,
     require_room_for_cache,
 )
-from backend_plugin.host.cache_planner import cache_costs, describe_layers
+from backend_plugin.host.cache_planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
 
 # Live at once, at most: copies of the widest layer's output, and float32 copies of the logits.
@@ -20,15 +20,19 @@ _LOGIT_COPIES = 5
 _FIT_TO_MEMORY = -1  # as --max-model-len
 
 
-def choose_cache_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
-    cache, memory = config.cache_config, device.memory()
-    costs = cache_costs(config, describe_layers(config))
+def cache_demand(config: VllmConfig, model: nn.Module, costs: CacheCosts) -> CacheDemand:
     # The pool keeps one block aside.
-    demand = CacheDemand(
+    return CacheDemand(
         one_request=costs.longest_request + costs.block,
         all_requests=costs.longest_request * config.scheduler_config.max_num_seqs + costs.block,
         activations=_activation_bytes(config, model),
     )
+
+
+def choose_cache_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
+    cache, memory = config.cache_config, device.memory()
+    costs = cache_costs(config, describe_layers(config))
+    demand = cache_demand(config, model, costs)
     if cache.num_gpu_blocks_override is not None:
         size = cache.num_gpu_blocks_override * costs.block
         require_room_for_cache(size, "--num-gpu-blocks-override", memory, demand)

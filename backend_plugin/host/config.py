@@ -38,3 +38,12 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
             "returns each step's tokens before the next step is scheduled."
         )
         config.scheduler_config.async_scheduling = False
+    cache = config.cache_config
+    if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
+        # It may come from the checkpoint and not from the user, so it cannot be refused.
+        logger.warning(
+            "Recurrent states are float32, not %s: rounding them between steps would make an "
+            "answer depend on how its prompt was chunked.",
+            cache.mamba_ssm_cache_dtype,
+        )
+    cache.mamba_ssm_cache_dtype = "float32"

@@ -1,53 +1,116 @@
 """Allocates the cache that vLLM planned, and binds it to the layers."""
 
-from typing import Any
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, create_kv_cache_views
 
 from backend_plugin.core.device import Device
-from backend_plugin.core.plan import StepPlan
+from backend_plugin.core.plan import GroupLayout, StatePlan, StepPlan
+from backend_plugin.host.cache_layers import Part, cache_layers, cache_parts, is_recurrent
 from backend_plugin.host.cache_planner import read_group
 
 
 class KVCache:
     def __init__(self, config: VllmConfig, plan: KVCacheConfig, device: Device) -> None:
-        self._device = device
+        self._config, self._device = config, device
+        self._layers = cache_layers(config)
         groups = [read_group(group) for group in plan.kv_cache_groups]
-        self.block_sizes = [group.block_size for group in groups]
+        self._specs = {name: spec for group in groups for name, spec in group.specs.items()}
         self._group_of = {name: i for i, group in enumerate(groups) for name in group.specs}
+        self.group_count = len(groups)
+        self._groups = [
+            GroupLayout(group.block_size, any(map(is_recurrent, group.specs.values())))
+            for group in groups
+        ]
+        if device.capabilities.separate_state_storage:
+            tensors = self._allocate_separately(plan)
+        else:
+            tensors = self._allocate_overlaid(plan)
+        self.tensors = list(
+            {id(part): part for parts in tensors.values() for part in parts}.values()
+        )
 
-        # Groups overlay one buffer: a block belongs to one of them at a time.
-        memory = device.allocate_cache(max(tensor.size for tensor in plan.kv_cache_tensors))
-        layout = config.cache_config.get_resolved_kv_cache_layout()
-        views: dict[str, Tensor] = {}
-        for tensor in plan.kv_cache_tensors:
-            first = tensor.layers[0]
-            spec = groups[self._group_of[first]].specs[first]
-            made = create_kv_cache_views(memory, spec, plan.num_blocks_of(tensor), layout, tensor)
-            views.update(zip(tensor.layers, made, strict=True))
-        self._views = list(views.values())
-
-        for name, layer in config.compilation_config.static_forward_context.items():
+        for name, layer in self._layers.items():
             owner = getattr(layer, "kv_sharing_target_layer_name", None) or name
-            if owner in views:
-                layer.bind_kv_cache(views[owner])
-                self._group_of[name] = self._group_of[owner]
+            parts = tensors[owner]
+            layer.kv_cache = parts if is_recurrent(self._specs[owner]) else parts[0]
+            self._group_of[name] = self._group_of[owner]
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Do what the scheduler asks before a step."""
         if blocks := step.new_block_ids_to_zero:
-            for view in self._views:
-                view[blocks] = 0
+            for tensor in self.tensors:
+                tensor[blocks] = 0
         if copies := step.kv_cache_block_copies:
             sources = [copy.src_block_id for copy in copies]
             targets = [copy.dst_block_id for copy in copies]
-            for view in self._views:
-                view[targets] = view[sources]
+            for tensor in self.tensors:
+                tensor[targets] = tensor[sources]
 
-    def plan_layers(self, step: StepPlan) -> dict[str, Any]:
-        """Each layer's `attn_metadata`."""
-        plans = [self._device.ops.plan_attention(step, group) for group in step.groups]
-        return {name: plans[group] for name, group in self._group_of.items()}
+    def groups_of(self, layer_names: Collection[str]) -> dict[int, GroupLayout]:
+        indices = sorted({self._group_of[name] for name in layer_names})
+        return {index: self._groups[index] for index in indices}
+
+    def forward_context(self, step: StepPlan) -> AbstractContextManager[None]:
+        """Within it, each layer of the step's groups finds its plan as `attn_metadata`."""
+        ops = self._device.ops
+        plans = {
+            index: ops.plan_recurrence(step, group)
+            if isinstance(group, StatePlan)
+            else ops.plan_attention(step, group)
+            for index, group in step.groups.items()
+        }
+        by_layer = {name: plans[index] for name, index in self._group_of.items() if index in plans}
+        return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
+
+    def _parts(self, name: str) -> tuple[Part, ...]:
+        return cache_parts(self._layers[name], self._specs[name])
+
+    def _allocate_overlaid(self, plan: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
+        """All groups view one buffer. A block belongs to one of them at a time."""
+        memory = self._device.allocate_cache(max(tensor.size for tensor in plan.kv_cache_tensors))
+        layout = self._config.cache_config.get_resolved_kv_cache_layout()
+        tensors = {}
+        for tensor in plan.kv_cache_tensors:
+            spec = self._specs[tensor.layers[0]]
+            views = create_kv_cache_views(memory, spec, plan.num_blocks_of(tensor), layout, tensor)
+            for name, view in zip(tensor.layers, views, strict=True):
+                tensors[name] = _carve(view, *self._parts(name)) if is_recurrent(spec) else (view,)
+        return tensors
+
+    def _allocate_separately(self, plan: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
+        """Each part is a storage of its own. `describe_layers` told the planner what that costs.
+
+        Layers of different groups that the planner overlays still share parts of one shape.
+        """
+        shared: dict[tuple[int, Part], Tensor] = {}
+
+        def allocate(place: int, part: Part) -> Tensor:
+            if (place, part) not in shared:
+                memory = self._device.allocate_cache(plan.num_blocks * part.nbytes)
+                shared[place, part] = memory.view(part.dtype).view(-1, *part.shape)
+            return shared[place, part]
+
+        return {
+            name: tuple(
+                allocate(tensor.offset + index * tensor.layer_stride, part)
+                for part in self._parts(name)
+            )
+            for tensor in plan.kv_cache_tensors
+            for index, name in enumerate(tensor.layers)
+        }
+
+
+def _carve(pages: Tensor, conv: Part, recurrent: Part) -> tuple[Tensor, Tensor]:
+    """Both states from each block's bytes. The recurrent one leads, and so stays aligned."""
+    rows = pages.flatten(1)
+
+    def view(part: Part, offset: int) -> Tensor:
+        return rows[:, offset : offset + part.nbytes].view(part.dtype).unflatten(1, part.shape)
+
+    return view(conv, recurrent.nbytes), view(recurrent, 0)

@@ -8,11 +8,20 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.memory import require_room_for_weights
-from backend_plugin.host.layers.fused import register_fused_layers
+from backend_plugin.host.cache_layers import refuse_foreign_layers
+from backend_plugin.host.layers.base import OnDevice
+from backend_plugin.host.layers.linear import prepare_linear_layers
+from backend_plugin.host.layers.registry import register_layers
 
 
-def load_model(config: VllmConfig, device: Device) -> Any:
-    register_fused_layers()
+def weight_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def load_model(
+    config: VllmConfig, model_config: ModelConfig, device: Device, prefix: str = ""
+) -> Any:
+    register_layers(model_config)
     memory = device.memory()
     loader = get_model_loader(config.load_config)
     read_weights = loader.load_weights
@@ -20,8 +29,20 @@ def load_model(config: VllmConfig, device: Device) -> Any:
     # The host grants memory at once and fails only on its use, by killing the process. So the
     # moment to check is after the parameters exist and before anything is read into them.
     def check_and_read(model: nn.Module, model_config: ModelConfig) -> Any:
-        require_room_for_weights(sum(weight.nbytes for weight in model.parameters()), memory)
+        refuse_foreign_layers(config)
+        require_room_for_weights(weight_bytes(model), memory)
         return read_weights(model, model_config)
 
     loader.load_weights = check_and_read
-    return loader.load_model(vllm_config=config, model_config=config.model_config)
+    return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+
+
+def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -> None:
+    """Put loaded weights in the form that the device computes with."""
+    for layer in model.modules():
+        if isinstance(layer, OnDevice):
+            layer.prepare_weights()
+    # For a head of another dtype, vLLM multiplies with the weight itself.
+    prepare_linear_layers(
+        model, device.ops, with_head=model_config.head_dtype == model_config.dtype
+    )

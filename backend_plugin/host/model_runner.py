@@ -1,25 +1,35 @@
 """Runs the scheduler's steps on a model. It assumes nothing about where tensors live."""
 
+import time
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.forward_context import set_forward_context
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.host.cache_layers import cache_layers
+from backend_plugin.host.drafters import Drafter
 from backend_plugin.host.kv_cache import KVCache
-from backend_plugin.host.loading import load_model
+from backend_plugin.host.loading import load_model, prepare_model
+from backend_plugin.host.media import Media
 from backend_plugin.host.outputs import runner_output
-from backend_plugin.host.requests import RequestTable
+from backend_plugin.host.requests import RequestTable, grammar_masks
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.sampler import Sampler
 from backend_plugin.runner.sampling.settings import SamplingSettings
+from backend_plugin.runner.speculation.network import NetworkProposer
+from backend_plugin.runner.speculation.ngram import NgramProposer
+from backend_plugin.runner.speculation.proposer import Proposer
+from backend_plugin.runner.speculation.speculator import Speculator
 from backend_plugin.runner.step import ForwardPass, finish_step
+from backend_plugin.settings import Options
 
 
 class PluginModelRunner:
@@ -28,65 +38,109 @@ class PluginModelRunner:
     cache: KVCache
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
-        self.config = config
-        self.device = device
-        self.model = load_model(config, device)
-        model_config = config.model_config
+        self.config, self.device = config, device
+        model_config, speculation = config.model_config, config.speculative_config
+        self.model = load_model(config, model_config, device)
+        self._layer_names = set(cache_layers(config))
+        self.drafter = None
+        if speculation is not None and speculation.method != "ngram":
+            self.drafter = Drafter(config, self.model, device)
+        prepare_model(self.model, model_config, device)
+        if self.drafter:
+            prepare_model(self.drafter.model, self.drafter.model_config, device)
+
         self.requests = RequestTable(model_config.get_vocab_size(), model_config.seed)
+        self.media = None
+        if model_config.is_multimodal_model or model_config.uses_mrope:
+            self.media = Media(self.model, device.torch_device, model_config.uses_mrope)
         stage, _, kind = model_config.logprobs_mode.partition("_")
         self._sampler = Sampler(
             ScoreMode(processed=stage == "processed", normalised=kind == "logprobs"),
             masked_token_ids=getattr(model_config, "masked_token_ids", None) or (),
         )
-        self._awaiting_sample: ForwardPass | None = None
+        self.speculator: Speculator | None = None
+        self._awaiting_sample: tuple[SchedulerOutput, ForwardPass, float] | None = None
+        self._drafts: dict[str, list[int]] = {}
 
     def create_cache(self, plan: KVCacheConfig) -> None:
-        self.cache = KVCache(self.config, plan, self.device)
+        config = self.config
+        self.cache = KVCache(config, plan, self.device)
+        self._groups = self.cache.groups_of(self._layer_names)
+        if speculation := config.speculative_config:
+            proposer: Proposer
+            if self.drafter:
+                self.drafter.cache = self.cache
+                proposer = NetworkProposer(
+                    self.drafter, self.cache.groups_of(self.drafter.layer_names)
+                )
+            else:
+                proposer = NgramProposer(
+                    speculation.prompt_lookup_min, speculation.prompt_lookup_max
+                )
+            adaptive = Options.parse(config.additional_config).adaptive_drafting
+            self.speculator = Speculator(proposer, config.model_config.max_model_len, adaptive)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """One token, in the block that no request owns, so that a broken model fails start-up."""
-        blocks = [[0] for _ in self.cache.block_sizes]
-        request = Request("warm-up", [0], 1, SamplingSettings(), blocks)
-        finish_step(self._forward([Work(request, 1)]), self.compute_logits, self._sampler, {})
+        request = Request("warm-up", [0], 1, SamplingSettings(), [[0]] * self.cache.group_count)
+        forward = self._forward([Work(request, 1)])
+        result = finish_step(forward, self.compute_logits, self._sampler, {})
+        if self.speculator:
+            self.speculator.proposer.propose(forward, result, [1])
 
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+        start = time.perf_counter()
         batch = self.requests.update(step)
         self.cache.prepare_blocks(step)
+        if self.media:
+            self.media.update(step)
         if not batch:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        self._awaiting_sample = self._forward(batch)
+        self._awaiting_sample = step, self._forward(batch), start
         return None
 
     @torch.inference_mode()
     def sample(self, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        forward, self._awaiting_sample = self._awaiting_sample, None
-        if forward is None:
+        if self._awaiting_sample is None:
             raise RuntimeError("sample() needs a successful execute() before it")
-        masks = {}
-        if grammar is not None:
-            ids = grammar.structured_output_request_ids
-            masks = dict(zip(ids, grammar.grammar_bitmask, strict=True))
+        (step, forward, start), self._awaiting_sample = self._awaiting_sample, None
+        masks = grammar_masks(grammar, step) if grammar else {}
         result = finish_step(forward, self.compute_logits, self._sampler, masks)
+        if self.speculator:
+            self._drafts = self.speculator.draft(
+                forward, result, step.num_spec_tokens_to_schedule, time.perf_counter() - start
+            )
         return runner_output(forward.batch, result)
 
-    def run_model(self, plan: StepPlan) -> Tensor:
-        """The final hidden state of each token. A device may pad the step, or replay a graph."""
+    def take_drafts(self) -> DraftTokenIds | None:
+        drafts, self._drafts = self._drafts, {}
+        return DraftTokenIds(list(drafts), list(drafts.values())) if drafts else None
+
+    def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
+        """Each token's final hidden state, and its features for a draft head.
+
+        A device may override this to pad the step, or to replay a graph.
+        """
         token_ids = torch.from_numpy(plan.token_ids).to(self.device.torch_device)
-        positions = torch.from_numpy(plan.positions).to(self.device.torch_device)
-        layer_plans = self.cache.plan_layers(plan)
-        with set_forward_context(layer_plans, self.config, num_tokens=len(token_ids)):
-            return self.model(
+        positions, embeddings = torch.from_numpy(plan.positions), None
+        if self.media:
+            positions = self.media.positions(batch, plan)
+            if self.config.model_config.is_multimodal_model:
+                embeddings = self.media.embed(batch, plan, token_ids)
+        with self.cache.forward_context(plan):
+            out = self.model(
                 input_ids=token_ids,
-                positions=positions,
+                positions=positions.to(self.device.torch_device),
                 intermediate_tensors=None,
-                inputs_embeds=None,
+                inputs_embeds=embeddings,
             )
+        return (out[0], torch.cat(out[1], 1)) if isinstance(out, tuple) else (out, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.model.compute_logits(hidden).float()
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
-        plan = plan_step(batch, self.cache.block_sizes)
-        return ForwardPass(batch, plan, self.run_model(plan))
+        plan = plan_step(batch, self._groups)
+        return ForwardPass(batch, plan, *self.run_model(batch, plan))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from backend_plugin.core.device import Device
@@ -16,7 +16,6 @@ _OTHER_MODEL = "docs/models.md lists the models that run."
 # Settings that must stay off, by their path in VllmConfig. Not every release has each of them.
 _UNSUPPORTED_SETTINGS = {
     "lora_config": "LoRA (--enable-lora)",
-    "speculative_config": "--speculative-config",
     "kv_transfer_config": "--kv-transfer-config",
     "ec_transfer_config": "--ec-transfer-config",
     "watermark_config": "--watermark-config",
@@ -53,6 +52,17 @@ _SECTIONS_KEPT_AT_DEFAULTS = {
     "kernel_config": ("ir_op_priority", "enable_flashinfer_autotune", "enable_jit_warmup"),
 }
 
+SPECULATION_METHODS = ("eagle3", "eagle", "mtp", "draft_model", "ngram")
+
+# The fields of --speculative-config that take effect, or that vLLM fills in.
+_SPECULATION_FIELDS = frozenset({
+    "code_revision", "disable_eagle_block_drop", "disable_padded_drafter_batch",
+    "draft_model_config", "draft_parallel_config", "draft_tensor_parallel_size",
+    "draft_decode_context_parallel_size", "enforce_eager", "max_model_len", "method", "model",
+    "num_speculative_tokens", "num_speculative_tokens_per_batch_size", "prompt_lookup_max",
+    "prompt_lookup_min", "revision", "subfolder", "target_model_config", "target_parallel_config",
+})  # fmt: skip
+
 _SINGLE_PROCESS_SIZES = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -62,9 +72,9 @@ _SINGLE_PROCESS_SIZES = (
 )
 
 _UNSUPPORTED_ATTENTION = {
-    "use_mla": "latent attention",
+    "use_mla": "this model's form of latent attention",
     "use_sparse": "sparse attention",
-    "use_mm_prefix": "bidirectional attention over images",
+    "use_mm_prefix": "bidirectional attention over images (try --language-model-only)",
     "use_non_causal": "non-causal attention",
     "use_rswa": "reference sliding-window attention",
 }
@@ -97,6 +107,8 @@ def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device)
 def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     if config.model_config is not None:
         yield from _model_problems(config.model_config, device)
+    if config.speculative_config is not None:
+        yield from _speculation_problems(config.speculative_config, device)
     for path, subject in _UNSUPPORTED_SETTINGS.items():
         if _setting(config, path):
             yield subject, _LEAVE_OUT
@@ -116,6 +128,10 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
                 f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model",
                 "Leave it out: the cache takes the model's dtype.",
             )
+        if cache.mamba_cache_dtype not in ("auto", dtype):
+            yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
+    if getattr(cache, "mamba_cache_mode", None) == "all":
+        yield "--mamba-cache-mode all", "Use align, which is the default."
     if cache.block_size % (multiple := device.capabilities.block_size_multiple):
         yield f"--block-size {cache.block_size}", f"Use a multiple of {multiple}."
 
@@ -125,9 +141,6 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
-        "models with recurrent layers": model.is_hybrid or model.is_attention_free,
-        "mixture-of-experts models": model.is_moe,
-        "multimodal models": model.is_multimodal_model,
         "chunked local attention": model.attention_chunk_size is not None,
     }
     for kind, applies in kinds.items():
@@ -136,6 +149,23 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
     if model.dtype not in device.capabilities.dtypes:
         names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
         yield f"--dtype {model.dtype}", f"Use one of: {', '.join(names)}."
+
+
+def _speculation_problems(
+    speculation: SpeculativeConfig, device: Device
+) -> Iterator[tuple[str, str]]:
+    if speculation.method not in SPECULATION_METHODS:
+        yield (
+            f"the speculation method {speculation.method}",
+            f"The methods that work are: {', '.join(SPECULATION_METHODS)}.",
+        )
+    for field in dataclasses.fields(speculation):
+        default = getattr(field.default, "default", field.default)  # inside a pydantic Field
+        value = getattr(speculation, field.name)
+        if field.init and field.name not in _SPECULATION_FIELDS and value and value != default:
+            yield f"{field.name} in --speculative-config", _LEAVE_OUT
+    if speculation.method == "draft_model":
+        yield from _model_problems(speculation.draft_model_config, device)
 
 
 def _setting(config: Any, path: str) -> Any:

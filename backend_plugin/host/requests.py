@@ -1,11 +1,17 @@
 """Mirrors the scheduler's requests, from the differences that it sends each step."""
 
 import random
+import sys
+from itertools import takewhile
 
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+import numpy as np
+from numpy.typing import NDArray
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 
 from backend_plugin.host.sampling_params import sampling_settings
 from backend_plugin.runner.request import Request, Work
+
+_PLACEHOLDER = -1
 
 
 class RequestTable:
@@ -35,11 +41,20 @@ class RequestTable:
             request.computed = computed
             if request_id in resumed:
                 request.block_ids = [list(group) for group in blocks]
+                request.state_slots.clear()
             elif blocks is not None:
                 for held, added in zip(request.block_ids, blocks, strict=True):
                     held.extend(added)
-        scheduled = step.num_scheduled_tokens.items()
-        return [Work(self._requests[request_id], count) for request_id, count in scheduled]
+        return [
+            self._work(request_id, count, step.scheduled_spec_decode_tokens.get(request_id, []))
+            for request_id, count in step.num_scheduled_tokens.items()
+        ]
+
+    def _work(self, request_id: str, count: int, scheduled_drafts: list[int]) -> Work:
+        # A placeholder can never be accepted, nor anything after it, so neither is computed.
+        drafts = list(takewhile(lambda token: token != _PLACEHOLDER, scheduled_drafts))
+        placeholders = len(scheduled_drafts) - len(drafts)
+        return Work(self._requests[request_id], count - placeholders, drafts, placeholders)
 
     def _admit(self, new: NewRequestData) -> Request:
         return Request(
@@ -52,3 +67,17 @@ class RequestTable:
             block_ids=[list(group) for group in new.block_ids],
             computed=new.num_computed_tokens,
         )
+
+
+def grammar_masks(grammar: GrammarOutput, step: SchedulerOutput) -> dict[str, NDArray[np.int32]]:
+    """Each structured request's masks: one for each token that it may gain."""
+    masks, first = {}, 0
+    ids = grammar.structured_output_request_ids
+    # Some releases leave the masks open past a request's last acceptable draft.
+    acceptable = getattr(grammar, "num_acceptable_drafts", [sys.maxsize] * len(ids))
+    for index, request_id in enumerate(ids):
+        drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+        usable = 0 if acceptable is None else min(drafts, acceptable[index])
+        masks[request_id] = grammar.grammar_bitmask[first : first + usable + 1]
+        first += drafts + 1
+    return masks

@@ -1,6 +1,7 @@
 """Checks vLLM's SamplingParams, and turns them into the runner's settings."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 import msgspec
@@ -66,6 +67,7 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
         logit_bias=params.logit_bias or {},
         allowed_token_ids=list(filter(known, params.allowed_token_ids or ())),
         bad_words=[word for word in params.bad_words_token_ids or () if word and known(word[-1])],
+        max_tokens=params.max_tokens or sys.maxsize,
         min_tokens=params.min_tokens,
         stop_token_ids=sorted(filter(known, params.all_stop_token_ids)),
         logprobs=count(params.num_logprobs),

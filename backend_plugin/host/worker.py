@@ -4,16 +4,10 @@ from typing import Any, ClassVar
 
 from torch import nn
 from vllm.config import set_current_vllm_config
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    ensure_model_parallel_initialized,
-    init_distributed_environment,
-)
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from backend_plugin.core.errors import UnsupportedError
@@ -23,6 +17,7 @@ from backend_plugin.host.cache_planner import describe_layers
 from backend_plugin.host.cache_size import choose_cache_bytes
 from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.host.platform import current_device
+from backend_plugin.host.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.settings import Options
 
 
@@ -31,20 +26,13 @@ class PluginWorker(WorkerBase):
     model_runner: PluginModelRunner
 
     def init_device(self) -> None:
-        device, parallel = current_device(), self.parallel_config
+        device = current_device()
         device.start(Options.parse(self.vllm_config.additional_config).threads)
         self.device = device.torch_device
         facts = ", ".join(f"{name}: {value}" for name, value in device.describe().items())
         logger.info("Serving on the %s device (%s).", device.name, facts.replace("_", " "))
-        init_distributed_environment(
-            parallel.world_size,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            self.current_platform.dist_backend,
-        )
-        ensure_model_parallel_initialized(
-            parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        start_process_groups(
+            self.vllm_config, self.rank, self.local_rank, self.distributed_init_method
         )
         set_random_seed(self.model_config.seed)
 
@@ -90,9 +78,12 @@ class PluginWorker(WorkerBase):
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         return self.model_runner.sample(grammar_output)
 
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.model_runner.take_drafts()
+
     def reset_encoder_cache(self) -> None:
-        """Text models keep nothing here."""
+        if media := self.model_runner.media:
+            media.encoded.clear()
 
     def shutdown(self) -> None:
-        destroy_model_parallel()
-        destroy_distributed_environment()
+        stop_process_groups()

@@ -9,7 +9,7 @@ from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     id: str
     token_ids: list[int]  # the prompt, then everything sampled
@@ -17,6 +17,8 @@ class Request:
     sampling: SamplingSettings
     block_ids: list[list[int]]  # per cache group
     computed: int = 0  # leading tokens whose keys and values are cached
+    # Per recurrent group, the block with the state after those tokens. Empty until a step has run.
+    state_slots: dict[int, int] = field(default_factory=dict)
     rules: LogitRules = field(init=False)
     prompt_logprobs: PromptLogprobs | None = field(init=False, default=None)
 
@@ -39,6 +41,7 @@ class Work:
     request: Request
     count: int
     drafts: Sequence[int] = ()  # the last of those tokens, if any are guesses
+    placeholders: int = 0  # drafts that the scheduler made room for but had no token for
 
     @property
     def end(self) -> int:
@@ -53,6 +56,10 @@ class Work:
     def samples(self) -> bool:
         """Whether the step reaches the end of the known tokens, and so yields a new one."""
         return self.end >= len(self.request.token_ids)
+
+    def valid_count(self, new_tokens: Sequence[int]) -> int:
+        """How many of the step's tokens stand, given those that it yielded."""
+        return self.count - len(self.drafts) + max(len(new_tokens) - 1, 0)
 
     @property
     def phase(self) -> Phase:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backend_plugin.core.plan import StepPlan
+from backend_plugin.core.plan import StatePlan, StepPlan
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampling.logprobs import Logprobs
 from backend_plugin.runner.sampling.sampler import Row, Sampler
@@ -18,6 +18,7 @@ class ForwardPass:
     batch: Sequence[Work]
     plan: StepPlan
     hidden: Tensor  # [tokens, hidden size]
+    features: Tensor  # [tokens, any size]: what a draft head reads; often `hidden`
 
 
 @dataclass
@@ -33,27 +34,66 @@ def finish_step(
     sampler: Sampler,
     grammar_masks: Mapping[str, NDArray[np.int32]],
 ) -> StepResult:
-    """Sample, and append the tokens to their requests. `compute_logits` returns float32."""
+    """Sample, and append the tokens to their requests.
+
+    `compute_logits` returns float32. A request's masks have a row for each token it may gain.
+    """
     result = StepResult([[] for _ in forward.batch])
-    starts = forward.plan.query_starts.tolist()
-    rows, owners = [], []
-    for index, work in enumerate(forward.batch):
+    ends = forward.plan.query_starts[1:].tolist()
+    rows, hidden_rows = [], list[int]()
+    for work, end in zip(forward.batch, ends, strict=True):
         request = work.request
         if collector := request.prompt_logprobs:
-            hidden = forward.hidden[starts[index] : starts[index + 1]]
+            hidden = forward.hidden[end - work.count : end]
             collector.add(request.computed, hidden, compute_logits, sampler.mode)
             if work.samples:
                 result.prompt_logprobs[request.id] = collector.result
                 request.prompt_logprobs = None
         if work.samples:
-            rows.append(Row(request, grammar_mask=grammar_masks.get(request.id)))
-            owners.append(index)
+            masks = grammar_masks.get(request.id)
+            places = (
+                len(work.drafts) + 1 if masks is None else min(len(work.drafts) + 1, len(masks))
+            )
+            for assumed in range(places):
+                mask = None if masks is None else masks[assumed]
+                rows.append(Row(request, work.drafts[:assumed], mask))
+                hidden_rows.append(end - len(work.drafts) - 1 + assumed)
     if rows:
-        hidden = forward.hidden
-        if len(rows) < len(hidden):
-            hidden = hidden[[starts[index + 1] - 1 for index in owners]]
-        tokens, result.logprobs = sampler.sample(compute_logits(hidden), rows)
-        for index, row, token in zip(owners, rows, tokens, strict=True):
-            result.token_ids[index].append(token)
-            row.request.token_ids.append(token)
+        hidden = forward.hidden if len(rows) == ends[-1] else forward.hidden[hidden_rows]
+        tokens, logprobs = sampler.sample(compute_logits(hidden), rows)
+        kept = _accepted_rows(rows, tokens)
+        outputs = dict(zip((work.request for work in forward.batch), result.token_ids, strict=True))
+        for index in kept:
+            outputs[rows[index].request].append(tokens[index])
+            rows[index].request.token_ids.append(tokens[index])
+        if logprobs is not None:
+            result.logprobs = Logprobs(
+                logprobs.token_ids[kept], logprobs.scores[kept], logprobs.ranks[kept]
+            )
+    _remember_states(forward, result)
     return result
+
+
+def _accepted_rows(rows: Sequence[Row], tokens: Sequence[int]) -> list[int]:
+    """The rows whose assumed drafts are all what was sampled before them.
+
+    Every token is sampled just as it would be without drafts, so speculation changes nothing,
+    even for a seeded request. A draft passes with the probability that the target gives it,
+    which is the most that any lossless rule allows a deterministic drafter.
+    """
+    return [
+        index
+        for index, row in enumerate(rows)
+        if list(row.assumed) == tokens[index - len(row.assumed) : index]
+    ]
+
+
+def _remember_states(forward: ForwardPass, result: StepResult) -> None:
+    """Rolling back rejected drafts is only a matter of which state the next step reads."""
+    for index, group in forward.plan.groups.items():
+        if isinstance(group, StatePlan):
+            for work, tokens, first_row in zip(
+                forward.batch, result.token_ids, forward.plan.query_starts, strict=False
+            ):
+                last_row = first_row + work.valid_count(tokens) - 1
+                work.request.state_slots[index] = int(group.write_slots[last_row])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from backend_plugin.core.ops import AttentionOptions
+from backend_plugin.core.plan import GroupLayout
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
@@ -72,7 +73,7 @@ class Sequences:
             tokens, blocks = [0] * self.lengths[index], [self.block_ids[index]]
             request = Request(str(index), tokens, len(tokens), SamplingSettings(), blocks, start)
             batch.append(Work(request, stop - start))
-        step = plan_step(batch, [self.block_size])
+        step = plan_step(batch, {0: GroupLayout(self.block_size)})
         return ops.plan_attention(step, step.groups[0])
 
     def step(self, ops, cache, spans, options=None):

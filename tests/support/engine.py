@@ -20,7 +20,7 @@ def engine(model, **settings):
     from backend_plugin.host.platform import PluginPlatform
 
     defaults = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 16}
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), inspect_in_process():
         try:
             llm = LLM(str(model), **{**defaults, "disable_log_stats": False, **settings})
         except BaseException:
@@ -37,11 +37,15 @@ def engine(model, **settings):
             _forget_engine()
 
 
-def _forget_engine():
-    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+def inspect_in_process():
+    """vLLM reads each new architecture in a subprocess, to spare CUDA, at ten seconds a time."""
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call())
 
-    destroy_model_parallel()
-    destroy_distributed_environment()
+
+def _forget_engine():
+    from backend_plugin.host.process_groups import stop_process_groups
+
+    stop_process_groups()
     gc.unfreeze()
 
 

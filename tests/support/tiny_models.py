@@ -1,12 +1,13 @@
 """Small models with seeded random weights, for architectures that have no small checkpoint."""
 
+import copy
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import torch
 
-_COMMON = {
+COMMON = {
     "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -52,10 +53,115 @@ DENSE = {
             "tie_word_embeddings": True,
         },
     ),
-    "bloom": ("bloom", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
+    "falcon-alibi": (
+        "falcon",
+        {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+    ),
 }
 
-RECIPES = {**DENSE}
+_GATED_DELTA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_DEEPSEEK_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+_SLIDING = {"head_dim": 16, "sliding_window": 24}
+
+HYBRID = {
+    "qwen3.5": ("qwen3_5_text", _GATED_DELTA),
+    "qwen3-next": (
+        "qwen3_next",
+        {**_GATED_DELTA, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 32},
+    ),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "mamba_n_heads": 8,
+            "mamba_d_head": 16,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 16,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "shared_intermediate_size": 32,
+            "attention_multiplier": 0.25,
+            "position_embedding_type": "nope",
+        },
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        {
+            **_DEEPSEEK_EXPERTS,
+            "layers_block_type": ["mamba", "attention", "moe", "mamba"],
+            "num_hidden_layers": 4,
+            "head_dim": 16,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 8,
+            "ssm_state_size": 4,
+            "n_groups": 2,
+            "chunk_size": 16,
+            "moe_shared_expert_intermediate_size": 32,
+        },
+    ),
+    "falcon-h1": (
+        "falcon_h1",
+        {
+            "head_dim": 16,
+            "mamba_d_ssm": 64,
+            "mamba_n_heads": 8,
+            "mamba_d_head": 8,
+            "mamba_d_state": 4,
+            "mamba_n_groups": 2,
+            "mamba_chunk_size": 16,
+        },
+    ),
+}
+
+FAMILIES = {
+    **HYBRID,
+    "gemma3": (
+        "gemma3_text",
+        {
+            **_SLIDING,
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "query_pre_attn_scalar": 16,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt-oss": ("gpt_oss", {**_SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {
+            **_DEEPSEEK_EXPERTS,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 24,
+            "kv_lora_rank": 32,
+            "qk_nope_head_dim": 16,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 12,
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+        },
+    ),
+}
+
+RECIPES = {**DENSE, **FAMILIES, "deep-llama": ("llama", {"num_hidden_layers": 4})}
 
 
 @cache
@@ -63,20 +169,37 @@ def _directory():
     return tempfile.TemporaryDirectory(prefix="tiny-models-")
 
 
-@cache
-def tiny_model(name):
-    """The checkpoint's folder. It has no tokenizer: pass skip_tokenizer_init."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    model_type, changes = RECIPES[name]
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **{**_COMMON, **changes}), dtype=torch.float32
-    )
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.dim() == 1:  # norms and biases start at constants that hide mistakes
-                weight += 0.1 * torch.randn_like(weight)
+def model_folder(name):
     folder = Path(_directory().name, name)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def tiny_config(name, **changes):
+    from transformers import AutoConfig
+
+    model_type, own = RECIPES[name]
+    return AutoConfig.for_model(model_type, **{**COMMON, **copy.deepcopy(own), **changes})
+
+
+@torch.no_grad()
+def roughen(model):
+    """Norms, biases and some routers start at constants that hide mistakes."""
+    for key, weight in model.state_dict().items():
+        if weight.is_floating_point() and (
+            weight.dim() == 1 or key.endswith(("bias", "gate.weight"))
+        ):
+            weight += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+@cache
+def tiny_model(name, seed=0):
+    """The checkpoint's folder. It has no tokenizer: pass skip_tokenizer_init."""
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = roughen(AutoModelForCausalLM.from_config(tiny_config(name), dtype=torch.float32))
+    folder = model_folder(f"{name}-{seed}")
     model.save_pretrained(folder)
     return str(folder)

@@ -5,21 +5,29 @@ from functools import lru_cache
 
 import torch
 
+# By folder: models that transformers can compute, but not load from that checkpoint.
+ASSEMBLED = {}
+
 
 @lru_cache(maxsize=2)
 def true_model(model):
     from transformers import AutoModelForCausalLM
 
+    if model in ASSEMBLED:
+        return ASSEMBLED[model]
     return AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"
     ).eval()
 
 
 @torch.no_grad()
-def true_logprobs(model, token_ids):
+def true_logits(model, token_ids):
     """Row i scores the token after token_ids[i]."""
-    logits = true_model(str(model))(torch.tensor([token_ids]), use_cache=False).logits
-    return logits[0].float().log_softmax(-1)
+    return true_model(str(model))(torch.tensor([token_ids]), use_cache=False).logits[0].float()
+
+
+def true_logprobs(model, token_ids):
+    return true_logits(model, token_ids).log_softmax(-1)
 
 
 def assert_matches_transformers(model, outputs, tolerance=1e-3):
@@ -38,7 +46,7 @@ def assert_matches_transformers(model, outputs, tolerance=1e-3):
             for position, scores in reported
             for token, score in scores.items()
         )
-        assert worst <= tolerance
+        assert worst <= tolerance, worst
 
 
 def random_prompts(*lengths, vocab=500, seed=0):

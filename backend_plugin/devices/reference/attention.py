@@ -1,11 +1,11 @@
 """The definition of attention over the paged cache."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from backend_plugin.core.masks import full_mask
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import GroupPlan, StepPlan
 
@@ -72,24 +72,27 @@ class AttentionOps:
                 first_key = max(0, first_query - options.window + 1) if options.window else 0
                 keys = torch.arange(first_key, end_query, device=self.device)
                 rows = cache[plan.block_table[request, keys // block_size], :, keys % block_size]
-                distances = keys[first_query - first_key :, None] - keys
+                # Counted from the first key that is read.
+                positions = range(first_query - first_key, end_query - first_key)
                 key, value = rows[..., : query.shape[2]], rows.narrow(2, first_value, out.shape[2])
-                out[start:stop] = _attend(query[start:stop], key, value, distances, options)
+                out[start:stop] = _attend(query[start:stop], key, value, positions, options)
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, distances: Tensor, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, positions: range, options: AttentionOptions
 ) -> Tensor:
-    """`distances` is [queries, keys]: how far back each key lies."""
+    """`positions` are the queries' places among the keys."""
     kv_heads, key, value = key.shape[1], key.float(), value.float()
     grouped = query.float().unflatten(1, (kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key).flatten(0, 1) * options.scale
     if options.soft_cap:
         scores = options.soft_cap * (scores / options.soft_cap).tanh()
     if options.alibi_slopes is not None:
-        scores -= options.alibi_slopes[:, None, None] * distances
-    hidden = (distances < 0) | (distances >= (options.window or math.inf))
-    scores.masked_fill_(hidden, -math.inf)
+        places = torch.arange(len(key), device=key.device)
+        scores -= options.alibi_slopes[:, None, None] * (places[positions.start :, None] - places)
+    scores += full_mask(
+        positions, [len(key)], scores.dtype, window=options.window, device=key.device
+    )
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(query), 1)], -1)
     weights = scores.softmax(-1)[..., : len(key)].unflatten(0, (kv_heads, -1))

@@ -1,4 +1,4 @@
-"""Every op in plain torch, with float32 arithmetic. A device overrides those that it can speed up."""
+"""Every op in plain torch, mostly in float32. A device overrides those that it can speed up."""
 
 import torch
 

@@ -1,9 +1,8 @@
 """What vLLM offers and we knowingly leave alone, each with its reason."""
 
 _SCHEDULER_ONLY = "The scheduler or the engine core reads it, and no worker needs to."
-_NO_ENCODER = "Multimodal models and --ec-transfer-config are refused."
+_NO_ENCODER = "--ec-transfer-config is refused."
 _NO_EMBEDDINGS = "--enable-prompt-embeds is refused."
-_NO_SPECULATION = "--speculative-config is refused."
 _NO_CONNECTOR = "--kv-transfer-config is refused."
 _TOKENS_KEPT = "The runner keeps each request's tokens until it finishes, even when preempted."
 
@@ -16,8 +15,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "ec_manager_metadata": _NO_ENCODER,
         "encoder_cache_epoch": _NO_ENCODER,
         "encoder_cache_events": _NO_ENCODER,
-        "encoder_input_updates": _NO_ENCODER,
-        "free_encoder_mm_hashes": _NO_ENCODER,
         "has_pending_kv_transfers": _NO_CONNECTOR,
         "has_structured_output_requests": "GrammarOutput names those requests.",
         "has_structured_output_spec_decode": "Only async scheduling sets it, which is off.",
@@ -27,18 +24,14 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "kv_connector_metadata": _NO_CONNECTOR,
         "num_common_prefix_blocks": "It serves cascade attention, which we do not use.",
         "num_invalid_spec_tokens": _SCHEDULER_ONLY,
-        "num_spec_tokens_to_schedule": _NO_SPECULATION,
         "pending_structured_output_tokens": _SCHEDULER_ONLY,
         "preempted_req_ids": "A preempted request's blocks are replaced when it returns.",
-        "scheduled_encoder_input_stats": _NO_ENCODER,
-        "scheduled_encoder_inputs": _NO_ENCODER,
-        "scheduled_spec_decode_tokens": _NO_SPECULATION,
-        "skip_drafts": _NO_SPECULATION,
+        "scheduled_encoder_input_stats": _SCHEDULER_ONLY,
+        "skip_drafts": "The runner sees for itself which requests can use drafts.",
         "total_num_scheduled_tokens": "It is the sum of num_scheduled_tokens.",
     },
     "NewRequestData": {
         "lora_request": "--enable-lora is refused.",
-        "mm_features": _NO_ENCODER,
         "pooling_params": "Pooling models are refused.",
         "prompt_embeds": _NO_EMBEDDINGS,
         "prompt_is_token_ids": _NO_EMBEDDINGS,
@@ -49,7 +42,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "new_token_ids": "Only pipeline parallelism fills it, which is refused.",
         "num_output_tokens": _TOKENS_KEPT,
     },
-    "GrammarOutput": {"num_acceptable_drafts": _NO_SPECULATION},
 }
 
 # Our methods that only some supported releases call, by name.

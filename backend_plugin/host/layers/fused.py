@@ -1,23 +1,15 @@
 """Norms, activations and rotary embeddings that take one call to the device each."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from backend_plugin.core.ops import Activation
-from backend_plugin.host.platform import current_device
-
-
-class _OnDevice:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.ops = current_device().ops
+from backend_plugin.host.layers.base import OnDevice, substitute
 
 
 def _fits_norm_op(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> bool:
@@ -29,7 +21,7 @@ def _fits_norm_op(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> 
     )
 
 
-class PluginRMSNorm(_OnDevice, RMSNorm):
+class PluginRMSNorm(OnDevice, RMSNorm):
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
         weight = self.weight if self.has_weight else None
         if self.variance_size_override is not None or not _fits_norm_op(x, weight, residual):
@@ -38,7 +30,7 @@ class PluginRMSNorm(_OnDevice, RMSNorm):
         return out if residual is None else (out, residual)
 
 
-class PluginGemmaRMSNorm(_OnDevice, GemmaRMSNorm):
+class PluginGemmaRMSNorm(OnDevice, GemmaRMSNorm):
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
         if not _fits_norm_op(x, self.weight, residual):
             return self.forward_native(x, residual)
@@ -46,18 +38,18 @@ class PluginGemmaRMSNorm(_OnDevice, GemmaRMSNorm):
         return out if residual is None else (out, residual)
 
 
-class PluginSiluAndMul(_OnDevice, SiluAndMul):
+class PluginSiluAndMul(OnDevice, SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         return self.ops.gated_activation(x, Activation.SILU)
 
 
-class PluginGeluAndMul(_OnDevice, GeluAndMul):
+class PluginGeluAndMul(OnDevice, GeluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
         exact = self.approximate == "none"
         return self.ops.gated_activation(x, Activation.GELU if exact else Activation.GELU_TANH)
 
 
-class PluginRotaryEmbedding(_OnDevice, RotaryEmbedding):
+class PluginRotaryEmbedding(OnDevice, RotaryEmbedding):
     def forward_oot(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
@@ -68,29 +60,20 @@ class PluginRotaryEmbedding(_OnDevice, RotaryEmbedding):
         return query, key
 
 
-@cache
 def register_fused_layers() -> None:
-    _substitute(RMSNorm, PluginRMSNorm)
-    _substitute(GemmaRMSNorm, PluginGemmaRMSNorm)
-    _substitute(SiluAndMul, PluginSiluAndMul)
-    _substitute(GeluAndMul, PluginGeluAndMul)
+    substitute(RMSNorm, PluginRMSNorm)
+    substitute(GemmaRMSNorm, PluginGemmaRMSNorm)
+    substitute(SiluAndMul, PluginSiluAndMul)
+    substitute(GeluAndMul, PluginGeluAndMul)
     # vLLM looks replacements up by exact class name, so each scaling variant needs its own.
     for variant in list(_table_only_variants(RotaryEmbedding)):
-        _substitute(
-            variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {})
-        )
-    _substitute(RotaryEmbedding, PluginRotaryEmbedding)
+        substitute(variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {}))
+    substitute(RotaryEmbedding, PluginRotaryEmbedding)
 
 
 def _table_only_variants(base: Any) -> Iterator[Any]:
     for variant in base.__subclasses__():
-        own = issubclass(variant, _OnDevice)
+        own = issubclass(variant, OnDevice)
         if not own and variant.forward_native is RotaryEmbedding.forward_native:
             yield variant
             yield from _table_only_variants(variant)
-
-
-def _substitute(original: Any, replacement: Any) -> None:
-    CustomOp.register_oot(replacement, name=original.__name__)
-    # Registering renames the op, which would hide it from `--compilation-config custom_ops`.
-    replacement.name = original.name

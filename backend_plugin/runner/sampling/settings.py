@@ -1,5 +1,6 @@
 """One request's sampling settings, free of vLLM's types."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ class SamplingSettings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] = ()  # empty allows all
     bad_words: Sequence[Sequence[int]] = ()
+    max_tokens: int = sys.maxsize
     min_tokens: int = 0
     stop_token_ids: Sequence[int] = ()  # held back until min_tokens
     logprobs: int | None = None  # how many of the likeliest tokens to report

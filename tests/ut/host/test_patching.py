@@ -7,8 +7,11 @@ from vllm.v1 import kv_cache_interface
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import Patch, Replacement
-from backend_plugin.host.patching import PatchRegistry, Status, declared_patches
+from backend_plugin.host.patching import PatchRegistry, Status, declared_patches, patch_is_active
 from backend_plugin.host.versions import INSTALLED
+from tests.support.patches import forced
+from tests.support.scenarios import small_engine, speculating_engine
+from tests.support.tiny_models import tiny_model
 
 PLUS_ONE = Replacement(
     "vllm.utils.math_utils:cdiv", ("a", "b"), lambda cdiv: lambda a, b: cdiv(a, b) + 1
@@ -66,3 +69,23 @@ def test_no_patch_applies_where_it_is_obsolete(patch):
     assert patch.upstream.startswith("https://")
     obsolete = patch.obsolete_when is not None and patch.obsolete_when.is_open(INSTALLED)
     assert not (obsolete and patch.gate.is_open(INSTALLED))
+
+
+def test_ungated_experts_need_their_patch():
+    with (
+        forced("ungated_experts", False),
+        pytest.raises(NotImplementedError, match="is_act_and_mul"),
+        small_engine(tiny_model("nemotron-h")),
+    ):
+        pass
+
+
+def test_the_targets_context_needs_its_patch_wherever_that_applies():
+    name, model = "target_keeps_its_context", tiny_model("llama")
+    if patch_is_active(name):
+        short = {"method": "draft_model", "model": model, "max_model_len": 64}
+        with forced(name, False), speculating_engine(model, short) as llm:
+            assert llm.llm_engine.model_config.max_model_len == 64
+    else:
+        with pytest.raises(PluginError, match="cannot be applied"), forced(name, True):
+            pass

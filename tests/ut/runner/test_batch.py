@@ -1,4 +1,4 @@
-from backend_plugin.core.plan import Phase
+from backend_plugin.core.plan import GroupLayout, Phase
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
@@ -13,7 +13,7 @@ def test_a_mixed_step_over_two_cache_groups():
         Work(request(range(10, 15), 5, 0, ([3], [8, 9])), 3),
         Work(request(range(20, 26), 4, 5, ([5, 2], [0, 0, 4, 6])), 2, drafts=[99]),
     ]
-    plan = plan_step(batch, block_sizes=[4, 2])
+    plan = plan_step(batch, {0: GroupLayout(4), 1: GroupLayout(2)})
     assert plan.token_ids.tolist() == [10, 11, 12, 25, 99]
     assert plan.positions.tolist() == [0, 1, 2, 5, 6]
     assert plan.query_starts.tolist() == [0, 3, 5]

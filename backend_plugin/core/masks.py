@@ -1,0 +1,48 @@
+"""The attention mask of a mixed step, for devices whose kernels need one in memory.
+
+Masks are built from each step's own lengths and never kept, so none can be stale or a row short.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backend_plugin.core.gates import Component, Gate
+
+COMPRESSED_SIZE = 2048
+
+
+def takes_compressed_mask(cann: Component) -> Gate:
+    """Open where Ascend's kernels take `compressed_mask`. Before that they need `full_mask`."""
+    return cann.at_least("8.3")
+
+
+def hidden_value(dtype: torch.dtype) -> float:
+    """What marks a hidden key. A floating mask is added to the scores; in any other, 1 hides."""
+    if not dtype.is_floating_point:
+        return 1
+    # Ascend's bfloat16 kernels expect this finite value.
+    return -10000.0 if dtype == torch.bfloat16 else -math.inf
+
+
+def full_mask(
+    positions: Tensor | Sequence[int],
+    seq_lens: Tensor | Sequence[int],
+    dtype: torch.dtype,
+    *,
+    window: int = 0,
+    device: torch.device | None = None,
+) -> Tensor:
+    """[tokens, longest sequence]: each token sees itself and the `window` - 1 before it, or all."""
+    width = int(max(seq_lens, default=0))
+    queries = torch.as_tensor(positions, dtype=torch.int64, device=device)
+    behind = queries[:, None] - torch.arange(width, device=queries.device)
+    hidden = (behind < 0) | (behind >= window) if window else behind < 0
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, hidden_value(dtype))
+
+
+def compressed_mask(dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """The same at any length. A kernel aligns its diagonal with each request's last token."""
+    return full_mask(range(COMPRESSED_SIZE), [COMPRESSED_SIZE], dtype, device=device)

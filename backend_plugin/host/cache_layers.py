@@ -1,0 +1,57 @@
+"""The model's layers that keep a cache, and the tensors that each of them needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.state_kinds import state_kind
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a layer's cache, as each block holds it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def cache_layers(config: VllmConfig) -> dict[str, Any]:
+    layers = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayerBase)}
+
+
+def is_recurrent(spec: Any) -> bool:
+    return isinstance(spec, MambaSpec)
+
+
+def cache_parts(layer: Any, spec: Any) -> tuple[Part, ...]:
+    if is_recurrent(spec):
+        return Part(layer.conv_shape(), spec.dtypes[0]), Part(
+            layer.recurrent_shape(), torch.float32
+        )
+    row = spec.state_content_size_bytes // spec.dtype.itemsize
+    return (Part((spec.num_kv_heads, spec.block_size, row), spec.dtype),)
+
+
+def refuse_foreign_layers(config: VllmConfig) -> None:
+    """A layer that we did not replace would look for CUDA kernels at the first request."""
+    for layer in cache_layers(config).values():
+        if hasattr(layer, "mamba_type"):
+            ours = getattr(layer, "kind", None) is state_kind(layer.mamba_type)
+        else:
+            ours = issubclass(layer.get_attn_backend(), PluginAttentionBackend)
+        if not ours:
+            raise UnsupportedError(
+                f"{type(layer).__name__} layers", "docs/models.md lists the models that run."
+            )

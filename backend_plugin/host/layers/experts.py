@@ -1,0 +1,92 @@
+"""Mixture-of-experts layers. vLLM keeps the router's projection and any shared expert."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.host.layers.base import OnDevice, substitute
+from backend_plugin.host.layers.linear import release
+
+_ACTIVATIONS = {
+    "silu": ExpertActivation.SILU,
+    "gelu": ExpertActivation.GELU,
+    "gelu_tanh": ExpertActivation.GELU_TANH,
+    "swiglustep": ExpertActivation.CLAMPED_SILU,
+    "swigluoai": ExpertActivation.GPT_OSS,
+    "relu2_no_mul": ExpertActivation.RELU_SQUARED,
+}
+# Layer attributes that change the result, with the values that our op computes.
+_FIXED_SETTINGS = {
+    "apply_router_weight_on_input": (False,),
+    "hash_indices_table": (None,),
+    "swiglu_alpha": (None,),
+    "swiglu_beta": (None,),
+    "swiglu_limit": (None,),
+    "scoring_func": ("softmax", "sigmoid"),
+}
+
+
+class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
+    @property
+    def is_monolithic(self) -> bool:
+        """We route too: vLLM's routers are CUDA kernels."""
+        return True
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        way_out = "docs/models.md lists the models that run."
+        if layer.activation.value not in _ACTIVATIONS:
+            raise UnsupportedError(f"experts with {layer.activation.value}", way_out)
+        for name, allowed in _FIXED_SETTINGS.items():
+            value = getattr(layer, name, None)
+            if isinstance(value, Tensor) or value not in allowed:
+                raise UnsupportedError(f"experts with this {name}", way_out)
+        biases = (layer.w13_bias.data, layer.w2_bias.data) if self.moe.has_bias else (None, None)
+        activation = _ACTIVATIONS[layer.activation.value]
+        self._experts = self.ops.prepare_experts(
+            Experts(layer.w13_weight.data, layer.w2_weight.data, *biases, activation)
+        )
+        release(layer.w13_weight)
+        release(layer.w2_weight)
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        if layer.custom_routing_function is None:
+            weights, chosen = _route(layer, router_logits.float())
+        else:
+            weights, chosen = layer.custom_routing_function(
+                hidden_states=x,
+                gating_output=router_logits,
+                topk=layer.top_k,
+                renormalize=layer.renormalize,
+            )
+        return self.ops.mix_experts(x, self._experts, chosen.long(), weights.float())
+
+
+def _route(layer: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and ids of each token's experts. A bias sways the choice but not the weights."""
+    scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
+    bias = layer.e_score_correction_bias
+    ranking = scores if bias is None else scores + bias
+    if layer.use_grouped_topk and layer.num_expert_group > 1:
+        groups = ranking.unflatten(1, (layer.num_expert_group, -1))
+        merit = groups.amax(2) if bias is None else groups.topk(2).values.sum(2)
+        losers = merit.topk(layer.num_expert_group - layer.topk_group, largest=False).indices
+        handicap = torch.zeros_like(merit).scatter_(1, losers, -math.inf)
+        ranking = (groups + handicap[..., None]).flatten(1)
+    chosen = ranking.topk(layer.top_k).indices
+    weights = scores.gather(1, chosen)
+    if layer.renormalize:
+        weights /= weights.sum(1, keepdim=True)
+    return weights * layer.routed_scaling_factor, chosen
+
+
+def register_experts() -> None:
+    substitute(UnquantizedFusedMoEMethod, PluginExpertsMethod)

@@ -1,0 +1,123 @@
+"""Gated delta net and Mamba2 layers. vLLM keeps their projections and norms."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.ops import Decay
+from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.layers.base import OnDevice, substitute
+from backend_plugin.host.state_kinds import StateKind
+
+
+class RecurrentLayer(OnDevice):
+    """Its `kv_cache` is a convolution state and a float32 recurrent state."""
+
+    kind: ClassVar[StateKind]
+    conv1d: Any
+    kv_cache: tuple[Tensor, Tensor]
+    prefix: str
+
+    def recurrent_shape(self) -> tuple[int, int, int]:
+        raise NotImplementedError
+
+    def conv_shape(self) -> tuple[int, int]:
+        channels, _, width = self.conv1d.weight.shape
+        return width - 1, channels
+
+    def prepare_weights(self) -> None:
+        self._taps = self.conv1d.weight.detach()[:, 0].T.contiguous()
+
+    # vLLM's kernels can save a state from inside a chunk. Without that offer, the scheduler ends
+    # chunks where states are to be reused. Releases ask in one of two ways.
+    if HAS_LAYER_CONFIGS:
+
+        def get_cache_checkpoint_alignment(self) -> None:
+            return None
+
+    else:
+
+        def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
+            return MambaBase.get_kv_cache_spec(self, vllm_config)
+
+    def step_plan(self) -> Any:
+        return get_forward_context().attn_metadata[self.prefix]
+
+    def _convolve(self, x: Tensor, plan: Any) -> Tensor:
+        return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], plan)
+
+
+class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
+    kind = StateKind.GATED_DELTA
+
+    def recurrent_shape(self) -> tuple[int, int, int]:
+        return self.num_v_heads // self.tp_size, self.head_k_dim, self.head_v_dim
+
+    def prepare_weights(self) -> None:
+        if getattr(self, "beta_scale", 1) != 1:
+            raise UnsupportedError("linear_allow_neg_eigval", "Use a model without it.")
+        super().prepare_weights()
+        self._decay = Decay(-self.A_log.detach().float().exp(), self.dt_bias.detach().float())
+
+    def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        core_attn_out.copy_(self.advance(mixed_qkv, b, a, self.step_plan()))
+
+    def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, plan: Any) -> Tensor:
+        """All that touches the states, free of vLLM's global context so that it can be compiled."""
+        key_width = self.key_dim // self.tp_size
+        mixed = self._convolve(mixed_qkv, plan)
+        query, key, value = mixed.tensor_split((key_width, 2 * key_width), 1)
+        return self.ops.gated_delta_rule(
+            query.unflatten(1, (-1, self.head_k_dim)),
+            key.unflatten(1, (-1, self.head_k_dim)),
+            value.unflatten(1, (-1, self.head_v_dim)),
+            dt.contiguous(),
+            beta.contiguous(),
+            self._decay,
+            self.kv_cache[1],
+            plan,
+        )
+
+
+class PluginMamba2(RecurrentLayer, MambaMixer2):
+    kind = StateKind.MAMBA2
+
+    def recurrent_shape(self) -> tuple[int, int, int]:
+        return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim
+
+    def prepare_weights(self) -> None:
+        if self.activation not in ("silu", "swish"):
+            raise UnsupportedError(f"Mamba2 with {self.activation}", "Use a model with SiLU.")
+        super().prepare_weights()
+        # vLLM's loader has already turned A_log into the rate.
+        self._decay = Decay(self.A.detach().float(), self.dt_bias.detach().float())
+        self._skip = self.D.detach().float()
+
+    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
+        sizes = [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size]
+        _, inputs, dt = torch.split(projected_states, sizes, 1)
+        plan = self.step_plan()
+        x, b, c = self.split_hidden_states_B_C_fn(self._convolve(inputs, plan))
+        scanned = self.ops.mamba2_scan(
+            x.unflatten(1, (-1, self.head_dim)),
+            b.unflatten(1, (-1, self.ssm_state_size)),
+            c.unflatten(1, (-1, self.ssm_state_size)),
+            dt,
+            self._decay,
+            self._skip,
+            self.kv_cache[1],
+            plan,
+        )
+        output.copy_(scanned.flatten(1))
+
+
+def register_recurrent_layers() -> None:
+    substitute(QwenGatedDeltaNetAttention, PluginGatedDeltaNet)
+    substitute(MambaMixer2, PluginMamba2)

@@ -1,0 +1,30 @@
+"""Tells vLLM which of its layers to build as ours."""
+
+from functools import cache
+
+from vllm.config import ModelConfig
+
+from backend_plugin.host.layers.experts import register_experts
+from backend_plugin.host.layers.fused import register_fused_layers
+from backend_plugin.host.layers.latent import register_latent_attention
+
+
+def register_layers(model: ModelConfig) -> None:
+    _register_common_layers()
+    # Importing vLLM's recurrent layers takes seconds, which other models need not wait.
+    if model.is_hybrid or model.is_attention_free:
+        _register_recurrent_layers()
+
+
+@cache
+def _register_common_layers() -> None:
+    register_fused_layers()
+    register_experts()
+    register_latent_attention()
+
+
+@cache
+def _register_recurrent_layers() -> None:
+    from backend_plugin.host.layers.recurrent import register_recurrent_layers
+
+    register_recurrent_layers()

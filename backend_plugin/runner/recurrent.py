@@ -1,0 +1,48 @@
+"""Where a request's recurrent state is read and written.
+
+A recurrent group's block i must come to hold the state after (i + 1) * block_size tokens, which
+is what a prefix hit reads. Until then it holds the running state. The scheduler adds one spare
+block per draft token, so that the state after each of them can be kept until the verdict.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from backend_plugin.core.plan import NO_SLOT, StatePlan
+from backend_plugin.runner.request import Work
+
+_NULL_BLOCK = 0
+
+
+def plan_states(batch: Sequence[Work], group: int, block_size: int) -> StatePlan:
+    reads = np.array([_read_slot(work, group, block_size) for work in batch], np.int32)
+    writes = np.full(sum(work.count for work in batch), NO_SLOT, np.int32)
+    end = 0
+    for work in batch:
+        end += work.count
+        slots = _write_slots(work, group, block_size)
+        writes[end - len(slots) : end] = slots
+    return StatePlan(reads, writes)
+
+
+def _read_slot(work: Work, group: int, block_size: int) -> int:
+    request = work.request
+    if request.computed == 0:
+        return NO_SLOT  # whatever the block held before is never read
+    if group in request.state_slots:
+        return request.state_slots[group]
+    return request.block_ids[group][(request.computed - 1) // block_size]
+
+
+def _write_slots(work: Work, group: int, block_size: int) -> list[int]:
+    """For the last known token, and then for each draft."""
+    blocks = work.request.block_ids[group]
+    column = (work.end + work.placeholders - 1) // block_size
+    spare, slots = blocks[column:], []
+    for length in range(work.end - len(work.drafts), work.end + 1):
+        completed = blocks[length // block_size - 1] if length % block_size == 0 else _NULL_BLOCK
+        slots.append(completed)
+        if completed != _NULL_BLOCK and completed in spare:
+            spare.remove(completed)
+    return [spare.pop(0) if slot == _NULL_BLOCK else slot for slot in slots]

@@ -1,0 +1,1 @@
+"""Guessing tokens ahead. runner/step.py verifies the guesses."""

@@ -1,0 +1,146 @@
+"""Drafts with a network: a small model, or a head that reads the target's hidden states.
+
+A head's position p joins the target's features at p with token p + 1, and predicts token p + 2.
+A head may have several modules; each further one takes the last one's output and a later token.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from backend_plugin.core.plan import GroupLayout, Phase, StepPlan
+from backend_plugin.runner.batch import Span, plan_spans
+from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.step import ForwardPass, StepResult
+
+
+class DraftNetwork(Protocol):
+    is_head: bool
+    modules: int
+    max_length: int
+
+    def absorb(self, features: Tensor) -> Tensor:
+        """The first module's hidden states, from the target's features."""
+
+    def run(self, plan: StepPlan, hidden: Tensor | None, module: int) -> tuple[Tensor, Tensor]:
+        """Per token: what `predict` takes, and what the next pass takes."""
+
+    def predict(self, hidden: Tensor, module: int) -> list[int]: ...
+
+
+@dataclass
+class _Backlog:
+    """Positions that the target has computed, and the network has yet to."""
+
+    start: int
+    end: int
+    features: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class _Job:
+    request: Request
+    backlog: _Backlog
+    count: int
+    drafts: list[int]
+
+
+class NetworkProposer:
+    def __init__(self, network: DraftNetwork, groups: Mapping[int, GroupLayout]) -> None:
+        self._network, self._groups = network, groups
+        self._backlogs: WeakKeyDictionary[Request, _Backlog] = WeakKeyDictionary()
+
+    def propose(
+        self, forward: ForwardPass, result: StepResult, counts: Sequence[int]
+    ) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in forward.batch]
+        jobs, first_rows = [], forward.plan.query_starts.tolist()
+        for index, work in enumerate(forward.batch):
+            rows = forward.features[first_rows[index] :][
+                : work.valid_count(result.token_ids[index])
+            ]
+            if job := self._enqueue(work, rows, counts[index], drafts[index]):
+                jobs.append(job)
+        if jobs:
+            self._extend(jobs, self._catch_up(jobs))
+        return drafts
+
+    def _enqueue(self, work: Work, features: Tensor, count: int, drafts: list[int]) -> _Job | None:
+        """Add a step to the request's backlog. A job comes back if that cannot wait."""
+        request, network = work.request, self._network
+        start, end = request.computed, request.computed + len(features)
+        held = (len(request.block_ids[i]) * group.block_size for i, group in self._groups.items())
+        limit = min(network.max_length, *held)
+        if start >= limit:
+            return None
+        backlog = self._backlogs.get(request)
+        if backlog is None or backlog.end != start:
+            backlog = self._backlogs[request] = _Backlog(start, start)
+        backlog.end = min(end, limit)
+        if network.is_head:
+            backlog.features.append(features[: backlog.end - start].clone())
+        count = max(0, min(count, limit - end + network.is_head))
+
+        # While a request does not draft, its backlog waits and is then cheap to run at once. A
+        # full block cannot wait: other requests may reuse it, and a sliding window may free it.
+        sizes = (group.block_size for group in self._groups.values())
+        fills_block = any(start // size != end // size for size in sizes)
+        if count or fills_block or end >= limit or work.phase in (Phase.PREFILL, Phase.CHUNK):
+            return _Job(request, backlog, count, drafts)
+        return None
+
+    def _catch_up(self, jobs: list[_Job]) -> Tensor:
+        """Run every module over the backlogs, for one draft each. Returns each job's last row."""
+        network, hidden = self._network, None
+        if network.is_head:
+            hidden = network.absorb(torch.cat([x for job in jobs for x in job.backlog.features]))
+        for module in range(network.modules):
+            plan = plan_spans([self._backlog_span(job, module) for job in jobs], self._groups)
+            to_predict, hidden = network.run(plan, hidden, module)
+            last_rows = (plan.query_starts[1:] - 1).tolist()
+            if wanted := [index for index, job in enumerate(jobs) if job.count > module]:
+                tokens = network.predict(to_predict[[last_rows[index] for index in wanted]], module)
+                for index, token in zip(wanted, tokens, strict=True):
+                    jobs[index].drafts.append(token)
+
+        for job in jobs:
+            # Later modules read guesses at the last positions, so those are run again.
+            backlog = job.backlog
+            again = min(network.modules - 1, backlog.end - backlog.start)
+            backlog.start = backlog.end - again
+            backlog.features = [torch.cat(backlog.features)[-again:].clone()] if again else []
+        assert hidden is not None
+        return hidden[last_rows]
+
+    def _backlog_span(self, job: _Job, module: int) -> Span:
+        start, end = job.backlog.start, job.backlog.end
+        if self._network.is_head:
+            shift = module + 1
+            tokens = job.request.token_ids[start : end + shift] + job.drafts + [0] * shift
+            tokens = tokens[shift : shift + end - start]
+        else:
+            tokens = job.request.token_ids[start : end + bool(job.count)]
+        return Span(tokens, start, Phase.CHUNK if start else Phase.PREFILL, job.request.block_ids)
+
+    def _extend(self, jobs: list[_Job], hidden: Tensor) -> None:
+        """Further drafts, each from the one before it."""
+        network = self._network
+        while going := [index for index, job in enumerate(jobs) if len(job.drafts) < job.count]:
+            jobs = [jobs[index] for index in going]
+            spans = [
+                Span(
+                    job.drafts[-1:],
+                    job.backlog.end + len(job.drafts) - network.is_head,
+                    Phase.DECODE,
+                    job.request.block_ids,
+                )
+                for job in jobs
+            ]
+            carried = hidden[going] if network.is_head else None
+            to_predict, hidden = network.run(plan_spans(spans, self._groups), carried, 0)
+            for job, token in zip(jobs, network.predict(to_predict, 0), strict=True):
+                job.drafts.append(token)

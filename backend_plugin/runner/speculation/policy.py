@@ -1,0 +1,99 @@
+"""How many drafts pay, from each request's acceptance and the measured cost of a draft.
+
+Timing only ever changes how many tokens are guessed, and no answer depends on that.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from backend_plugin.core.plan import Phase
+from backend_plugin.runner.request import Request, Work
+
+_MEMORY = 0.9  # the weight that a running average keeps at each update
+_PRIOR_DRAFTS = 4.0  # how much other requests' acceptance counts for a new one, in drafts
+_PROBE_BUDGET = 0.015  # the share of time spent on asking whether drafts pay again
+_STEPS_PER_BASELINE = 48
+_MARGIN = 1.03  # the least predicted gain worth having
+
+
+@dataclass
+class _Acceptance:
+    accepted: float = 0.0
+    judged: float = 0.0  # drafts after a rejected one are not judged
+    idle_steps: int = 0
+
+    def add(self, accepted: int, drafted: int, memory: float) -> None:
+        self.accepted = self.accepted * memory + accepted
+        self.judged = self.judged * memory + min(accepted + 1, drafted)
+        self.idle_steps = 0
+
+
+@dataclass
+class _Cost:
+    """At one batch size."""
+
+    plain_seconds: float | None = None
+    per_draft: float = 0.2  # one more draft for each request, in plain steps
+    steps_since_plain: int = 0
+
+
+class DraftPolicy:
+    def __init__(self) -> None:
+        self._overall = _Acceptance(accepted=1.4, judged=2.0)
+        self._requests: WeakKeyDictionary[Request, _Acceptance] = WeakKeyDictionary()
+        self._costs: defaultdict[int, _Cost] = defaultdict(_Cost)
+
+    def record(
+        self, batch: Sequence[Work], new_tokens: Sequence[Sequence[int]], seconds: float
+    ) -> None:
+        """`seconds` covers the step and the making of its drafts."""
+        for work, tokens in zip(batch, new_tokens, strict=True):
+            own = self._acceptance(work.request)
+            if work.drafts:
+                own.add(len(tokens) - 1, len(work.drafts), _MEMORY)
+                self._overall.add(len(tokens) - 1, len(work.drafts), 0.98)
+            else:
+                own.idle_steps += 1
+        if any(work.phase in (Phase.PREFILL, Phase.CHUNK) for work in batch):
+            return
+        cost = self._cost(len(batch))
+        drafts = sum(len(work.drafts) for work in batch) / len(batch)
+        if not drafts:
+            # Noise only ever adds time, so a quicker step is believed at once.
+            known = cost.plain_seconds or seconds
+            cost.plain_seconds = min(seconds, _blend(known, min(seconds, 2 * known)))
+            cost.steps_since_plain = 0
+        elif cost.plain_seconds:
+            measured = (seconds / cost.plain_seconds - 1) / drafts
+            # A few drafts in a large batch are lost in the noise, and count for less.
+            step = min(max(measured, 0.01), 4 * cost.per_draft + 0.5) - cost.per_draft
+            cost.per_draft += step * min(drafts, 1.0) * 2 * (1 - _MEMORY)
+            cost.steps_since_plain += 1
+
+    def choose(self, requests: Sequence[Request], most: int) -> list[int]:
+        cost = self._cost(len(requests))
+        if cost.plain_seconds is None or cost.steps_since_plain >= _STEPS_PER_BASELINE:
+            return [0] * len(requests)  # a plain step, to compare the others with
+        return [self._count(self._acceptance(one), cost.per_draft, most) for one in requests]
+
+    def _count(self, own: _Acceptance, per_draft: float, most: int) -> int:
+        prior = self._overall.accepted / self._overall.judged
+        chance = (own.accepted + prior * _PRIOR_DRAFTS) / (own.judged + _PRIOR_DRAFTS)
+        best, best_speed, tokens = 0, _MARGIN, 1.0
+        for count in range(1, most + 1):
+            tokens += chance**count
+            if (speed := tokens / (1 + count * per_draft)) > best_speed:
+                best, best_speed = count, speed
+        return best or min(most, int(own.idle_steps * _PROBE_BUDGET >= per_draft))
+
+    def _acceptance(self, request: Request) -> _Acceptance:
+        return self._requests.setdefault(request, _Acceptance())
+
+    def _cost(self, requests: int) -> _Cost:
+        return self._costs[requests.bit_length()]
+
+
+def _blend(average: float, value: float) -> float:
+    return average * _MEMORY + value * (1 - _MEMORY)

@@ -1,0 +1,100 @@
+"""A plugin that cannot load stops start-up. vLLM would otherwise go on without it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import BIN, free_port
+from tests.support.tiny_models import tiny_model
+
+# Makes one import fail, in every process that has this folder on its path.
+BREAK_IMPORT = """
+import sys
+sys.modules[{module!r}] = None
+"""
+
+
+def run(command, tmp_path, broken_module=None, **variables):
+    if broken_module:
+        (tmp_path / "sitecustomize.py").write_text(BREAK_IMPORT.format(module=broken_module))
+        inherited = os.environ.get("PYTHONPATH", "")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), inherited]))
+    env = {**os.environ, **variables}
+    return subprocess.run(
+        command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+
+
+def doctor(tmp_path, **faults):
+    done = run([BIN / "backend-plugin", "doctor", "--json"], tmp_path, **faults)
+    return done.returncode, json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        pytest.param(
+            {"broken_module": "backend_plugin.devices.cpu.ops"},
+            "vllm-backend-plugin could not load: ModuleNotFoundError: import of "
+            "backend_plugin.devices.cpu.ops",
+            marks=pytest.mark.version_sensitive,
+        ),
+        ({"BACKEND_PLUGIN_DEVICE": "tpu"}, "names no device"),
+        ({"BACKEND_PLUGIN_ISA": "mmx"}, "BACKEND_PLUGIN_ISA=mmx cannot be used"),
+        ({"VLLM_TARGET_DEVICE": "cpu"}, "VLLM_TARGET_DEVICE=cpu bypasses platform plugins"),
+    ],
+    ids=["import", "device", "isa", "bypassed"],
+)
+def test_vllm_serve_stops_and_says_why(tmp_path, faults, message):
+    address = ["--host=127.0.0.1", f"--port={free_port()}"]
+    done = run([BIN / "vllm", "serve", tiny_model("llama"), *address], tmp_path, **faults)
+    assert done.returncode != 0
+    assert message in done.stderr.strip().splitlines()[-1]
+
+
+@pytest.mark.version_sensitive
+def test_doctor_reports_a_working_install(tmp_path):
+    one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    variables = {"BACKEND_PLUGIN_ISA": "portable", "BACKEND_PLUGIN_THREDS": "2"}
+    done = run([*one_cpu, BIN / "backend-plugin", "doctor", "--json"], tmp_path, **variables)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["problems"]) == (0, [])
+    assert report["device"].items() >= {"instruction_set": "portable", "threads": 1}.items()
+    assert report["memory"]["total_bytes"] >= report["memory"]["free_bytes"] > 0
+    assert "BACKEND_PLUGIN_THREDS" in report["warnings"][0]
+    planner = next(p for p in report["patches"] if p["name"] == "kv_planner_draft_groups")
+    old = report["versions"]["vllm"].startswith(("0.31", "0.32"))
+    assert planner["status"] == ("applied" if old else "not needed")
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ({"broken_module": "torch"}, "torch"),
+        ({"VLLM_PLUGINS": "other"}, "VLLM_PLUGINS hides the plugin"),
+        ({"BACKEND_PLUGIN_VLLM_VERSION": "0.30.0"}, "supports vLLM 0.31.0 to 0.35.0"),
+    ],
+    ids=["torch", "hidden", "too-old"],
+)
+def test_doctor_fails_when_serving_would(tmp_path, faults, message):
+    status, report = doctor(tmp_path, **faults)
+    assert status == 1
+    assert message in report["problems"][0]
+
+
+def test_an_unguarded_script_that_has_used_torchs_threads(tmp_path):
+    """vLLM forks its engine, and an inherited OpenMP pool would hang it."""
+    script = f"""
+import torch
+torch.set_num_threads(2)
+torch.ones(2**22).exp()
+from backend_plugin.devices.cpu.platform import CpuPlatform  # before vLLM has chosen it
+from vllm import LLM
+llm = LLM({tiny_model("llama")!r}, skip_tokenizer_init=True, max_num_seqs=2)
+print("tokens:", len(llm.generate({{"prompt_token_ids": [5] * 600}})[0].outputs[0].token_ids) > 0)
+"""
+    done = run([sys.executable, "-c", script], tmp_path)
+    assert "tokens: True" in done.stdout, done.stderr

@@ -1,0 +1,112 @@
+"""A miswired drafter still gives the right text, so these check the drafts themselves."""
+
+import pytest
+
+from backend_plugin.core.errors import PluginError
+from tests.support import drafters
+from tests.support.engine import assert_same, counter, generate, greedy, runner_of
+from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
+from tests.support.tiny_models import tiny_model
+from tests.support.truth import assert_matches_transformers
+
+pytestmark = pytest.mark.version_sensitive
+
+CHECKPOINTS = {
+    "eagle3": drafters.tiny_eagle3,
+    "eagle": drafters.tiny_eagle,
+    "qwen-mtp": drafters.tiny_qwen_mtp,
+    "deepseek-mtp": drafters.tiny_deepseek_mtp,
+    "step-mtp": drafters.tiny_step,
+    "step-mtp-in-two-groups": lambda: drafters.tiny_step(mixed_modules=True),
+    "draft-model": drafters.tiny_draft_model,
+}
+
+
+def record_drafts(llm, pauses=()):
+    """A list that fills with (known tokens, drafts). Drafting stops at output lengths in `pauses`."""
+    proposer, records = runner_of(llm).speculator.proposer, []
+    propose = proposer.propose
+
+    def recording(forward, result, counts):
+        requests = [work.request for work in forward.batch]
+        counts = [
+            n * (one.output_len not in pauses) for one, n in zip(requests, counts, strict=True)
+        ]
+        drafts = propose(forward, result, counts)
+        records.extend((list(r.token_ids), d) for r, d in zip(requests, drafts, strict=True) if d)
+        return drafts
+
+    proposer.propose = recording
+    return records
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_drafts_equal_a_plain_rendering(name):
+    checkpoint = CHECKPOINTS[name]()
+    with speculating_engine(checkpoint.folder, checkpoint.speculation) as llm:
+        records = record_drafts(llm, pauses=range(4, 16))
+        outputs = press(llm, greedy(24))
+        if name == "eagle3":
+            assert counter(llm, "spec_decode_num_accepted_tokens") >= 6
+    assert_matches_transformers(checkpoint.folder, outputs)
+    assert max(len(drafts) for _, drafts in records) == 3
+    for known, drafts in records[::7]:
+        for index, token in enumerate(drafts):
+            logits = checkpoint.next_logits(known, drafts[:index])
+            assert logits.max() - logits[token] < 1e-3, (len(known), index)
+
+
+def test_a_drafter_in_two_cache_groups_with_the_hybrid_manager_on_and_off():
+    step, outputs, groups = drafters.tiny_step(mixed_modules=True), [], []
+    for off in (False, True):
+        with speculating_engine(
+            step.folder, step.speculation, disable_hybrid_kv_cache_manager=off
+        ) as llm:
+            runner = runner_of(llm)
+            groups.append(len(runner.cache.groups_of(runner.drafter.layer_names)))
+            outputs.append(generate(llm, PROMPTS))
+    assert groups[0] >= 2
+    assert groups[1] == 1
+    assert_same(*outputs)
+
+
+def test_a_request_past_the_drafters_limit_just_stops_drafting():
+    model = tiny_model("llama")
+    prompts = [PROMPTS[5], PROMPTS[5][:10]]
+    with speculating_engine(
+        model, {"method": "draft_model", "model": model, "max_model_len": 64}
+    ) as llm:
+        assert llm.llm_engine.model_config.max_model_len == 256
+        records = record_drafts(llm)
+        outputs = generate(llm, prompts, greedy(70))
+        # The target drafts for itself, so every draft is right.
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert accepted == counter(llm, "spec_decode_num_draft_tokens") >= 39
+    assert max(len(known) + len(drafts) for known, drafts in records) <= 65
+    assert_matches_transformers(model, outputs)
+
+
+def test_prefix_hits_on_a_hybrid_survive_its_drafter():
+    qwen, hits = drafters.tiny_qwen_mtp(), []
+    for start in (small_engine(qwen.folder), speculating_engine(qwen.folder, qwen.speculation)):
+        with start as llm:
+            block_size = llm.llm_engine.vllm_config.cache_config.block_size
+            hits.append([generate(llm, PROMPTS[:1])[0].num_cached_tokens for _ in range(2)][1])
+    assert hits[0] > 2 * block_size
+    assert hits[1] >= hits[0] - block_size
+
+
+@pytest.mark.parametrize(
+    ("speculation", "message"),
+    [
+        ({"method": "ngram_gpu"}, "methods that work are: eagle3, eagle, mtp, draft_model, ngram"),
+        ({"method": "ngram", "rejection_sample_method": "block"}, "rejection_sample_method"),
+    ],
+)
+def test_other_methods_and_settings_are_refused(speculation, message):
+    speculation = {"prompt_lookup_max": 3, **speculation}
+    with (
+        pytest.raises(PluginError, match=message),
+        speculating_engine(tiny_model("llama"), speculation),
+    ):
+        pass

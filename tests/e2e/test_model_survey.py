@@ -1,0 +1,62 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from backend_plugin.cli.main import main
+from tests.support.engine import inspect_in_process, runner_of
+from tests.support.scenarios import small_engine
+from tests.support.tiny_models import tiny_model
+from tests.support.truth import true_model
+
+
+@pytest.fixture
+def doctor(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        with inspect_in_process():
+            status = main(["doctor", "--json", *map(str, arguments)])
+        out = capfd.readouterr().out
+        return status, json.loads(out[out.rindex('{\n  "versions"') :])
+
+    return run
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v3"])
+def test_its_figures_are_those_of_a_real_start(doctor, tmp_path, name):
+    shutil.copy(Path(tiny_model(name), "config.json"), tmp_path)
+    status, report = doctor(tmp_path, "--dtype=float32", "--max-model-len=256")
+    assert (status, report["problems"]) == (0, [])
+    weights = sum(weight.nbytes for weight in true_model(tiny_model(name)).parameters())
+    assert report["model"]["weights_bytes"] == pytest.approx(weights, rel=0.001)
+    with small_engine(tiny_model(name), block_size=64, max_num_seqs=1) as llm:
+        storage = runner_of(llm).cache.tensors[0].untyped_storage()
+        assert storage.nbytes() == report["model"]["cache_for_one_request_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("lfm2", {"architectures": ["Lfm2ForCausalLM"], "full_attn_idxs": [1]}, "kind SHORT_CONV"),
+        ("bert", {"architectures": ["BertModel"]}, "pooling models"),
+        (
+            "llama",
+            {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 400, "hidden_size": 65536},
+            "is free",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_served(doctor, tmp_path, model_type, settings, message):
+    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    status, report = doctor(tmp_path)
+    assert status == 1
+    assert message in report["problems"][0]
+
+
+def test_a_folder_without_a_config(doctor, tmp_path):
+    status, report = doctor(tmp_path)
+    assert status == 1
+    assert f"vLLM cannot use {tmp_path}" in report["problems"][0]

@@ -1,0 +1,98 @@
+"""Drafts never change an answer. A scripted drafter reaches every case of acceptance."""
+
+import itertools
+import re
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.support.engine import SMOLLM, assert_same, counter, engine, generate, greedy, runner_of
+from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
+from tests.support.tiny_models import tiny_model
+from tests.support.truth import assert_matches_transformers
+
+pytestmark = pytest.mark.version_sensitive
+
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+# Drafts offered, and how many of them are right.
+SCRIPT = [(3, 3), (0, 0), (3, 0), (3, 1), (2, 2), (3, 2), (1, 1)]
+
+
+class Scripted:
+    def __init__(self, outputs):
+        self._answers = {
+            tuple(out.prompt_token_ids): [*out.outputs[0].token_ids, 0, 0, 0] for out in outputs
+        }
+        self._script, self.offered, self.right = itertools.cycle(SCRIPT), 0, 0
+
+    def propose(self, forward, result, counts):
+        return [self._draft(work.request, n) for work, n in zip(forward.batch, counts, strict=True)]
+
+    def _draft(self, request, most):
+        if not most:
+            return []
+        offered, right = (min(count, most) for count in next(self._script))
+        answer = self._answers[tuple(request.token_ids[: request.prompt_len])][request.output_len :]
+        self.offered, self.right = self.offered + offered, self.right + right
+        return answer[:right] + [token ^ 1 for token in answer[right:offered]]
+
+
+def sampled():
+    return SamplingParams(
+        max_tokens=40, seed=3, top_p=0.9, frequency_penalty=0.6, logprobs=2, ignore_eos=True
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "granite-hybrid"])
+def test_any_pattern_of_acceptance_gives_the_same_answer(name):
+    model = tiny_model(name)
+    with small_engine(model) as llm:
+        plain = [generate(llm, PROMPTS, params) for params in (greedy(40), sampled())]
+    with speculating_engine(model, NGRAM) as llm:
+        speculator = runner_of(llm).speculator
+        speculator.proposer = script = Scripted(plain[1])
+        assert_same(generate(llm, PROMPTS, sampled()), plain[1])
+        assert counter(llm, "spec_decode_num_accepted_tokens") == script.right > 80
+        assert counter(llm, "spec_decode_num_draft_tokens") >= script.offered
+
+        assert llm.reset_prefix_cache()
+        speculator.proposer = Scripted(plain[0])
+        assert_same(press(llm, greedy(40)), plain[0] * 3)
+
+        # A second turn starts from states that were saved in the middle of a verification.
+        speculator.proposer.propose = lambda forward, *_: [[] for _ in forward.batch]
+        turns = [[*out.prompt_token_ids, *out.outputs[0].token_ids, 7] for out in plain[0]]
+        assert_matches_transformers(model, generate(llm, turns))
+
+
+def test_a_state_saved_during_verification_is_the_one_at_the_block_boundary():
+    model = tiny_model("qwen3.5")
+    prompts = [PROMPTS[0][start : start + 6 + start] for start in range(6)]
+    with small_engine(model) as llm:
+        plain = generate(llm, prompts, greedy(40))
+    with speculating_engine(model, NGRAM, prefix_cache_retention_interval=None) as llm:
+        runner_of(llm).speculator.proposer = script = Scripted(plain)
+        generate(llm, prompts, greedy(40))
+        script.propose = lambda forward, *_: [[] for _ in forward.batch]
+        turns = [[*out.prompt_token_ids, *out.outputs[0].token_ids][:36] for out in plain]
+        outputs = generate(llm, turns)
+    assert [out.num_cached_tokens for out in outputs] == [32] * 6
+    assert_matches_transformers(model, outputs)
+
+
+def test_ngram_keeps_stops_grammars_and_logprobs():
+    prompt = "red green blue 123, " * 8 + "red"
+    pattern = r" green blue 12[4-9], red green"
+    grammar = StructuredOutputsParams(regex=pattern)
+    params = [greedy(16), greedy(16, stop=["blue"]), greedy(16, structured_outputs=grammar)]
+    params[2].ignore_eos = False
+    speculation = {**NGRAM, "num_speculative_tokens": 4}
+    with engine(
+        SMOLLM, speculative_config=speculation, additional_config={"adaptive_drafting": False}
+    ) as llm:
+        free, stopped, constrained = generate(llm, [prompt] * 3, params)
+        assert counter(llm, "spec_decode_num_accepted_tokens") >= 8
+    assert_matches_transformers(SMOLLM, [free])
+    assert stopped.outputs[0].text == " green "
+    assert re.fullmatch(pattern, constrained.outputs[0].text)

@@ -1,0 +1,21 @@
+"""Forces a patch's gate, to show that the patch matters."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+from backend_plugin.core.gates import Gate
+from backend_plugin.host.patching import REGISTRY
+
+
+@contextmanager
+def forced(name, is_open):
+    declared = [outcome.patch for outcome in REGISTRY.outcomes.values()]
+    assert name in REGISTRY.outcomes
+    gate = Gate("forced", lambda _: is_open)
+    REGISTRY.revert()
+    try:
+        REGISTRY.apply([replace(p, gate=gate) if p.name == name else p for p in declared])
+        yield
+    finally:
+        REGISTRY.revert()
+        REGISTRY.apply(declared)

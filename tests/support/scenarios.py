@@ -1,0 +1,56 @@
+"""Runs that put a model through everything that the scheduler can do to it."""
+
+from tests.support.engine import (
+    counter,
+    engine,
+    generate,
+    generate_staggered,
+    greedy,
+    runner_of,
+    scheduler_of,
+)
+from tests.support.truth import random_prompts
+
+PROMPTS = random_prompts(150, 5, 77, 33, 1, 100)
+
+
+def small_engine(model, **settings):
+    """With blocks and steps so small that short prompts cross many of both."""
+    defaults = {"block_size": 16, "max_model_len": 256, "max_num_batched_tokens": 56}
+    return engine(model, skip_tokenizer_init=True, **{**defaults, **settings})
+
+
+def speculating_engine(model, speculation, adaptive=False, **settings):
+    return small_engine(
+        model,
+        speculative_config={"num_speculative_tokens": 3, **speculation},
+        additional_config={"adaptive_drafting": adaptive},
+        **settings,
+    )
+
+
+def run_under_pressure(model, device):
+    with small_engine(model) as llm:
+        assert runner_of(llm).device.name == device
+        return press(llm, greedy(24, logprobs=3))
+
+
+def press(llm, params):
+    """Staggered prompts, the same again from the prefix cache, and again under preemption."""
+    outputs = generate_staggered(llm, PROMPTS, params)
+    again = generate(llm, PROMPTS, params)
+    assert again[0].num_cached_tokens >= 64
+
+    core, preempted = llm.llm_engine, []
+    assert llm.reset_prefix_cache()
+    for index, prompt in enumerate(PROMPTS):
+        core.add_request(f"again-{index}", {"prompt_token_ids": prompt}, params)
+    for step in range(2000):
+        if step in (2, 12):  # in the middle of a prompt, and then of several answers
+            core.reset_prefix_cache(reset_running_requests=True)
+        preempted += [out for out in core.step() if out.finished]
+        if not core.has_unfinished_requests():
+            break
+    assert counter(llm, "num_preemptions") >= 2
+    assert scheduler_of(llm).kv_cache_manager.usage == 0
+    return [*outputs, *again, *sorted(preempted, key=lambda out: out.request_id)]
