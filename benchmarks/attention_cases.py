@@ -12,7 +12,7 @@ class Case:
     seq_len: int  # with the new tokens
 
     @property
-    def kv_bytes(self) -> int:
+    def read_bytes(self) -> int:
         return self.requests * self.seq_len * KV_HEADS * 2 * HEAD_SIZE * 2
 
     @property

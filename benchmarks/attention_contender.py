@@ -1,8 +1,6 @@
 """Times one implementation of paged attention. `attention.py` runs this, once per contender."""
 
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.attention_cases import CASES, HEAD_SIZE, HEADS, KV_HEADS
+from benchmarks.comparison import ROTATED_BYTES, Measurement, median_seconds
 from benchmarks.contender import serve
 
-_ROTATED_BYTES = 512 * 2**20  # far more than a last-level cache holds
 _SECONDS_PER_TURN = 0.6
 _SCALE = HEAD_SIZE**-0.5
 
@@ -74,12 +72,12 @@ class VllmCpu:
         )
 
 
-def measure(implementation: Ours | VllmCpu, case_name: str) -> dict[str, float | str]:
+def measure(implementation: Ours | VllmCpu, case_name: str) -> Measurement:
     case, size = CASES[case_name], implementation.block_size
     torch.manual_seed(0)
     query = torch.randn(case.requests * case.new_tokens, HEADS, HEAD_SIZE).bfloat16()
     key, value = torch.randn(2, case.requests * case.seq_len, KV_HEADS, HEAD_SIZE).bfloat16()
-    copies, columns = -(-_ROTATED_BYTES // case.kv_bytes), -(-case.seq_len // size)
+    copies, columns = -(-ROTATED_BYTES // case.read_bytes), -(-case.seq_len // size)
     tables = torch.randperm(copies * case.requests * columns).view(copies, case.requests, columns)
     cache, positions = implementation.allocate(tables.numel()), torch.arange(case.seq_len)
     for table in tables:
@@ -90,17 +88,13 @@ def measure(implementation: Ours | VllmCpu, case_name: str) -> dict[str, float |
     starts = torch.arange(case.requests + 1, dtype=torch.int32) * case.new_tokens
     lengths = torch.full((case.requests,), case.seq_len, dtype=torch.int32)
     attend = implementation.prepare(out, query, cache, starts, lengths)
-    rotation, times = list(tables.int()), list[float]()
-    while len(times) < 4 or sum(times) < _SECONDS_PER_TURN:
-        table = rotation[len(times) % copies]
-        start = time.perf_counter()
-        attend(table)
-        times.append(time.perf_counter() - start)
+    rotation = list(tables.int())
+    attend(rotation[-1])
+    seconds = median_seconds(lambda turn: attend(rotation[turn % copies]), _SECONDS_PER_TURN, 3)
 
     last = slice(-case.seq_len, None)
     exact = _float32_attention(query[-case.new_tokens :], key[last], value[last])
     error = (out[-case.new_tokens :] - exact).norm() / exact.norm()
-    seconds = statistics.median(times[1:])
     return {"seconds": seconds, "error": float(error), "label": implementation.label}
 
 

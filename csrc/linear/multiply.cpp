@@ -45,8 +45,9 @@ int64_t choose_pieces(int64_t blocks, int64_t fewest, int64_t units, int unit_pa
 
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
                             int64_t outputs, int64_t inputs) {
-  require(outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize, name, " may have up to ",
-          kMaxSize, " outputs and from 1 to as many inputs, not ", outputs, " and ", inputs);
+  require(outputs >= 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize, name,
+          " must have from 0 to ", kMaxSize, " outputs and from 1 to as many inputs, not ", outputs,
+          " and ", inputs);
   const int64_t panels = ceil_div(outputs, kPanelOutputs), depth = inputs + inputs % 2;
   require_tensor(name, packed, dtype, {matrices, panels, depth, kPanelOutputs});
   require(packed.strides[2] == kPanelOutputs &&

@@ -7,72 +7,78 @@
 
 namespace backend_plugin::ISA {
 
-// `taps` is [vector][width + 1][kLanes], with the bias last. A kWidth of 0 stands for any width.
+constexpr int kPassChannels = 1024;  // whose taps and window stay in the L1 cache
+
+template <typename T>
+struct ConvRows {
+  const T* window[kMaxConvWidth];  // oldest first
+  const T* taps[kMaxConvWidth];
+  const T* bias;  // or null
+};
+
+// A kWidth of 0 stands for any width. `next` is the following token, which it fetches.
 template <typename T, int kWidth>
-[[gnu::noinline, gnu::flatten]] void convolve_token(T* out, const T* const* window,
-                                                    const float* taps, int any_width, int size) {
+[[gnu::noinline, gnu::flatten]] void convolve_token(T* out, const ConvRows<T>& rows, int any_width,
+                                                    int size, const T* next) {
   const int width = kWidth ? kWidth : any_width;
-  const T* rows[kMaxConvWidth];
-  for (int tap = 0; tap < width; ++tap) rows[tap] = window[tap];
+  // In one loop, the chain from a load to its SiLU is too long for the CPU to overlap two of them.
+  alignas(kCacheLineBytes) float sums[kPassChannels];
   for_each_vector(size, [&](int64_t at, int count) {
-    const float* own = taps + at * (width + 1);
-    Vec sum = load(own + width * kLanes);
+    Vec sum = rows.bias ? load(rows.bias + at, count) : Vec{};
     for (int tap = 0; tap < width; ++tap) {
-      sum = fma(load(rows[tap] + at, count), load(own + tap * kLanes), sum);
+      sum = fma(load(rows.window[tap] + at, count), load(rows.taps[tap] + at, count), sum);
     }
-    store(out + at, sum * sigmoid(sum), count);
+    store(sums + at, sum);
   });
+  for (int at = 0; at < size; at += kLanes) {
+    __builtin_prefetch(next + at);
+    __builtin_prefetch(out + at);
+    const Vec sum = load(sums + at);
+    store(sums + at, sum * sigmoid(sum));
+  }
+  for_each_vector(size, [&](int64_t at, int count) { store(out + at, load(sums + at), count); });
 }
 
 template <typename T>
 void convolve_channels(const ConvProblem& problem, const RecurrentTask& task, int first, int size) {
   constexpr int kUsualWidth = 4;
   const int width = problem.width, history = width - 1;
+  const size_t row_bytes = size * sizeof(T);
   const auto row_of = [&](const RowTensor& tensor, int64_t row) {
     return static_cast<T*>(tensor.data) + row * tensor.row_stride + first;
   };
   const auto state_row = [&](int32_t slot, int row) {
     return row_of(problem.state, row) + slot * problem.slot_stride;
   };
-  const size_t tap_floats = (width + 1) * round_up(size, kLanes), row_bytes = size * sizeof(T);
-  auto* taps = static_cast<float*>(
-      thread_scratch(Scratch::kKernel, tap_floats * sizeof(float) + history * row_bytes));
-  for (int tap = 0; tap <= width; ++tap) {
-    const T* source = tap < width    ? row_of(problem.weight, tap)
-                      : problem.bias ? static_cast<const T*>(problem.bias) + first
-                                     : nullptr;
-    for_each_vector(size, [&](int64_t at, int count) {
-      store(taps + at * (width + 1) + tap * kLanes, source ? load(source + at, count) : Vec{});
-    });
-  }
-
+  ConvRows<T> rows;
+  rows.bias = problem.bias ? static_cast<const T*>(problem.bias) + first : nullptr;
+  for (int tap = 0; tap < width; ++tap) rows.taps[tap] = row_of(problem.weight, tap);
   // A copy, because an early token may overwrite the slot that it came from.
-  const T* window[kMaxConvWidth];
-  for (int row = 0; row < history; ++row) {
-    T* earlier = reinterpret_cast<T*>(taps + tap_floats) + row * size;
+  T* earlier = static_cast<T*>(thread_scratch(Scratch::kKernel, history * row_bytes));
+  for (int row = 0; row < history; ++row, earlier += size) {
     if (task.read_slot == kNoSlot) {
       __builtin_memset(earlier, 0, row_bytes);
     } else {
       __builtin_memcpy(earlier, state_row(task.read_slot, row), row_bytes);
     }
-    window[row] = earlier;
+    rows.window[row] = earlier;
   }
   const auto convolve =
       width == kUsualWidth ? convolve_token<T, kUsualWidth> : convolve_token<T, 0>;
   for (int64_t token = task.first_token; token < task.end_token; ++token) {
-    window[history] = row_of(problem.x, token);
-    convolve(row_of(problem.out, token), window, taps, width, size);
+    rows.window[history] = row_of(problem.x, token);
+    convolve(row_of(problem.out, token), rows, width, size,
+             row_of(problem.x, lesser(token + 1, task.end_token - 1)));
     const int32_t slot = task.write_slots[token];
     for (int row = 0; row < history; ++row) {
-      window[row] = window[row + 1];
-      if (slot != kNoSlot) __builtin_memcpy(state_row(slot, row), window[row], row_bytes);
+      rows.window[row] = rows.window[row + 1];
+      if (slot != kNoSlot) __builtin_memcpy(state_row(slot, row), rows.window[row], row_bytes);
     }
   }
 }
 
 template <typename T>
 void convolve(const ConvProblem& problem, const RecurrentTask& task) {
-  constexpr int kPassChannels = 1024;  // whose taps stay in the L1 cache
   const int end = lesser(task.end_part * kConvSliceChannels, problem.channels);
   for (int first = task.first_part * kConvSliceChannels; first < end; first += kPassChannels) {
     convolve_channels<T>(problem, task, first, lesser(kPassChannels, end - first));

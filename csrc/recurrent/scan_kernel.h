@@ -1,142 +1,168 @@
 // The gated delta rule and Mamba2's scan, for one request and a run of heads.
+//
+// A prefill keeps each strip in the L1 cache for a block of tokens. A decode, which stores the
+// state after every token, waits on memory instead, so it streams from slot to slot in order.
 #pragma once
 
-#include "recurrent/problem.h"
-#include "recurrent/strip.h"
+#include "common/scratch.h"
+#include "recurrent/tokens.h"
 
 namespace backend_plugin::ISA {
 
 template <typename T, bool kDelta>
 class HeadScan {
-  using Strip = StateStrip<kDelta>;
-  using Row = typename Strip::Row;
-  static constexpr int kBlockTokens = 64;  // staged together; every strip then meets them in turn
+  using Row = StripRow<kDelta>;
+  using Tokens = StagedTokens<T, kDelta>;
+  static constexpr int kColumns = Row::kColumns;
+  static constexpr int kBandRows = 8;  // of a streamed state; its strips take turns
 
  public:
   HeadScan(const ScanProblem& problem, const RecurrentTask& task)
-      : problem_(problem), task_(task), key_stride_(round_up(problem.key_size, kLanes)) {
-    const size_t state =
-        size_t{1} * problem.key_size * round_up(problem.value_size, Strip::kColumns);
-    strips_ = static_cast<float*>(
-        thread_scratch(Scratch::kKernel, (state + 2 * kBlockTokens * key_stride_) * sizeof(float)));
-    keys_ = strips_ + state;
-    queries_ = keys_ + kBlockTokens * key_stride_;
+      : problem_(problem),
+        task_(task),
+        head_floats_(problem.key_size * problem.value_size),
+        width_(round_up(problem.value_size, kColumns)),
+        update_(static_cast<float*>(thread_scratch(Scratch::kKernel, scratch_bytes()))),
+        sums_(update_ + width_),
+        strips_(sums_ + width_ + Tokens::floats_needed(problem)),
+        tokens_(problem, sums_ + width_) {}
+
+  void run() { streams() ? stream() : scan_blocks(); }
+
+ private:
+  size_t scratch_bytes() const {
+    const size_t heads = streams() ? 0 : lesser(kHeadsAtOnce, task_.end_part - task_.first_part);
+    return ((2 + heads * problem_.key_size) * width_ + Tokens::floats_needed(problem_)) *
+           sizeof(float);
+  }
+  float* state_of(int32_t slot, int head) const {
+    return problem_.state + slot * problem_.slot_stride + int64_t{head} * head_floats_;
   }
 
-  void run() {
-    const bool one_block = task_.end_token - task_.first_token <= kBlockTokens;
+  bool streams() const {
+    if (task_.read_slot == kNoSlot || width_ != problem_.value_size) return false;
+    for (int64_t token = task_.first_token; token < task_.end_token; ++token) {
+      if (task_.write_slots[token] == kNoSlot) return false;
+    }
+    return task_.end_token - task_.first_token <= kScanBlockTokens;
+  }
+
+  void stream() {
+    const int count = static_cast<int>(task_.end_token - task_.first_token);
     for (int head = task_.first_part; head < task_.end_part; ++head) {
-      const bool staged = one_block && head > task_.first_part && head % problem_.group != 0;
-      for (int64_t first = task_.first_token; first < task_.end_token; first += kBlockTokens) {
-        const int count = static_cast<int>(lesser<int64_t>(kBlockTokens, task_.end_token - first));
-        if (!staged) stage_keys(head / problem_.group, first, count);
-        stage_gates(head, first, count);
-        for (int column = 0; column < problem_.value_size; column += Strip::kColumns) {
-          scan_strip(head, column, first, count);
+      tokens_.stage(head, task_.first_token, count);
+      const float* source = state_of(task_.read_slot, head);
+      const float* next_head = head + 1 < task_.end_part ? source + head_floats_ : nullptr;
+      for (int index = 0; index < count; ++index) {
+        float* target = state_of(task_.write_slots[task_.first_token + index], head);
+        stream_token(index, source, target, index + 1 == count ? next_head : nullptr);
+        source = target;
+      }
+    }
+  }
+
+  // Meanwhile it fetches the state at `ahead`, if there is one.
+  [[gnu::noinline, gnu::flatten]] void stream_token(int index, const float* source, float* target,
+                                                    const float* ahead) const {
+    constexpr int kPasses = kDelta ? 2 : 1, kLineFloats = kCacheLineBytes / sizeof(float);
+    const int rows = problem_.key_size, width = width_;
+    float *const sums = sums_, *const update = update_;
+    const auto pass = [&](const auto& body) {
+      for (int column = 0; column < width; column += kColumns) Row{}.write(sums + column);
+      const auto band = [&](int row, int band_rows) {
+        for (int column = 0; column < width; column += kColumns) {
+          if (ahead != nullptr) {
+            SIMD_UNROLL for (int at = 0; at < kBandRows * kColumns / kPasses; at += kLineFloats) {
+              __builtin_prefetch(ahead + at, 0, 2);
+            }
+            ahead += band_rows * kColumns / kPasses;
+          }
+          const int at = row * width + column;
+          Row sum = Row::read(sums + column);
+          body(StateStrip<kDelta>{source + at, target + at, width, band_rows}, row, column, sum);
+          sum.write(sums + column);
+        }
+      };
+      int row = 0;
+      for (; row + kBandRows <= rows; row += kBandRows) band(row, kBandRows);
+      for (; row < rows; ++row) band(row, 1);
+    };
+    const float *key = tokens_.key(index), *query = tokens_.query(index),
+                kept = tokens_.kept(index);
+    if constexpr (kDelta) {
+      pass([&](const auto& strip, int row, int, Row& sum) { strip.recall(key + row, sum); });
+    }
+    for (int column = 0; column < width; column += kColumns) {
+      tokens_.update(index, column, kDelta ? Row::read(sums + column) : Row{})
+          .write(update + column);
+    }
+    pass([&](const auto& strip, int row, int column, Row& sum) {
+      strip.advance(kept, key + row, Row::read(update + column), query + row, sum);
+    });
+    for (int column = 0; column < width; column += kColumns) {
+      tokens_.write_output(index, column, Row::read(sums + column));
+    }
+  }
+
+  // Heads go through a block together, so that those with one key stage it once.
+  static constexpr int kHeadsAtOnce = kDelta ? 2 : 4;
+
+  void scan_blocks() {
+    for (int begin = task_.first_part; begin < task_.end_part; begin += kHeadsAtOnce) {
+      for (int64_t first = task_.first_token; first < task_.end_token; first += kScanBlockTokens) {
+        const int count =
+            static_cast<int>(lesser<int64_t>(kScanBlockTokens, task_.end_token - first));
+        float* cells = strips_;
+        for (int head = begin; head < lesser(begin + kHeadsAtOnce, task_.end_part); ++head) {
+          tokens_.stage(head, first, count);
+          for (int column = 0; column < width_; column += kColumns) {
+            scan_strip(cells, head, column, first, count);
+            cells += problem_.key_size * kColumns;
+          }
         }
       }
     }
   }
 
- private:
-  static T* head_of(const HeadTensor& tensor, int64_t token, int head) {
-    return static_cast<T*>(tensor.data) + token * tensor.token_stride + head * tensor.head_stride;
-  }
-  static float element(const RowTensor& tensor, int64_t token, int head) {
-    const T lanes[kLanes] = {static_cast<const T*>(tensor.data)[token * tensor.row_stride + head]};
-    return load(lanes)[0];
-  }
-  float* state_of(int32_t slot, int head) const {
-    return problem_.state + slot * problem_.slot_stride +
-           int64_t{head} * problem_.key_size * problem_.value_size;
-  }
-
-  // The delta rule gives the vector this length.
-  SIMD_INLINE void stage_vector(float* target, const T* source, float length) const {
-    constexpr float kEpsilon = 1e-6f;
-    Vec squares{};
-    for_each_vector(problem_.key_size, [&](int64_t at, int count) {
-      const Vec value = load(source + at, count);
-      store(target + at, value);
-      if constexpr (kDelta) squares = fma(value, value, squares);
-    });
-    if constexpr (kDelta) {
-      const float scale = length / __builtin_sqrtf(sum_lanes(squares) + kEpsilon);
-      for (int at = 0; at < key_stride_; at += kLanes)
-        store(target + at, load(target + at) * scale);
+  // `cells` is the strip's working copy, [key_size][kColumns].
+  [[gnu::noinline, gnu::flatten]] void scan_strip(float* cells, int head, int column, int64_t first,
+                                                  int count) const {
+    const int rows = problem_.key_size, columns = tokens_.columns_from(column);
+    const auto stored_row = [&](int32_t slot, int row) {
+      return state_of(slot, head) + row * problem_.value_size + column;
+    };
+    for (int row = 0; first == task_.first_token && row < rows; ++row) {
+      const int32_t slot = task_.read_slot;
+      (slot == kNoSlot ? Row{} : Row::read(stored_row(slot, row), columns))
+          .write(cells + row * kColumns);
     }
-  }
-
-  [[gnu::noinline, gnu::flatten]] void stage_keys(int key_head, int64_t first, int count) {
-    const float query_length = 1.0f / __builtin_sqrtf(static_cast<float>(problem_.key_size));
+    const StateStrip<kDelta> strip{cells, cells, kColumns, rows};
+    Row recalled{};
+    if constexpr (kDelta) strip.recall(tokens_.key(0), recalled);
     for (int index = 0; index < count; ++index) {
-      const int offset = index * key_stride_;
-      stage_vector(keys_ + offset, head_of(problem_.key, first + index, key_head), 1.0f);
-      stage_vector(queries_ + offset, head_of(problem_.query, first + index, key_head),
-                   query_length);
-    }
-  }
-
-  void stage_gates(int head, int64_t first, int count) {
-    constexpr float kSoftplusIsLinear = 20.0f;
-    for (int index = 0; index < count; ++index) {
-      const float dt = element(problem_.dt, first + index, head) + problem_.dt_bias[head];
-      const float step = dt > kSoftplusIsLinear ? dt : __builtin_log1pf(__builtin_expf(dt));
-      kept_[index] = __builtin_expf(problem_.rate[head] * step);
-      strengths_[index] =
-          kDelta ? 1.0f / (1.0f + __builtin_expf(-element(problem_.beta, first + index, head)))
-                 : step;
-    }
-  }
-
-  [[gnu::noinline, gnu::flatten]] void scan_strip(int head, int column, int64_t first, int count) {
-    const int value_size = problem_.value_size;
-    const int columns = lesser(Strip::kColumns, value_size - column);
-    const Strip strip{strips_ + column * problem_.key_size, problem_.key_size};
-    // In decoding, the time goes into reading states. This is the strip's share of the next one.
-    const float* ahead = nullptr;
-    if (first == task_.first_token) {
-      const float* state = task_.read_slot == kNoSlot ? nullptr : state_of(task_.read_slot, head);
-      strip.read(state ? state + column : nullptr, value_size, columns);
-      if (state && head + 1 < task_.end_part) ahead = state + (value_size + column) * strip.rows;
-    }
-    Row recalled = kDelta ? strip.recall(keys_) : Row{};
-    for (int index = 0; index < count; ++index) {
-      const int64_t token = first + index;
-      const Row value = Strip::load_row(head_of(problem_.value, token, head) + column, columns);
-      const float kept = kept_[index];
-      Row update = value;
-      Strip::for_each([&](int vector) {
-        if constexpr (kDelta) update.vectors[vector] -= recalled.vectors[vector] * kept;
-        update.vectors[vector] *= strengths_[index];
-      });
-      const float *key = keys_ + index * key_stride_, *query = queries_ + index * key_stride_;
-      const float* next_key = index + 1 < count ? key + key_stride_ : key;
-      // Tokens lie too far apart for the CPU to guess the next.
-      if (index + 1 < count) __builtin_prefetch(head_of(problem_.value, token + 1, head) + column);
-      Row out =
-          index == 0 && ahead
-              ? strip.template advance<true>(kept, key, update, query, next_key, recalled, ahead)
-              : strip.template advance<false>(kept, key, update, query, next_key, recalled, ahead);
-      if constexpr (!kDelta) {
-        Strip::for_each([&](int vector) {
-          out.vectors[vector] += value.vectors[vector] * problem_.skip[head];
-        });
+      tokens_.prefetch(lesser(index + 2, count - 1), column);
+      const Row update = tokens_.update(index, column, recalled);
+      Row out{};
+      recalled = Row{};
+      strip.template advance<kDelta>(tokens_.kept(index), tokens_.key(index), update,
+                                     tokens_.query(index), out,
+                                     tokens_.key(lesser(index + 1, count - 1)), &recalled);
+      tokens_.write_output(index, column, out);
+      const int32_t slot = task_.write_slots[first + index];
+      for (int row = 0; slot != kNoSlot && row < rows; ++row) {
+        Row::read(cells + row * kColumns).write(stored_row(slot, row), columns);
       }
-      Strip::store_row(head_of(problem_.out, token, head) + column, out, columns);
-      const int32_t slot = task_.write_slots[token];
-      if (slot != kNoSlot) strip.write(state_of(slot, head) + column, value_size, columns);
     }
   }
 
   const ScanProblem& problem_;
   const RecurrentTask& task_;
-  const int key_stride_;
-  float* strips_;
-  float* keys_;
-  float* queries_;
-  float kept_[kBlockTokens];
-  float strengths_[kBlockTokens];  // of each token's update
+  const int head_floats_;
+  const int width_;  // the value size, in whole strips
+  float* const update_;
+  float* const sums_;
+  float* const strips_;
+  Tokens tokens_;
 };
 
 template <typename T, bool kDelta>

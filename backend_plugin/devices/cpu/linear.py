@@ -83,9 +83,9 @@ class CpuLinearOps:
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        matrices, outputs, inputs = weight.shape
+        weight, (matrices, outputs, inputs) = weight.detach(), weight.shape
         shape = (matrices, -(-outputs // _PANEL_OUTPUTS), inputs + inputs % 2, _PANEL_OUTPUTS)
         panels = self._pages.empty(shape, weight.dtype)
-        self._pack_weight(panels, weight.detach().contiguous())
+        self._pack_weight(panels, weight if weight.stride(2) == 1 else weight.contiguous())
         bias = None if bias is None else bias.detach().contiguous()
         return PackedWeight(panels, bias, outputs, inputs)

@@ -5,10 +5,7 @@ import math
 import pytest
 import torch
 
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
+from tests.support.refusals import assert_each_fault_is_refused, ints
 
 VALID = {
     "paged_attention": lambda: {
@@ -110,14 +107,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("op", VALID)
 def test_each_fault_is_refused_by_name(native, op):
-    call = getattr(native, op).default
-    call(*VALID[op]().values())
-    for name, value, message in FAULTS[op]:
-        arguments = {**VALID[op](), name: value}
-        before = {key: x.clone() for key, x in arguments.items() if isinstance(x, torch.Tensor)}
-        with pytest.raises(ValueError, match=message):
-            call(*arguments.values())
-        assert all(torch.equal(arguments[key], x) for key, x in before.items()), message
+    assert_each_fault_is_refused(getattr(native, op).default, VALID[op], FAULTS[op])
 
 
 def test_an_empty_batch_and_an_idle_request_are_allowed(native):

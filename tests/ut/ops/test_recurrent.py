@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backend_plugin.core.plan import NO_SLOT
-from tests.support.numerics import assert_close, assert_same_bits, dtypes
+from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes
 from tests.support.recurrence import RECURRENT_OPS, Piece, RecurrentLayer
 
 pytestmark = pytest.mark.parametrize("op", RECURRENT_OPS)
@@ -57,6 +57,18 @@ def test_real_head_sizes(ops, reference, op):
     layer = RecurrentLayer(op, 4, key_heads=3, group=3, key_size=128, value_size=128)
     torch.set_num_threads(1)
     assert_matches_reference(ops, reference, layer, [Piece(0, 4, 1, {3: 1})])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_keeping_the_state_after_every_token_changes_no_bit(ops, op, dtype):
+    """Decoding and verifying do that, and take another path through the kernel."""
+    layer = RecurrentLayer(op, 4, dtype, key_size=19, value_size=64)
+    state = layer.new_state(5, filled=[0])
+    (prefilled,) = layer.step(ops, state, [Piece(0, 4, 0, {1: 1, 3: 2})])
+    (verified,) = layer.step(ops, state, [Piece(0, 3, 0, {0: 0, 1: 3, 2: 4})])
+    (decoded,) = layer.step(ops, state, [Piece(3, 4, 4, {3: 4})])
+    assert_same_bits(torch.cat([verified, decoded]), prefilled)
+    assert_same_bits(state[3:], state[1:3])
 
 
 def test_gates_at_extremes(ops, reference, op):

@@ -1,0 +1,120 @@
+// A block of one head's tokens, in the form that the scans consume.
+#pragma once
+
+#include "recurrent/problem.h"
+#include "recurrent/strip.h"
+
+namespace backend_plugin::ISA {
+
+constexpr int kScanBlockTokens = 64;
+
+// Its methods count tokens from the block's start.
+template <typename T, bool kDelta>
+class StagedTokens {
+  using Row = StripRow<kDelta>;
+
+ public:
+  static int floats_needed(const ScanProblem& problem) {
+    return 2 * kScanBlockTokens * round_up(problem.key_size, kLanes);
+  }
+
+  StagedTokens(const ScanProblem& problem, float* memory)
+      : problem_(problem), key_stride_(round_up(problem.key_size, kLanes)), vectors_(memory) {}
+
+  [[gnu::noinline, gnu::flatten]] void stage(int head, int64_t first, int count) {
+    const int key_head = head / problem_.group;
+    const bool same_keys = first == first_ && key_head == head_ / problem_.group;
+    head_ = head;
+    first_ = first;
+    if (!same_keys) stage_vectors(key_head, count);
+    constexpr float kSoftplusIsLinear = 20.0f;
+    for (int index = 0; index < count; ++index) {
+      const float dt = element(problem_.dt, index) + problem_.dt_bias[head];
+      const float step = dt > kSoftplusIsLinear ? dt : __builtin_log1pf(__builtin_expf(dt));
+      kept_[index] = __builtin_expf(problem_.rate[head] * step);
+      strengths_[index] =
+          kDelta ? 1.0f / (1.0f + __builtin_expf(-element(problem_.beta, index))) : step;
+    }
+  }
+
+  SIMD_INLINE float* key(int index) const { return vectors_ + 2 * index * key_stride_; }
+  SIMD_INLINE float* query(int index) const { return key(index) + key_stride_; }
+  SIMD_INLINE float kept(int index) const { return kept_[index]; }
+
+  // Tokens lie too far apart for the CPU to guess the next.
+  SIMD_INLINE void prefetch(int index, int column) const {
+    __builtin_prefetch(head_of(problem_.value, index, head_) + column);
+    __builtin_prefetch(head_of(problem_.out, index, head_) + column);
+  }
+
+  // `recalled` is key . state, before the state decays. Mamba2 ignores it.
+  SIMD_INLINE Row update(int index, int column, const Row& recalled) const {
+    Row update = value(index, column);
+    Row::for_each([&](int vector) {
+      if constexpr (kDelta) update.vectors[vector] -= recalled.vectors[vector] * kept_[index];
+      update.vectors[vector] *= strengths_[index];
+    });
+    return update;
+  }
+
+  // `out` is query . state, after the update.
+  SIMD_INLINE void write_output(int index, int column, Row out) const {
+    if constexpr (!kDelta) {
+      const Row x = value(index, column);
+      Row::for_each([&](int at) { out.vectors[at] += x.vectors[at] * problem_.skip[head_]; });
+    }
+    out.write(head_of(problem_.out, index, head_) + column, columns_from(column));
+  }
+
+  SIMD_INLINE int columns_from(int column) const {
+    return lesser(Row::kColumns, problem_.value_size - column);
+  }
+
+ private:
+  T* head_of(const HeadTensor& tensor, int index, int head) const {
+    return static_cast<T*>(tensor.data) + (first_ + index) * tensor.token_stride +
+           head * tensor.head_stride;
+  }
+  float element(const RowTensor& tensor, int index) const {
+    const T* row = static_cast<const T*>(tensor.data) + (first_ + index) * tensor.row_stride;
+    const T lanes[kLanes] = {row[head_]};
+    return load(lanes)[0];
+  }
+  SIMD_INLINE Row value(int index, int column) const {
+    return Row::read(head_of(problem_.value, index, head_) + column, columns_from(column));
+  }
+
+  void stage_vectors(int key_head, int count) const {
+    const float query_length = 1.0f / __builtin_sqrtf(static_cast<float>(problem_.key_size));
+    for (int index = 0; index < count; ++index) {
+      stage_vector(key(index), head_of(problem_.key, index, key_head), 1.0f);
+      stage_vector(query(index), head_of(problem_.query, index, key_head), query_length);
+    }
+  }
+
+  // The delta rule scales the vector to `length`.
+  void stage_vector(float* target, const T* source, float length) const {
+    constexpr float kEpsilon = 1e-6f;
+    Vec squares{};
+    for_each_vector(problem_.key_size, [&](int64_t at, int count) {
+      const Vec value = load(source + at, count);
+      store(target + at, value);
+      if constexpr (kDelta) squares = fma(value, value, squares);
+    });
+    if constexpr (kDelta) {
+      const float scale = length / __builtin_sqrtf(sum_lanes(squares) + kEpsilon);
+      for (int at = 0; at < key_stride_; at += kLanes)
+        store(target + at, load(target + at) * scale);
+    }
+  }
+
+  const ScanProblem& problem_;
+  const int key_stride_;
+  float* const vectors_;  // [token][key, query][key_stride_]
+  int head_ = 0;
+  int64_t first_ = -1;
+  float kept_[kScanBlockTokens];
+  float strengths_[kScanBlockTokens];  // of each token's update
+};
+
+}  // namespace backend_plugin::ISA
