@@ -17,10 +17,12 @@ def choose_eager_execution(config: VllmConfig) -> None:
             f"torch.compile (--compilation-config mode {compilation.mode.name})",
             "Its ops are already native code: leave the mode out.",
         )
-    if compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE) or (
-        compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
-    ):
-        raise UnsupportedError("CUDA graphs", "Leave out the cudagraph settings.")
+    if compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+        raise UnsupportedError("CUDA graphs", "Leave out cudagraph_mode.")
+    if compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size:
+        # vLLM sets these itself for some models, so they cannot be refused.
+        logger.warning("CUDA graph capture sizes have no effect: this backend captures none.")
+        compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.mode = CompilationMode.NONE
     compilation.cudagraph_mode = CUDAGraphMode.NONE
 

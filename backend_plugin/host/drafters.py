@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
@@ -15,6 +16,7 @@ from backend_plugin.host.cache_layers import cache_layers
 from backend_plugin.host.cache_planner import mark_draft_layers
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model
+from backend_plugin.host.patching import patch_is_active
 
 
 class Drafter:
@@ -31,6 +33,7 @@ class Drafter:
 
         target_layers = set(cache_layers(config))
         if self.is_head:
+            _restore_module_layer_types(config.model_config)
             self.model = load_model(config, self.model_config, device)
             _share_embeddings(self.model, target)
         else:
@@ -74,6 +77,12 @@ class Drafter:
 
     def _module_choice(self, module: int) -> dict[str, int]:
         return {"spec_step_idx": module} if module else {}
+
+
+def _restore_module_layer_types(target: ModelConfig) -> None:
+    if patch_is_active("step_mtp_layer_types") and target.hf_config.model_type == "step3p5":
+        published = get_hf_file_to_dict("config.json", target.model, target.revision)
+        target.hf_config.layer_types = published["layer_types"]
 
 
 def _config_for(config: VllmConfig, model_config: ModelConfig) -> VllmConfig:

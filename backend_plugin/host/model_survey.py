@@ -48,8 +48,10 @@ def survey_model(name: str, dtype: str, max_model_len: int | None) -> ModelSurve
     arguments = EngineArgs(name, dtype=dtype, max_model_len=max_model_len)
     try:
         return _survey_alone(arguments.create_engine_config(UsageContext.OPENAI_API_SERVER))
-    except (OSError, ValueError, NotImplementedError) as error:
-        raise PluginError(f"vLLM cannot use {name}: {error}") from error
+    except PluginError:
+        raise
+    except Exception as error:
+        raise PluginError(f"vLLM cannot use {name}: {type(error).__name__}: {error}") from error
 
 
 def _survey_alone(config: VllmConfig) -> ModelSurvey:

@@ -23,7 +23,7 @@ CHECKPOINTS = {
 
 
 def record_drafts(llm, pauses=()):
-    """A list that fills with (known tokens, drafts). Drafting stops at output lengths in `pauses`."""
+    """A list that fills with (known tokens, drafts). No drafts at output lengths in `pauses`."""
     proposer, records = runner_of(llm).speculator.proposer, []
     propose = proposer.propose
 

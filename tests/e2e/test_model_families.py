@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.drafters import tiny_step
-from tests.support.engine import on_device
-from tests.support.scenarios import run_under_pressure
+from tests.support.engine import assert_same, generate, greedy, on_device
+from tests.support.scenarios import PROMPTS, press, run_under_pressure, small_engine
 from tests.support.tiny_models import FAMILIES, tiny_model
 from tests.support.truth import assert_matches_transformers
 
@@ -16,3 +16,11 @@ from tests.support.truth import assert_matches_transformers
 def test_family_agrees_with_transformers(device, name):
     model = tiny_step().folder if name == "step3.5" else tiny_model(name)
     assert_matches_transformers(model, on_device(device, run_under_pressure, model, device))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3-next", "granite-hybrid", "deepseek-v3"])
+def test_in_bfloat16_nothing_that_the_scheduler_does_changes_a_bit(name):
+    with small_engine(tiny_model(name), dtype="bfloat16") as llm:
+        alone = [generate(llm, [prompt], greedy(16))[0] for prompt in PROMPTS]
+        assert llm.reset_prefix_cache()
+        assert_same(press(llm, greedy(16)), alone * 3, tolerance=0)

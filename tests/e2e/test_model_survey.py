@@ -40,7 +40,11 @@ def test_its_figures_are_those_of_a_real_start(doctor, tmp_path, name):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("lfm2", {"architectures": ["Lfm2ForCausalLM"], "full_attn_idxs": [1]}, "kind SHORT_CONV"),
+        (
+            "lfm2",
+            {"architectures": ["Lfm2ForCausalLM"], "full_attn_idxs": [1], "conv_dim": 2560},
+            "kind SHORT_CONV",
+        ),
         ("bert", {"architectures": ["BertModel"]}, "pooling models"),
         (
             "llama",

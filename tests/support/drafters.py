@@ -227,6 +227,8 @@ def tiny_step(mixed_modules=False):
 
     folder = model_folder(f"step3.5-{mixed_modules}")
     extras = {"model_type": "step3p5", "architectures": ["Step3p5ForCausalLM"], "dtype": "float32"}
+    if mixed_modules:
+        extras["per_layer_config"] = None
     config = {**published(kinds + module_kinds, "1,2"), **extras}
     write(folder, weights, {**config, "num_hidden_layers": 3, "num_nextn_predict_layers": 3})
 

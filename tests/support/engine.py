@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
+import psutil
+
+_COLLECT_ABOVE_BYTES = 4 * 2**30
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
@@ -21,6 +25,7 @@ def engine(model, **settings):
 
     defaults = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 16}
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), inspect_in_process():
+        gc.freeze()  # vLLM collects several times as it starts, half a second each without this
         try:
             llm = LLM(str(model), **{**defaults, "disable_log_stats": False, **settings})
         except BaseException:
@@ -46,7 +51,9 @@ def _forget_engine():
     from backend_plugin.host.process_groups import stop_process_groups
 
     stop_process_groups()
-    gc.unfreeze()
+    if psutil.Process().memory_info().rss > _COLLECT_ABOVE_BYTES:
+        gc.unfreeze()
+        gc.collect()
 
 
 def scheduler_of(llm):

@@ -112,6 +112,7 @@ HYBRID = {
             "mamba_head_dim": 8,
             "ssm_state_size": 4,
             "n_groups": 2,
+            "time_step_min": 1e-7,  # some transformers releases clamp each step to it
             "chunk_size": 16,
             "moe_shared_expert_intermediate_size": 32,
         },

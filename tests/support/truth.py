@@ -15,8 +15,10 @@ def true_model(model):
 
     if model in ASSEMBLED:
         return ASSEMBLED[model]
+    # Only eager attention applies soft caps, but for Falcon some releases add ALiBi twice in it.
+    attention = "sdpa" if "falcon-alibi" in model else "eager"
     return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
+        model, dtype=torch.float32, attn_implementation=attention
     ).eval()
 
 

@@ -32,6 +32,10 @@ class RecurrentLayer(OnDevice):
         channels, _, width = self.conv1d.weight.shape
         return width - 1, channels
 
+    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
+        """Without vLLM's extra columns for drafts, each of which has a slot of its own here."""
+        return self.conv_shape(), self.recurrent_shape()
+
     def prepare_weights(self) -> None:
         self._taps = self.conv1d.weight.detach()[:, 0].T.contiguous()
 
@@ -66,8 +70,17 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         super().prepare_weights()
         self._decay = Decay(-self.A_log.detach().float().exp(), self.dt_bias.detach().float())
 
-    def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        core_attn_out.copy_(self.advance(mixed_qkv, b, a, self.step_plan()))
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """In place of vLLM's, which chooses among CUDA kernels by dtype and release."""
+        projected, gates = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
+        if self.gqa_interleaved_layout:
+            *inputs, z, beta, dt = self.fix_query_key_value_ordering(projected, gates)
+            mixed_qkv = torch.cat([part.flatten(1) for part in inputs], 1)
+        else:
+            mixed_qkv, z = projected.tensor_split([self.conv_dim // self.tp_size], 1)
+            beta, dt = self.split_ba(gates)
+        mixed = self.advance(mixed_qkv, beta, dt, self.step_plan())
+        return self.out_proj(self.norm(mixed, z.reshape(mixed.shape)).flatten(1))[0]
 
     def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, plan: Any) -> Tensor:
         """All that touches the states, free of vLLM's global context so that it can be compiled."""

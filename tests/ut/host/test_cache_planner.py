@@ -42,11 +42,12 @@ def planned(checkpoint, stages, **speculation):
         seen.whole = plan(config, workers, memory, *rest)
         return seen.whole
 
+    def first_stages_view(_):
+        return for_scheduler(seen.stages)
+
     with (
         mock.patch.object(core, "get_kv_cache_configs", plan_in_stages),
-        mock.patch.object(
-            core, "generate_scheduler_kv_cache_config", lambda _: for_scheduler(seen.stages)
-        ),
+        mock.patch.object(core, "generate_scheduler_kv_cache_config", first_stages_view),
         speculating_engine(
             checkpoint.folder,
             {**checkpoint.speculation, **speculation},
@@ -104,6 +105,8 @@ if not HAS_LAYER_CONFIGS:  # later releases have neither flags nor block droppin
             assert not any(flag for stage in seen.stages for flag in flags(stage))
 
     def test_a_drafter_without_a_cache_of_its_own_flags_nothing():
-        with mock.patch("backend_plugin.host.drafters.mark_draft_layers"):
-            with planned(drafters.tiny_qwen_mtp(), 1) as seen:
-                assert not any(flags(seen.stages[0]))
+        with (
+            mock.patch("backend_plugin.host.drafters.mark_draft_layers"),
+            planned(drafters.tiny_qwen_mtp(), 1) as seen,
+        ):
+            assert not any(flags(seen.stages[0]))

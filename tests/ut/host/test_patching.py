@@ -9,6 +9,7 @@ from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import Patch, Replacement
 from backend_plugin.host.patching import PatchRegistry, Status, declared_patches, patch_is_active
 from backend_plugin.host.versions import INSTALLED
+from tests.support.drafters import tiny_step
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
@@ -89,3 +90,13 @@ def test_the_targets_context_needs_its_patch_wherever_that_applies():
     else:
         with pytest.raises(PluginError, match="cannot be applied"), forced(name, True):
             pass
+
+
+def test_step_modules_need_their_patch_exactly_where_it_applies():
+    name, step = "step_mtp_layer_types", tiny_step()
+    with (
+        forced(name, not patch_is_active(name)),
+        pytest.raises(Exception, match=r"index out of range|layer_types"),
+        speculating_engine(step.folder, step.speculation),
+    ):
+        pass
