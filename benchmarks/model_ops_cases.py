@@ -17,7 +17,7 @@ _CHECKED_TOKENS = 32
 class Case(ABC):
     requests: int
     new_tokens: int  # of each request; 1 is a decode, and more is a prefill
-    exact: bool = False
+    exact: bool = False  # the same values, as float32
 
     @property
     @abstractmethod
@@ -68,6 +68,8 @@ class Case(ABC):
 
 @dataclass(frozen=True)
 class Linears(Case):
+    """By default, the four of one layer."""
+
     shapes: tuple[tuple[int, int], ...] = ((1600, 960), (960, 960), (5120, 960), (960, 2560))
 
     @property
@@ -107,6 +109,8 @@ class Conv(Case):
 
 @dataclass(frozen=True)
 class Scan(Case):
+    """The limits are out of reach: a decode also writes its states, and the sums use float32."""
+
     key_heads, heads, key_size, value_size, flops_per_cell = 0, 0, 0, 0, 0
 
     @property

@@ -5,7 +5,7 @@
 namespace backend_plugin {
 namespace {
 
-// Few, because a task fetches each head's state during the head before it.
+// Few, because a task can fetch ahead only among its own heads.
 constexpr int kTasksPerThread = 2;
 
 void require_slots(const char* name, const Tensor& tensor, int64_t count, int64_t slots) {

@@ -7,7 +7,7 @@
 
 namespace backend_plugin::ISA {
 
-constexpr int kPassChannels = 1024;  // whose taps and window stay in the L1 cache
+constexpr int kConvPassChannels = 1024;  // whose taps and window stay in the L1 cache
 
 template <typename T>
 struct ConvRows {
@@ -22,7 +22,7 @@ template <typename T, int kWidth>
                                                     int size, const T* next) {
   const int width = kWidth ? kWidth : any_width;
   // In one loop, the chain from a load to its SiLU is too long for the CPU to overlap two of them.
-  alignas(kCacheLineBytes) float sums[kPassChannels];
+  alignas(kCacheLineBytes) float sums[kConvPassChannels];
   for_each_vector(size, [&](int64_t at, int count) {
     Vec sum = rows.bias ? load(rows.bias + at, count) : Vec{};
     for (int tap = 0; tap < width; ++tap) {
@@ -80,8 +80,8 @@ void convolve_channels(const ConvProblem& problem, const RecurrentTask& task, in
 template <typename T>
 void convolve(const ConvProblem& problem, const RecurrentTask& task) {
   const int end = lesser(task.end_part * kConvSliceChannels, problem.channels);
-  for (int first = task.first_part * kConvSliceChannels; first < end; first += kPassChannels) {
-    convolve_channels<T>(problem, task, first, lesser(kPassChannels, end - first));
+  for (int first = task.first_part * kConvSliceChannels; first < end; first += kConvPassChannels) {
+    convolve_channels<T>(problem, task, first, lesser(kConvPassChannels, end - first));
   }
 }
 

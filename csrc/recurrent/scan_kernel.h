@@ -14,7 +14,10 @@ class HeadScan {
   using Row = StripRow<kDelta>;
   using Tokens = StagedTokens<T, kDelta>;
   static constexpr int kColumns = Row::kColumns;
-  static constexpr int kBandRows = 8;  // of a streamed state; its strips take turns
+  // Of a streamed state, whose strips take turns. Memory prefers few, and the arithmetic many.
+  static constexpr int kBandRows = kDelta ? 8 : 2;
+  // Heads go through a block together, so that those with one key stage it once.
+  static constexpr int kHeadsAtOnce = kDelta ? 2 : 4;
 
  public:
   HeadScan(const ScanProblem& problem, const RecurrentTask& task)
@@ -52,16 +55,19 @@ class HeadScan {
     for (int head = task_.first_part; head < task_.end_part; ++head) {
       tokens_.stage(head, task_.first_token, count);
       const float* source = state_of(task_.read_slot, head);
+      // The delta rule reads a state twice, so it has the time to fetch the whole of the next.
+      constexpr int kLeadFloats = 512;
       const float* next_head = head + 1 < task_.end_part ? source + head_floats_ : nullptr;
+      const float* ahead = kDelta ? next_head : source + kLeadFloats;
       for (int index = 0; index < count; ++index) {
         float* target = state_of(task_.write_slots[task_.first_token + index], head);
-        stream_token(index, source, target, index + 1 == count ? next_head : nullptr);
+        stream_token(index, source, target, index == 0 ? ahead : nullptr);
         source = target;
       }
     }
   }
 
-  // Meanwhile it fetches the state at `ahead`, if there is one.
+  // Meanwhile it fetches a state's worth of bytes from `ahead`, unless that is null.
   [[gnu::noinline, gnu::flatten]] void stream_token(int index, const float* source, float* target,
                                                     const float* ahead) const {
     constexpr int kPasses = kDelta ? 2 : 1, kLineFloats = kCacheLineBytes / sizeof(float);
@@ -103,9 +109,6 @@ class HeadScan {
       tokens_.write_output(index, column, Row::read(sums + column));
     }
   }
-
-  // Heads go through a block together, so that those with one key stage it once.
-  static constexpr int kHeadsAtOnce = kDelta ? 2 : 4;
 
   void scan_blocks() {
     for (int begin = task_.first_part; begin < task_.end_part; begin += kHeadsAtOnce) {

@@ -1,10 +1,13 @@
 import math
+import weakref
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from backend_plugin.devices.cpu.huge_pages import HugePages
+from backend_plugin.devices.cpu.ops import CpuOps
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 
 # Around the edges of pairs, panels, strips and chunks.
@@ -77,3 +80,22 @@ def test_head_linear(ops, reference, dtype, tokens, heads, outputs, inputs):
     weight = random_weight(heads, outputs, inputs, dtype=dtype).mT.contiguous().mT
     expected = reference.head_linear(x, reference.prepare_head_linear(weight))
     assert_close(ops.head_linear(x, ops.prepare_head_linear(weight)), expected)
+
+
+def test_packed_weights_share_pages_but_no_bytes():
+    """The middle ones overflow a region, and the last gets one of its own."""
+    pages, sizes = HugePages(), [0, 3, *[13 * 2**20 + 1] * 6, 17 * 2**20]
+    tensors = [pages.empty((size,), torch.uint8).fill_(index) for index, size in enumerate(sizes)]
+    del pages
+    for index, tensor in enumerate(tensors):
+        assert tensor.data_ptr() % 64 == 0
+        assert (tensor == index).sum() == sizes[index]
+
+
+def test_the_original_weight_is_not_kept():
+    weight = torch.ones(3, 4)
+    storage = weakref.ref(weight.untyped_storage())
+    prepared = CpuOps(torch.ops.backend_plugin).prepare_linear(weight, None)
+    del weight
+    assert storage() is None
+    assert prepared.panels.sum() == 12
