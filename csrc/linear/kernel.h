@@ -2,6 +2,9 @@
 //
 // A slab is as many chunks of the inputs as the L2 cache holds for all rows. Within a slab, each
 // chunk of a strip meets every group of rows while the next chunk arrives from memory.
+//
+// A strip's panels are neighbours, except when streaming. Then each comes from its own share of
+// the range, so that every stream runs on unbroken from one strip to the next.
 #pragma once
 
 #include "common/scratch.h"
@@ -14,6 +17,7 @@ class BlockProduct {
   using RowElement = typename Dot<T>::RowElement;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
   static constexpr int kSlabBytes = 256 * 1024;
+  static constexpr int kStreamLeadBytes = 768;
   // With this many rows, converting a chunk once beats converting it in every tile.
   static constexpr int kRowsToWiden = 48;
   static constexpr bool kCanWiden =
@@ -25,6 +29,7 @@ class BlockProduct {
         product_(product),
         first_panel_(first_panel),
         end_panel_(end_panel),
+        strips_(ceil_div(end_panel - first_panel, kPanels)),
         rows_(static_cast<int>(product.rows)),
         groups_(ceil_div(rows_, kGroupRows)),
         chunk_depth_(round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
@@ -33,9 +38,8 @@ class BlockProduct {
     const int slab_chunks = lesser(chunks, fitting);
     slab_depth_ = slab_chunks * chunk_depth_;
     // Sums outlive a strip only if another slab follows.
-    sums_per_panel_ = slab_chunks < chunks ? rows_ * kPanelOutputs : 0;
-    const size_t sums =
-        size_t{1} * sums_per_panel_ * (end_panel - first_panel) + size_t{1} * rows_ * kStripOutputs;
+    sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
+    const size_t sums = size_t{1} * sums_per_strip_ * (strips_ - 1) + rows_ * kStripOutputs;
     const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
     const size_t staged = size_t{1} * slab_chunks * row_elements;
     sums_ = static_cast<float*>(thread_scratch(
@@ -48,13 +52,13 @@ class BlockProduct {
     for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
       const int end = lesser(slab + slab_depth_, shape_.depth);
       stage(slab, end);
-      for (int panel = first_panel_; panel < end_panel_; panel += kPanels) {
+      for (int strip = 0; strip < strips_; ++strip) {
         const RowElement* rows = staged_;
         for (int input = slab; input < end; input += chunk_depth_, rows += rows_ * kChunk) {
-          const Place here{panel, input};
-          Place next{panel, input + chunk_depth_};
-          if (next.input >= end) next = {panel + kPanels, slab};
-          if (next.panel >= end_panel_) next = end < shape_.depth ? Place{first_panel_, end} : here;
+          const Place here{strip, input};
+          Place next{strip, input + chunk_depth_};
+          if (next.input >= end) next = {strip + 1, slab};
+          if (next.strip == strips_) next = end < shape_.depth ? Place{0, end} : here;
           multiply_groups(rows, here, next);
         }
       }
@@ -63,17 +67,21 @@ class BlockProduct {
 
  private:
   struct Place {
-    int panel;
+    int strip;
     int input;
   };
 
+  bool streaming() const { return rows_ <= kStreamingRows; }
+  int panel_of(int strip, int index) const {
+    return first_panel_ + (streaming() ? index * strips_ + strip : strip * kPanels + index);
+  }
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
   // The last panel stands in for those past the end, whose sums are dropped.
   Strip strip_at(Place place) const {
     Strip strip{};
     for (int index = 0; index < kPanels; ++index) {
-      const int64_t panel = lesser(place.panel + index, end_panel_ - 1);
+      const int64_t panel = lesser(panel_of(place.strip, index), end_panel_ - 1);
       strip.panels[index] = static_cast<const char*>(product_.weight) +
                             (panel * shape_.depth + place.input) * kPanelOutputs * sizeof(T);
     }
@@ -112,11 +120,13 @@ class BlockProduct {
   template <typename Weight>
   void multiply_groups_as(const RowElement* rows, const Strip& strip, Place here, Place next) {
     constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
+    constexpr int kStepBytes = Dot<T>::kPack * kPanelOutputs * sizeof(T);
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
     const int share = depth_at(next.input) * kPanelOutputs * sizeof(T) / groups_;
     const Strip next_strip = strip_at(next);
-    Lookahead ahead{next_strip, 0, ceil_div(share, steps)};
-    float* sums = sums_ + int64_t{here.panel - first_panel_} * sums_per_panel_;
+    Lookahead ahead = streaming() ? Lookahead{strip, kStreamLeadBytes, kStepBytes}
+                                  : Lookahead{next_strip, 0, ceil_div(share, steps)};
+    float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
     // Groups are of nearly one size, because a small tile cannot hide an FMA's latency.
     const int smaller = rows_ / groups_, larger_groups = rows_ % groups_;
     for (int group = 0, row = 0; group < groups_; ++group, ahead.offset += share) {
@@ -125,22 +135,25 @@ class BlockProduct {
         multiply_chunk<Weight, decltype(constant)::value, kPanels>(
             sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);
       });
-      if (here.input + depth == shape_.depth) write(sums, here.panel, row, row + count);
+      if (here.input + depth == shape_.depth) write(sums, here.strip, row, row + count);
       row += count;
     }
   }
 
-  [[gnu::noinline, gnu::flatten]] void write(const float* sums, int panel, int row, int end_row) {
-    const int first = panel * kPanelOutputs;
-    const int size = lesser(lesser(panel + kPanels, end_panel_) * kPanelOutputs, shape_.outputs);
+  [[gnu::noinline, gnu::flatten]] void write(const float* sums, int strip, int first_row,
+                                             int end_row) {
     const T* bias = static_cast<const T*>(product_.bias);
-    for (; row < end_row; ++row) {
-      T* out = reinterpret_cast<T*>(product_.out[row]) + first;
-      for_each_vector(size - first, [&](int64_t at, int count) {
-        Vec sum = load(sums + row * kStripOutputs + at);
-        if (bias != nullptr) sum += load(bias + first + at, count);
-        store(out + at, sum, count);
-      });
+    for (int index = 0; index < kPanels && panel_of(strip, index) < end_panel_; ++index) {
+      const int first = panel_of(strip, index) * kPanelOutputs;
+      const int size = lesser(kPanelOutputs, shape_.outputs - first);
+      for (int row = first_row; row < end_row; ++row) {
+        T* out = reinterpret_cast<T*>(product_.out[row]) + first;
+        for_each_vector(size, [&](int64_t at, int count) {
+          Vec sum = load(sums + row * kStripOutputs + index * kPanelOutputs + at);
+          if (bias != nullptr) sum += load(bias + first + at, count);
+          store(out + at, sum, count);
+        });
+      }
     }
   }
 
@@ -148,11 +161,12 @@ class BlockProduct {
   const Product& product_;
   const int first_panel_;
   const int end_panel_;
+  const int strips_;
   const int rows_;
   const int groups_;
   const int chunk_depth_;
   int slab_depth_;
-  int sums_per_panel_;
+  int sums_per_strip_;
   float* sums_;
   float* widened_;
   RowElement* staged_;

@@ -13,6 +13,9 @@ constexpr int kGroupRows = lesser(kMaxGroupRows, kSumRegisters / kPanelVectors);
 template <int kRows>
 constexpr int kStripPanels = lesser(kMaxStripPanels, kSumRegisters / kPanelVectors / kRows);
 
+// With so few rows, the arithmetic only waits for memory.
+constexpr int kStreamingRows = 2;
+
 // The inputs in a chunk. Staged rows are this far apart, so that one register addresses them all.
 template <typename T>
 constexpr int kChunkInputs = 1024 / sizeof(typename Dot<T>::RowElement);
@@ -36,6 +39,7 @@ template <typename T, int kRows, int kPanels>
                                                     const Strip& strip, int depth,
                                                     const Lookahead& ahead) {
   constexpr int kPack = Dot<T>::kPack, kVectors = kPanels * kPanelVectors;
+  constexpr int kIntoL1 = 3, kIntoL2 = 2;
   const auto sum_at = [&](int row, int vector) {
     return sums + (row * kVectors + vector) * kLanes;
   };
@@ -49,7 +53,8 @@ template <typename T, int kRows, int kPanels>
   int64_t fetched = ahead.offset, at = 0;
   do {
     SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      __builtin_prefetch(next.panels[panel] + fetched, 0, 2);
+      __builtin_prefetch(next.panels[panel] + fetched, 0,
+                         kRows <= kStreamingRows ? kIntoL1 : kIntoL2);
     }
     tile.step(rows, kChunkInputs<T>, [&](int vector) {
       const T* panel = reinterpret_cast<const T*>(own.panels[vector / kPanelVectors]);

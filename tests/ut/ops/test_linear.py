@@ -51,6 +51,16 @@ def test_a_row_is_the_same_in_any_batch_and_thread_count(ops, reference, dtype):
         assert_same_bits(ops.linear(x[-rows:], prepared), whole[-rows:])
 
 
+def test_two_rows_that_take_several_slabs(ops, reference):
+    x, weight = (
+        random_tensor(2, 33000, dtype=torch.float16),
+        random_weight(70, 33000, dtype=torch.float16),
+    )
+    torch.set_num_threads(1)
+    expected = reference.linear(x, reference.prepare_linear(weight, None))
+    assert_close(ops.linear(x, ops.prepare_linear(weight, None)), expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_nan_stays_in_its_own_row_and_output(ops, dtype):
     x, weight = torch.ones(3, 5, dtype=dtype), torch.ones(20, 5, dtype=dtype)
