@@ -58,7 +58,8 @@ def converse(model: str, count: int, layers: list[int]) -> list[Conversation]:
 
     runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
     runner.model.set_aux_hidden_state_layers(tuple(layers))
-    run_model, rows = runner.run_model, defaultdict(list)
+    run_model = runner.run_model
+    rows: defaultdict[Any, list[Tensor]] = defaultdict(list)
 
     def run_and_keep(batch: Any, plan: Any) -> tuple[Tensor, Tensor]:
         hidden, features = run_model(batch, plan)
@@ -92,7 +93,10 @@ def train(target: Any, data: list[Conversation], epochs: int) -> Eagle3Head:
     spread = sample.square().mean(0).sqrt()
 
     matrices = [w for w in head.parameters() if w.dim() == 2 and w.requires_grad]
-    norms = {"params": [w for w in head.parameters() if w.dim() == 1], "weight_decay": 0.0}
+    norms: dict[str, Any] = {
+        "params": [w for w in head.parameters() if w.dim() == 1],
+        "weight_decay": 0.0,
+    }
     optimizer = torch.optim.AdamW(
         [{"params": matrices}, norms], 2e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )

@@ -9,14 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backend_plugin.core.gates import Component, Gate
-
 COMPRESSED_SIZE = 2048
-
-
-def takes_compressed_mask(cann: Component) -> Gate:
-    """Open where Ascend's kernels take `compressed_mask`. Before that they need `full_mask`."""
-    return cann.at_least("8.3")
 
 
 def hidden_value(dtype: torch.dtype) -> float:

@@ -75,7 +75,7 @@ class KVCache:
         """All groups view one buffer. A block belongs to one of them at a time."""
         memory = self._device.allocate_cache(max(tensor.size for tensor in plan.kv_cache_tensors))
         layout = self._config.cache_config.get_resolved_kv_cache_layout()
-        tensors = {}
+        tensors: dict[str, tuple[Tensor, ...]] = {}
         for tensor in plan.kv_cache_tensors:
             spec = self._specs[tensor.layers[0]]
             views = create_kv_cache_views(memory, spec, plan.num_blocks_of(tensor), layout, tensor)

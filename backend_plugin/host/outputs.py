@@ -11,6 +11,7 @@ from backend_plugin.runner.request import Work
 from backend_plugin.runner.step import StepResult
 
 _WANTS_INDEX = has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index")
+_TAKES_DRAFT_COUNTS = has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_tokens_per_req")
 
 
 def runner_output(batch: Sequence[Work], result: StepResult) -> ModelRunnerOutput:
@@ -19,7 +20,13 @@ def runner_output(batch: Sequence[Work], result: StepResult) -> ModelRunnerOutpu
     if result.logprobs is not None:
         first_rows = list(accumulate(map(len, result.token_ids), initial=0))
         logprobs = LogprobsLists(*result.logprobs, first_rows)
-    index = {"req_id_to_index": {id_: i for i, id_ in enumerate(ids)}} if _WANTS_INDEX else {}
+    by_release: dict[str, object] = {}
+    if _WANTS_INDEX:
+        by_release["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
+    if _TAKES_DRAFT_COUNTS and any(work.placeholders for work in batch):
+        # Otherwise the metrics would count placeholders as rejected drafts.
+        counts = [len(work.drafts) for work in batch]
+        by_release.update(num_drafted_tokens_per_req=counts, num_verified_tokens_per_req=counts)
     return ModelRunnerOutput(
         req_ids=ids,
         sampled_token_ids=result.token_ids,
@@ -28,5 +35,5 @@ def runner_output(batch: Sequence[Work], result: StepResult) -> ModelRunnerOutpu
             request_id: LogprobsTensors(*map(torch.from_numpy, arrays))
             for request_id, arrays in result.prompt_logprobs.items()
         },
-        **index,
+        **by_release,
     )

@@ -3,9 +3,17 @@
 import pytest
 
 from backend_plugin.core.errors import PluginError
+from backend_plugin.core.plan import Phase
 from tests.support import drafters
-from tests.support.engine import assert_same, counter, generate, greedy, runner_of
-from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
+from tests.support.engine import assert_same, counter, generate, greedy, on_device, runner_of
+from tests.support.scenarios import (
+    PROMPTS,
+    draft_staggered,
+    press,
+    record_drafts,
+    small_engine,
+    speculating_engine,
+)
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers
 
@@ -13,6 +21,7 @@ pytestmark = pytest.mark.version_sensitive
 
 CHECKPOINTS = {
     "eagle3": drafters.tiny_eagle3,
+    "eagle3-as-speculator": drafters.tiny_eagle3_as_speculator,
     "eagle": drafters.tiny_eagle,
     "qwen-mtp": drafters.tiny_qwen_mtp,
     "deepseek-mtp": drafters.tiny_deepseek_mtp,
@@ -20,24 +29,6 @@ CHECKPOINTS = {
     "step-mtp-in-two-groups": lambda: drafters.tiny_step(mixed_modules=True),
     "draft-model": drafters.tiny_draft_model,
 }
-
-
-def record_drafts(llm, pauses=()):
-    """A list that fills with (known tokens, drafts). No drafts at output lengths in `pauses`."""
-    proposer, records = runner_of(llm).speculator.proposer, []
-    propose = proposer.propose
-
-    def recording(forward, result, counts):
-        requests = [work.request for work in forward.batch]
-        counts = [
-            n * (one.output_len not in pauses) for one, n in zip(requests, counts, strict=True)
-        ]
-        drafts = propose(forward, result, counts)
-        records.extend((list(r.token_ids), d) for r, d in zip(requests, drafts, strict=True) if d)
-        return drafts
-
-    proposer.propose = recording
-    return records
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -110,3 +101,16 @@ def test_other_methods_and_settings_are_refused(speculation, message):
         speculating_engine(tiny_model("llama"), speculation),
     ):
         pass
+
+
+def test_on_the_reference_device_ever_longer_prompts_meet_decodes():
+    """There the masks are in memory, for the target's steps and for the drafter's own."""
+    eagle3 = drafters.tiny_eagle3()
+    prompts = sorted(PROMPTS, key=len)
+    run = (draft_staggered, eagle3.folder, eagle3.speculation, prompts)
+    (outputs, drafts, phases), (_, native_drafts, _) = (
+        on_device(d, *run) for d in ("reference", "cpu")
+    )
+    assert_matches_transformers(eagle3.folder, outputs)
+    assert drafts == native_drafts
+    assert phases == {Phase.PREFILL, Phase.CHUNK, Phase.DECODE}

@@ -11,6 +11,14 @@ from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import true_model
 
+SHORT_CONVOLUTIONS = {
+    "architectures": ["Lfm2ForCausalLM"],
+    "full_attn_idxs": [1],
+    "conv_dim": 2560,
+    "block_dim": 2560,
+    "block_ff_dim": 4096,
+}
+
 
 @pytest.fixture
 def doctor(capfd):
@@ -40,11 +48,7 @@ def test_its_figures_are_those_of_a_real_start(doctor, tmp_path, name):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        (
-            "lfm2",
-            {"architectures": ["Lfm2ForCausalLM"], "full_attn_idxs": [1], "conv_dim": 2560},
-            "kind SHORT_CONV",
-        ),
+        ("lfm2", SHORT_CONVOLUTIONS, "recurrent layers of the kind SHORT_CONV"),
         ("bert", {"architectures": ["BertModel"]}, "pooling models"),
         (
             "llama",

@@ -2,12 +2,14 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.probes import has_symbol
 from tests.support.engine import SMOLLM, assert_same, counter, engine, generate, greedy, runner_of
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
@@ -98,3 +100,19 @@ def test_ngram_keeps_stops_grammars_and_logprobs():
     assert_matches_transformers(SMOLLM, [free])
     assert stopped.outputs[0].text == " green "
     assert re.fullmatch(pattern, constrained.outputs[0].text)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_placeholder_drafts_are_always_rejected(name):
+    model = tiny_model(name)
+    with speculating_engine(model, NGRAM) as llm:
+        # Token 0 is what a placeholder would run as, if it were run.
+        params = greedy(20, logit_bias={0: 100})
+        runner_of(llm).speculator.proposer = SimpleNamespace(
+            propose=lambda forward, result, counts: [[-1] * count for count in counts]
+        )
+        assert list(generate(llm, PROMPTS[:1], params)[0].outputs[0].token_ids) == [0] * 20
+        assert_matches_transformers(model, generate(llm, PROMPTS, greedy(20)))
+        assert counter(llm, "spec_decode_num_accepted_tokens") == 0
+        if has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_tokens_per_req"):
+            assert counter(llm, "spec_decode_num_draft_tokens") == 0

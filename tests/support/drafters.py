@@ -312,3 +312,30 @@ def tiny_draft_model():
         speculation,
         lambda known, drafts: true_logits(drafter, known + drafts)[-1],
     )
+
+
+@cache
+def tiny_eagle3_as_speculator():
+    """The same head, in the format of the speculators library."""
+    original, folder = tiny_eagle3(), model_folder("eagle3-speculator")
+    own = read_config(original.speculation["model"])
+    weights = load_file(Path(original.speculation["model"], "model.safetensors"))
+    config = {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "proposal_methods": [{"speculative_tokens": 3}],
+            "verifier": {"name_or_path": original.folder},
+        },
+        "draft_vocab_size": own.pop("draft_vocab_size"),
+        "eagle_aux_hidden_state_layer_ids": own.pop("eagle_aux_hidden_state_layer_ids"),
+        "norm_before_residual": False,
+        "transformer_layer_config": own,
+    }
+    write(
+        folder, {name.replace("midlayer.", "layers.0."): x for name, x in weights.items()}, config
+    )
+    return Checkpoint(
+        original.folder, {"method": "eagle3", "model": str(folder)}, original.next_logits
+    )

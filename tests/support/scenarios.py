@@ -54,3 +54,30 @@ def press(llm, params):
     assert counter(llm, "num_preemptions") >= 2
     assert scheduler_of(llm).kv_cache_manager.usage == 0
     return [*outputs, *again, *sorted(preempted, key=lambda out: out.request_id)]
+
+
+def record_drafts(llm, pauses=()):
+    """A list that fills with (known tokens, drafts). No drafts at output lengths in `pauses`."""
+    proposer, records = runner_of(llm).speculator.proposer, []
+    propose = proposer.propose
+
+    def recording(forward, result, counts):
+        requests = [work.request for work in forward.batch]
+        counts = [
+            n * (one.output_len not in pauses) for one, n in zip(requests, counts, strict=True)
+        ]
+        drafts = propose(forward, result, counts)
+        records.extend((list(r.token_ids), d) for r, d in zip(requests, drafts, strict=True) if d)
+        return drafts
+
+    proposer.propose = recording
+    return records
+
+
+def draft_staggered(model, speculation, prompts):
+    """The outputs, every draft, and the phases of the drafter's own passes."""
+    with speculating_engine(model, speculation) as llm:
+        drafter, records, phases = runner_of(llm).drafter, record_drafts(llm), set()
+        run = drafter.run
+        drafter.run = lambda plan, *rest: phases.update(plan.phases) or run(plan, *rest)
+        return generate_staggered(llm, prompts), records, phases

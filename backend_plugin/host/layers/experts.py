@@ -47,10 +47,14 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
             value = getattr(layer, name, None)
             if isinstance(value, Tensor) or value not in allowed:
                 raise UnsupportedError(f"experts with this {name}", way_out)
-        biases = (layer.w13_bias.data, layer.w2_bias.data) if self.moe.has_bias else (None, None)
-        activation = _ACTIVATIONS[layer.activation.value]
         self._experts = self.ops.prepare_experts(
-            Experts(layer.w13_weight.data, layer.w2_weight.data, *biases, activation)
+            Experts(
+                layer.w13_weight.data,
+                layer.w2_weight.data,
+                layer.w13_bias.data if self.moe.has_bias else None,
+                layer.w2_bias.data if self.moe.has_bias else None,
+                _ACTIVATIONS[layer.activation.value],
+            )
         )
         release(layer.w13_weight)
         release(layer.w2_weight)

@@ -25,6 +25,7 @@ from backend_plugin.host.platform import current_device
 class LatentCache(nn.Module, AttentionLayerBase):
     """The layer as the cache planner sees it."""
 
+    kv_cache: Tensor
     kv_sharing_target_layer_name = None
 
     def __init__(self, size: int, name: str) -> None:

@@ -32,7 +32,7 @@ def release(weight: Tensor) -> None:
     weight.data = weight.new_empty(0)
 
 
-def prepare_linear_layers(model: nn.Module, ops: Ops, *, with_head: bool) -> None:
+def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool) -> None:
     """One at a time, so that memory never holds more than one weight twice."""
     for layer in model.modules():
         if _is_plain_linear(layer):

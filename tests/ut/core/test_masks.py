@@ -1,12 +1,10 @@
 import math
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backend_plugin.core.gates import Component
-from backend_plugin.core.masks import compressed_mask, full_mask, takes_compressed_mask
+from backend_plugin.core.masks import compressed_mask, full_mask
 
 HIDDEN = {
     torch.bool: True,
@@ -44,10 +42,3 @@ def test_the_compressed_mask_hides_what_lies_above_the_diagonal():
     assert torch.equal(
         compressed_mask(torch.int8), torch.ones(2048, 2048, dtype=torch.int8).triu(1)
     )
-
-
-@pytest.mark.parametrize(
-    ("cann", "compressed"), [("8.2.RC1", False), ("8.3.RC1", True), ("8.5.0", True), ("10.0", True)]
-)
-def test_cann_is_compared_as_a_version(cann, compressed):
-    assert takes_compressed_mask(Component("CANN", lambda _: cann)).is_open(None) == compressed

@@ -1,4 +1,6 @@
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from vllm.utils import math_utils
@@ -85,8 +87,15 @@ def test_the_targets_context_needs_its_patch_wherever_that_applies():
     name, model = "target_keeps_its_context", tiny_model("llama")
     if patch_is_active(name):
         short = {"method": "draft_model", "model": model, "max_model_len": 64}
-        with forced(name, False), speculating_engine(model, short) as llm:
-            assert llm.llm_engine.model_config.max_model_len == 64
+        with speculating_engine(model, short) as llm:
+            config = llm.llm_engine.vllm_config
+        # One release lowers the length only where it would use its V2 runner, which needs Triton.
+        with mock.patch.object(type(config), "use_v2_model_runner", True, create=True):
+            config._limit_max_model_len_to_draft()
+            assert config.model_config.max_model_len == 256
+            with forced(name, False):
+                config._limit_max_model_len_to_draft()
+            assert config.model_config.max_model_len == 64
     else:
         with pytest.raises(PluginError, match="cannot be applied"), forced(name, True):
             pass
@@ -94,9 +103,7 @@ def test_the_targets_context_needs_its_patch_wherever_that_applies():
 
 def test_step_modules_need_their_patch_exactly_where_it_applies():
     name, step = "step_mtp_layer_types", tiny_step()
-    with (
-        forced(name, not patch_is_active(name)),
-        pytest.raises(Exception, match=r"index out of range|layer_types"),
-        speculating_engine(step.folder, step.speculation),
-    ):
-        pass
+    needed = patch_is_active(name)
+    outcome = pytest.raises(IndexError) if needed else nullcontext()
+    with forced(name, False), outcome, speculating_engine(step.folder, step.speculation) as llm:
+        assert llm.llm_engine.model_config.hf_config.mtp_layer_types

@@ -1,13 +1,22 @@
 import random
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import chisquare
+from transformers import TopPLogitsWarper
 
+from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampling.logprobs import ScoreMode
+from backend_plugin.runner.sampling.sampler import Sampler
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.ngram import NgramProposer
 from backend_plugin.runner.speculation.policy import DraftPolicy
+from backend_plugin.runner.step import ForwardPass, finish_step
+from tests.support.numerics import random_tensor
 
 
 @settings(max_examples=200)
@@ -52,3 +61,36 @@ def test_the_policy_comes_near_the_best_fixed_count(acceptance, cost):
 
 def test_drafting_resumes_when_it_pays_again():
     assert simulated_speed(lambda step: 0.0 if step < 300 else 0.95, 0.15) > 2
+
+
+def test_verified_pairs_follow_the_targets_distribution():
+    """A two-token answer from a Markov chain, under top-p and a penalty, with a fixed draft."""
+    chain, draws = random_tensor(6, 6, dtype=torch.float32), 4000
+    settings = {"top_p": 0.85, "presence_penalty": 1.0}
+
+    def distribution(last, output):
+        logits = chain[last].clone()
+        logits[output] -= 1.0
+        return TopPLogitsWarper(0.85)(None, logits[None].double())[0].softmax(0)
+
+    def step(requests, drafts):
+        batch = [Work(request, 1 + len(drafts), drafts) for request in requests]
+        plan = plan_step(batch, {})
+        hidden = torch.from_numpy(plan.token_ids)
+        finish_step(
+            ForwardPass(batch, plan, hidden, hidden), chain.__getitem__, Sampler(ScoreMode()), {}
+        )
+
+    requests = [Request(str(i), [0], 1, SamplingSettings(i, **settings), []) for i in range(draws)]
+    first = distribution(0, [])
+    step(requests, [int(first.argmax())])
+    rejected = [request for request in requests if request.output_len == 1]
+    assert 1 - len(rejected) / draws == pytest.approx(first.max().item(), abs=0.03)
+    for request in rejected:
+        request.computed = 1
+    step(rejected, [])
+
+    counts = np.bincount([6 * r.token_ids[1] + r.token_ids[2] for r in requests], minlength=36)
+    expected = torch.cat([first[a] * distribution(a, [a]) for a in range(6)]).numpy() * draws
+    assert counts[expected == 0].sum() == 0
+    assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
