@@ -9,6 +9,8 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Test processes. Each may hold several GiB.
+JOBS ?= 2
 UPSTREAM ?= https://github.com/vllm-project/vllm.git
 
 LANES := $(PYTHON) -m scripts.lanes
@@ -33,7 +35,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test lanes lint format wheel bench-attention drift env packages lint-tools \
+.PHONY: help serve test lanes lint format wheel bench-attention bench-ops drift env packages lint-tools \
 	system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
@@ -60,7 +62,7 @@ clean: ## Remove the environments and everything built
 # Tests
 
 PYTEST = PATH="$(BIN):$$PATH" python -m pytest -p scripts.pytest_lane --lane=$(VLLM) \
-	$(if $(QUICK),--lane-quick)
+	$(if $(QUICK),--lane-quick) --numprocesses=$(JOBS) --dist=loadfile
 # A wheel is tested from a copy of everything but the package's source, which cannot shadow it.
 SUITE := $(filter-out backend_plugin patches build dist %.egg-info,$(wildcard *)) .ci .github
 
@@ -130,6 +132,9 @@ PEER_TORCH_SOURCE = $(if $(PEER_TORCH_WHEEL),--find-links $(dir $(PEER_TORCH_WHE
 
 bench-attention: env $(PEER)/.packages ## Time our attention against vLLM's CPU op
 	$(ENV)/bin/python -m benchmarks.attention --peer $(PEER)/bin/python $(ARGS)
+
+bench-ops: env $(PEER)/.packages ## Time our linear, expert, latent and recurrent ops against vLLM's
+	$(ENV)/bin/python -m benchmarks.model_ops --peer $(PEER)/bin/python $(ARGS)
 
 # PyPI's media packages are built for CUDA torch, and fail to import beside the CPU build.
 $(PEER)/.packages: | $(UV)

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+# Tests run side by side, and a thread that spins while it waits would take another's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Otherwise a machine with a GPU would test vLLM's own platform.
 os.environ.setdefault("BACKEND_PLUGIN_DEVICE", "cpu")
 

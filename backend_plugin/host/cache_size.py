@@ -17,6 +17,7 @@ from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
 # Live at once, at most: copies of the widest layer's output, and float32 copies of the logits.
 _ACTIVATION_COPIES = 4
 _LOGIT_COPIES = 5
+_EXPERT_SCRATCH_BYTES = 128 * 2**20
 _FIT_TO_MEMORY = -1  # as --max-model-len
 
 
@@ -60,4 +61,5 @@ def _activation_bytes(config: VllmConfig, model: nn.Module) -> int:
     widest = max(widths, default=8 * model_config.get_hidden_size())
     layers = scheduler.max_num_batched_tokens * widest * model_config.dtype.itemsize
     logits = max(scheduler.max_num_seqs, LOGIT_ROWS_AT_ONCE) * model_config.get_vocab_size() * 4
-    return _ACTIVATION_COPIES * layers + _LOGIT_COPIES * logits
+    experts = _EXPERT_SCRATCH_BYTES if model_config.is_moe else 0
+    return _ACTIVATION_COPIES * layers + _LOGIT_COPIES * logits + experts

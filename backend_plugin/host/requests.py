@@ -28,8 +28,15 @@ class RequestTable:
         # First: an id may be finished and reused within one step.
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)
+        for request_id in step.preempted_req_ids or ():
+            if preempted := self._requests.get(request_id):
+                preempted.state_slots = {}
         for new in step.scheduled_new_reqs:
-            self._requests[new.req_id] = self._admit(new)
+            earlier, request = self._requests.get(new.req_id), self._admit(new)
+            if earlier and earlier.prompt_len < request.prompt_len:
+                # A streaming session's next input, which goes on from the same states.
+                request.state_slots = earlier.state_slots
+            self._requests[new.req_id] = request
 
         cached = step.scheduled_cached_reqs
         # A preempted request comes back either here, with all new blocks, or as a new one.

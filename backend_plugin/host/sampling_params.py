@@ -30,6 +30,7 @@ REFUSED_FIELDS = frozenset({
 })  # fmt: skip
 
 _ALL_TOKENS = -1
+_LARGEST_BIAS = 1e30  # an infinite one could leave no token to choose
 _OTHER_FIELDS = [
     field
     for field in msgspec.structs.fields(SamplingParams)
@@ -65,7 +66,7 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         logit_bias=params.logit_bias or {},
-        allowed_token_ids=list(filter(known, params.allowed_token_ids or ())),
+        allowed_token_ids=params.allowed_token_ids or (),
         bad_words=[word for word in params.bad_words_token_ids or () if word and known(word[-1])],
         max_tokens=params.max_tokens or sys.maxsize,
         min_tokens=params.min_tokens,
@@ -85,7 +86,7 @@ def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if not math.isfinite(getattr(params, name)):
             yield name, "must be finite"
-    if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
-        yield "logit_bias", "must not be NaN"
+    if not all(abs(bias) <= _LARGEST_BIAS for bias in (params.logit_bias or {}).values()):
+        yield "logit_bias", f"must be a number from -{_LARGEST_BIAS:g} to {_LARGEST_BIAS:g}"
     if params.prompt_logprobs is not None and params.skip_reading_prefix_cache is False:
         yield "skip_reading_prefix_cache", "cannot be false: prompt_logprobs scores every token"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from backend_plugin.core.plan import NO_SLOT, StatePlan
+from backend_plugin.core.plan import NO_SLOT, StatePlan, StepPlan
 from backend_plugin.runner.request import Work
 
 _NULL_BLOCK = 0
@@ -26,13 +26,24 @@ def plan_states(batch: Sequence[Work], group: int, block_size: int) -> StatePlan
     return StatePlan(reads, writes)
 
 
+def remember_states(batch: Sequence[Work], step: StepPlan) -> None:
+    """Rolling back rejected drafts is then only a matter of which state the next step reads."""
+    groups = {i: group for i, group in step.groups.items() if isinstance(group, StatePlan)}
+    if groups:
+        for work, end_row in zip(batch, step.query_starts[1:].tolist(), strict=True):
+            work.request.state_slots = {
+                (index, work.end - back): int(group.write_slots[end_row - 1 - back])
+                for index, group in groups.items()
+                for back in range(len(work.drafts) + 1)
+            }
+
+
 def _read_slot(work: Work, group: int, block_size: int) -> int:
     request = work.request
     if request.computed == 0:
         return NO_SLOT  # whatever the block held before is never read
-    if group in request.state_slots:
-        return request.state_slots[group]
-    return request.block_ids[group][(request.computed - 1) // block_size]
+    by_position = request.block_ids[group][(request.computed - 1) // block_size]
+    return request.state_slots.get((group, request.computed), by_position)
 
 
 def _write_slots(work: Work, group: int, block_size: int) -> list[int]:

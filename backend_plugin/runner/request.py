@@ -17,8 +17,8 @@ class Request:
     sampling: SamplingSettings
     block_ids: list[list[int]]  # per cache group
     computed: int = 0  # leading tokens whose keys and values are cached
-    # Per recurrent group, the block with the state after those tokens. Empty until a step has run.
-    state_slots: dict[int, int] = field(default_factory=dict)
+    # The states that the last step kept, as blocks by (recurrent group, tokens seen).
+    state_slots: dict[tuple[int, int], int] = field(default_factory=dict)
     rules: LogitRules = field(init=False)
     prompt_logprobs: PromptLogprobs | None = field(init=False, default=None)
 
@@ -34,38 +34,29 @@ class Request:
         return len(self.token_ids) - self.prompt_len
 
 
-@dataclass(frozen=True)
 class Work:
-    """One request's part in a step: `count` tokens from its first uncomputed one."""
+    """One request's part in a step: `count` tokens from its first uncomputed one.
 
-    request: Request
-    count: int
-    drafts: Sequence[int] = ()  # the last of those tokens, if any are guesses
-    placeholders: int = 0  # drafts that the scheduler made room for but had no token for
+    It describes the step as scheduled, even after sampling has added tokens to the request.
+    """
 
-    @property
-    def end(self) -> int:
-        return self.request.computed + self.count
-
-    @property
-    def token_ids(self) -> list[int]:
-        known = self.request.token_ids[self.request.computed : self.end - len(self.drafts)]
-        return [*known, *self.drafts]
-
-    @property
-    def samples(self) -> bool:
-        """Whether the step reaches the end of the known tokens, and so yields a new one."""
-        return self.end >= len(self.request.token_ids)
+    def __init__(
+        self, request: Request, count: int, drafts: Sequence[int] = (), placeholders: int = 0
+    ) -> None:
+        self.request, self.count = request, count
+        self.drafts = drafts  # the last of those tokens, if any are guesses
+        self.placeholders = placeholders  # further drafts that were scheduled without a token
+        self.end = request.computed + count
+        self.token_ids = [*request.token_ids[request.computed : self.end - len(drafts)], *drafts]
+        # Whether the step reaches the end of the known tokens, and so yields a new one.
+        self.samples = self.end >= len(request.token_ids)
+        if drafts:
+            self.phase = Phase.VERIFY
+        elif request.output_len > 0 and request.computed == len(request.token_ids) - 1:
+            self.phase = Phase.DECODE
+        else:
+            self.phase = Phase.CHUNK if request.computed else Phase.PREFILL
 
     def valid_count(self, new_tokens: Sequence[int]) -> int:
         """How many of the step's tokens stand, given those that it yielded."""
         return self.count - len(self.drafts) + max(len(new_tokens) - 1, 0)
-
-    @property
-    def phase(self) -> Phase:
-        request = self.request
-        if self.drafts:
-            return Phase.VERIFY
-        if request.output_len > 0 and request.computed == len(request.token_ids) - 1:
-            return Phase.DECODE
-        return Phase.CHUNK if request.computed else Phase.PREFILL

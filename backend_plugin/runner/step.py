@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backend_plugin.core.plan import StatePlan, StepPlan
+from backend_plugin.core.plan import StepPlan
+from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampling.logprobs import Logprobs
 from backend_plugin.runner.sampling.sampler import Row, Sampler
@@ -70,7 +71,7 @@ def finish_step(
             result.logprobs = Logprobs(
                 logprobs.token_ids[kept], logprobs.scores[kept], logprobs.ranks[kept]
             )
-    _remember_states(forward, result)
+    remember_states(forward.batch, forward.plan)
     return result
 
 
@@ -86,14 +87,3 @@ def _accepted_rows(rows: Sequence[Row], tokens: Sequence[int]) -> list[int]:
         for index, row in enumerate(rows)
         if list(row.assumed) == tokens[index - len(row.assumed) : index]
     ]
-
-
-def _remember_states(forward: ForwardPass, result: StepResult) -> None:
-    """Rolling back rejected drafts is only a matter of which state the next step reads."""
-    for index, group in forward.plan.groups.items():
-        if isinstance(group, StatePlan):
-            for work, tokens, first_row in zip(
-                forward.batch, result.token_ids, forward.plan.query_starts, strict=False
-            ):
-                last_row = first_row + work.valid_count(tokens) - 1
-                work.request.state_slots[index] = int(group.write_slots[last_row])

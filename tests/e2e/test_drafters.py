@@ -5,7 +5,15 @@ import pytest
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.plan import Phase
 from tests.support import drafters
-from tests.support.engine import assert_same, counter, generate, greedy, on_device, runner_of
+from tests.support.engine import (
+    assert_same,
+    counter,
+    generate,
+    greedy,
+    on_device,
+    runner_of,
+    scheduler_of,
+)
 from tests.support.scenarios import (
     PROMPTS,
     draft_staggered,
@@ -114,3 +122,30 @@ def test_on_the_reference_device_ever_longer_prompts_meet_decodes():
     assert_matches_transformers(eagle3.folder, outputs)
     assert drafts == native_drafts
     assert phases == {Phase.PREFILL, Phase.CHUNK, Phase.DECODE}
+
+
+def test_by_default_a_good_drafter_drafts():
+    model = tiny_model("llama")
+    with speculating_engine(model, {"method": "draft_model", "model": model}, adaptive=True) as llm:
+        assert_matches_transformers(model, generate(llm, PROMPTS[1:2], greedy(30)))
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_an_idle_drafter_waits_and_writes_only_to_blocks_that_it_still_holds():
+    step, passes, strays = drafters.tiny_step(), [], []
+    with speculating_engine(step.folder, step.speculation, block_size=64) as llm:
+        record_drafts(llm, pauses=range(1000))
+        drafter, scheduler = runner_of(llm).drafter, scheduler_of(llm)
+        run = drafter.run
+
+        def checked(plan, *rest):
+            held = scheduler.kv_cache_manager.get_block_ids(scheduler.running[0].request_id)
+            for index, group in plan.groups.items():
+                strays.extend(set((group.slots // group.block_size).tolist()) - set(held[index]))
+            passes.append(plan)
+            return run(plan, *rest)
+
+        drafter.run = checked
+        generate(llm, [PROMPTS[0][:60]], greedy(150))
+    assert strays == []
+    assert 0 < len(passes) < 50  # of 450, if its three modules ran at every step

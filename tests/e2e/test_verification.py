@@ -10,7 +10,16 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.probes import has_symbol
-from tests.support.engine import SMOLLM, assert_same, counter, engine, generate, greedy, runner_of
+from tests.support.engine import (
+    SMOLLM,
+    assert_same,
+    counter,
+    engine,
+    generate,
+    generate_staggered,
+    greedy,
+    runner_of,
+)
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers
@@ -23,11 +32,11 @@ SCRIPT = [(3, 3), (0, 0), (3, 0), (3, 1), (2, 2), (3, 2), (1, 1)]
 
 
 class Scripted:
-    def __init__(self, outputs):
+    def __init__(self, outputs, script=SCRIPT):
         self._answers = {
             tuple(out.prompt_token_ids): [*out.outputs[0].token_ids, 0, 0, 0] for out in outputs
         }
-        self._script, self.offered, self.right = itertools.cycle(SCRIPT), 0, 0
+        self._script, self.offered, self.right = itertools.cycle(script), 0, 0
 
     def propose(self, forward, result, counts):
         return [self._draft(work.request, n) for work, n in zip(forward.batch, counts, strict=True)]
@@ -116,3 +125,37 @@ def test_placeholder_drafts_are_always_rejected(name):
         assert counter(llm, "spec_decode_num_accepted_tokens") == 0
         if has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_tokens_per_req"):
             assert counter(llm, "spec_decode_num_draft_tokens") == 0
+
+
+def test_a_streaming_session_goes_on_from_the_state_of_its_accepted_drafts():
+    first_input, second_input = PROMPTS[0][:18], PROMPTS[2][:3]
+    with speculating_engine(tiny_model("qwen3.5"), NGRAM) as llm:
+        (first,) = generate(llm, [first_input], greedy(9))
+        # A session drops the last token of each answer.
+        history = [*first_input, *first.outputs[0].token_ids[:-1], *second_input]
+        plain = [first, *generate(llm, [history], greedy(9))]
+        assert llm.reset_prefix_cache()
+        runner_of(llm).speculator.proposer = Scripted(plain, script=[(3, 3)])
+
+        front = llm.llm_engine
+        for chunk, expected in zip((first_input, second_input), plain, strict=True):
+            request = front.input_processor.process_inputs(
+                "session", {"prompt_token_ids": chunk}, greedy(9), ("generate",), resumable=True
+            )
+            request.external_req_id = "session"
+            front.engine_core.add_request(request)
+            steps = [front.engine_core.get_output().outputs for _ in range(12)]
+            tokens = [token for outputs in steps for out in outputs for token in out.new_token_ids]
+            assert tokens == list(expected.outputs[0].token_ids)
+        front.engine_core.abort_requests(["session"])
+
+
+def test_a_hybrid_that_runs_out_of_blocks_while_it_verifies():
+    model, shared = tiny_model("qwen3.5"), PROMPTS[0]
+    prompts = [[*shared[:length], length] for length in (32, 33, 46, 47, 16, 64, 20, 48)]
+    with small_engine(model) as llm:
+        plain = generate(llm, prompts, greedy(30))
+    with speculating_engine(model, NGRAM, num_gpu_blocks_override=40) as llm:
+        runner_of(llm).speculator.proposer = Scripted(plain)
+        assert_same(generate_staggered(llm, prompts, greedy(30)), plain)
+        assert counter(llm, "num_preemptions") > 0

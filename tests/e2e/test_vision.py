@@ -3,7 +3,8 @@ import base64
 import openai
 import pytest
 
-from tests.support.engine import assert_same, chosen_logprobs, on_device
+from backend_plugin.core.errors import PluginError
+from tests.support.engine import assert_same, chosen_logprobs, engine, on_device
 from tests.support.server import serve
 from tests.support.vision import (
     QWEN_IMAGE,
@@ -73,3 +74,12 @@ def test_the_chat_api_and_a_corrupt_image(tmp_path):
             with pytest.raises(openai.APIStatusError, match=r"(?i)image"):
                 ask(red, corrupt)
         assert ask(red, blue, red) == first
+
+
+@pytest.mark.parametrize(
+    "setting", [{"video_pruning_rate": 0.5}, {"enable_mm_embeds": True}, {"mm_encoder_only": True}]
+)
+def test_settings_that_would_fail_a_later_request_are_refused(setting):
+    flag = "--" + next(iter(setting)).replace("_", "-")
+    with pytest.raises(PluginError, match=flag), engine(tiny_qwen_vl(), **setting):
+        pass

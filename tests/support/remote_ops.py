@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from filelock import FileLock
 
 from tests.support.tools import ROOT, require_tool
 
@@ -29,12 +30,14 @@ def build_runner(build, target):
     """Builds are kept under build/, so a second run compiles only what changed."""
     cmake, directory = require_tool("cmake"), ROOT / "build" / f"tests-{build}"
     ninja = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={require_tool('ninja')}"]
-    for arguments in (
-        ["-S", ROOT / "tests/native", "-B", directory, *ninja, *_BUILDS[build]],
-        ["--build", directory, "--target", target],
-    ):
-        done = subprocess.run([cmake, *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    directory.mkdir(parents=True, exist_ok=True)
+    with FileLock(directory / "lock"):  # test processes share the build
+        for arguments in (
+            ["-S", ROOT / "tests/native", "-B", directory, *ninja, *_BUILDS[build]],
+            ["--build", directory, "--target", target],
+        ):
+            done = subprocess.run([cmake, *arguments], capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
     return directory / target
 
 

@@ -25,7 +25,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "num_common_prefix_blocks": "It serves cascade attention, which we do not use.",
         "num_invalid_spec_tokens": _SCHEDULER_ONLY,
         "pending_structured_output_tokens": _SCHEDULER_ONLY,
-        "preempted_req_ids": "A preempted request's blocks are replaced when it returns.",
         "scheduled_encoder_input_stats": _SCHEDULER_ONLY,
         "skip_drafts": "The runner sees for itself which requests can use drafts.",
         "total_num_scheduled_tokens": "It is the sum of num_scheduled_tokens.",

@@ -88,8 +88,8 @@ class NetworkProposer:
         # While a request does not draft, its backlog waits and is then cheap to run at once. A
         # full block cannot wait: other requests may reuse it, and a sliding window may free it.
         sizes = (group.block_size for group in self._groups.values())
-        fills_block = any(start // size != end // size for size in sizes)
-        if count or fills_block or end >= limit or work.phase in (Phase.PREFILL, Phase.CHUNK):
+        leaves_block = any(backlog.start // size != end // size for size in sizes)
+        if count or leaves_block or end >= limit or work.phase in (Phase.PREFILL, Phase.CHUNK):
             return _Job(request, backlog, count, drafts)
         return None
 

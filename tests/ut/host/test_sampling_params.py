@@ -29,7 +29,12 @@ def test_a_refused_field_fails_by_name(field):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("repetition_penalty", math.inf), ("logit_bias", {1: math.nan})]
+    ("field", "value"),
+    [
+        ("repetition_penalty", math.inf),
+        ("logit_bias", {1: math.nan}),
+        ("logit_bias", {1: -math.inf}),
+    ],
 )
 def test_numbers_that_would_poison_the_logits(field, value):
     params = SamplingParams()

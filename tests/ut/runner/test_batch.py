@@ -30,3 +30,9 @@ def test_one_token_is_not_always_a_decode():
     assert Work(request([1, 2], 1, 1), 1).phase is Phase.DECODE
     resumed = Work(request([1, 2, 3], 1, 1), 1)
     assert (resumed.phase, resumed.samples) == (Phase.CHUNK, False)
+
+
+def test_work_still_describes_its_step_after_sampling():
+    work = Work(request([1, 2], 1, 1), 1)
+    work.request.token_ids.append(3)
+    assert (work.phase, work.samples, work.token_ids) == (Phase.DECODE, True, [2])

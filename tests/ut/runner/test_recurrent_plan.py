@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backend_plugin.core.plan import NO_SLOT
-from backend_plugin.runner.recurrent import plan_states
+from backend_plugin.core.plan import NO_SLOT, GroupLayout
+from backend_plugin.runner.batch import plan_step
+from backend_plugin.runner.recurrent import plan_states, remember_states
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
@@ -25,13 +26,14 @@ def test_each_step_reads_the_right_state_and_full_blocks_keep_theirs(prompt, ste
         needed = -(-work.end // BLOCK) + DRAFTS
         blocks += range(len(blocks) + 1, needed + 1)
 
-        plan = plan_states([work], 0, BLOCK)
+        step = plan_step([work], {0: GroupLayout(BLOCK, recurrent=True)})
+        plan = step.groups[0]
         state = [] if plan.read_slots[0] == NO_SLOT else memory[plan.read_slots[0]]
         assert state == list(range(request.computed))
         for token, slot in zip(work.token_ids, plan.write_slots, strict=True):
             memory[slot] = state = [*state, token]
 
-        request.state_slots[0] = plan.write_slots[work.count - drafted + right - 1]
+        remember_states([work], step)
         request.computed = known + right
         request.token_ids += range(known, known + right + 1)
         for end in range(-(-prompt // BLOCK) * BLOCK, request.computed + 1, BLOCK):
@@ -40,5 +42,4 @@ def test_each_step_reads_the_right_state_and_full_blocks_keep_theirs(prompt, ste
 
 def test_placeholder_drafts_keep_a_write_out_of_the_null_block():
     request = Request("id", [1] * 4, 4, SamplingSettings(), [[0, 5, 6, 7, 8]], computed=3)
-    request.state_slots[0] = 9
     assert plan_states([Work(request, 1, placeholders=3)], 0, BLOCK).write_slots.tolist() == [5]
