@@ -17,6 +17,7 @@ class Variables:
     isa: str | None = None
     vllm_version: str | None = None
     reference_torch_device: str = "cpu"
+    transfer_token: str = ""
 
     @classmethod
     def read(cls) -> "Variables":

@@ -1,6 +1,6 @@
 """What shared code may ask of a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +23,9 @@ class Capabilities:
     # True where steps are compiled: AOTAutograd rejects writes to views of one storage that differ
     # in dtype, as a convolution state and a recurrent state do.
     separate_state_storage: bool = False
+    # True where an attention layer's cache is a pair of tensors, keys and values, each
+    # [blocks, block_size, kv_heads, size]. It needs `separate_state_storage`.
+    separate_keys_and_values: bool = False
 
 
 class Device(Protocol):
@@ -44,6 +47,10 @@ class Device(Protocol):
 
     def allocate_cache(self, size: int) -> torch.Tensor:
         """`size` bytes of zeros, as int8."""
+
+    def fence(self) -> Callable[[], None]:
+        """Mark the work queued so far. Any thread may call the result, to wait for that work and
+        then to use the device itself."""
 
     def describe(self) -> dict[str, str | int]:
         """Facts for the start-up log and `backend-plugin doctor`."""

@@ -58,8 +58,16 @@ class Ops(Protocol):
     """`ReferenceOps` defines each result.
 
     A cache is [blocks, kv_heads, block_size, head_size + value_size]. How a device arranges the
-    last two dimensions is its own affair.
+    last two dimensions is its own affair. With `Capabilities.separate_keys_and_values`, an
+    attention layer's cache is a pair of tensors instead.
     """
+
+    def cache_tiles(self, cache: Any, tokens: int) -> tuple[Tensor, ...]:
+        """Views of a whole cache, each [blocks, block_size / tokens, kv_heads, ...].
+
+        A tile is one head's share of `tokens` tokens, the device's `block_size_multiple`. It can
+        be copied to any other tile, whatever the block size.
+        """
 
     def plan_attention(self, step: StepPlan, group: GroupPlan) -> Any:
         """Prepare, once per step, whatever the group's layers need. They get it as `plan`."""

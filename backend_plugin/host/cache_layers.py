@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.platform import current_device
 from backend_plugin.host.state_kinds import state_kind
 
 
@@ -18,6 +19,7 @@ from backend_plugin.host.state_kinds import state_kind
 class Part:
     """One tensor of a layer's cache, as each block holds it."""
 
+    name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -37,11 +39,18 @@ def is_recurrent(spec: Any) -> bool:
 
 def cache_parts(layer: Any, spec: Any) -> tuple[Part, ...]:
     if is_recurrent(spec):
-        return Part(layer.conv_shape(), spec.dtypes[0]), Part(
-            layer.recurrent_shape(), torch.float32
+        return (
+            Part("convolution state", layer.conv_shape(), spec.dtypes[0]),
+            Part("recurrent state", layer.recurrent_shape(), torch.float32),
         )
-    row = spec.state_content_size_bytes // spec.dtype.itemsize
-    return (Part((spec.num_kv_heads, spec.block_size, row), spec.dtype),)
+    row, heads = spec.state_content_size_bytes // spec.dtype.itemsize, spec.num_kv_heads
+    # A latent cache has no values of its own.
+    if current_device().capabilities.separate_keys_and_values and row > spec.head_size:
+        return (
+            Part("keys", (spec.block_size, heads, spec.head_size), spec.dtype),
+            Part("values", (spec.block_size, heads, row - spec.head_size), spec.dtype),
+        )
+    return (Part("rows", (heads, spec.block_size, row), spec.dtype),)
 
 
 def refuse_foreign_layers(config: VllmConfig) -> None:

@@ -38,7 +38,7 @@ class KVCache:
         for name, layer in self._layers.items():
             owner = getattr(layer, "kv_sharing_target_layer_name", None) or name
             parts = tensors[owner]
-            layer.kv_cache = parts if is_recurrent(self._specs[owner]) else parts[0]
+            layer.kv_cache = parts if len(parts) > 1 else parts[0]
             self._group_of[name] = self._group_of[owner]
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:

@@ -1,5 +1,6 @@
 """The definition of attention over the paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +29,11 @@ class AttentionOps:
     """In the cache, each token's row is its key and then its value."""
 
     device: torch.device
+
+    def cache_tiles(self, cache: Tensor | Sequence[Tensor], tokens: int) -> tuple[Tensor, ...]:
+        if isinstance(cache, Tensor):
+            return (cache.unflatten(2, (-1, tokens)).transpose(1, 2),)
+        return tuple(part.unflatten(1, (-1, tokens)).transpose(2, 3) for part in cache)
 
     def plan_attention(self, step: StepPlan, group: GroupPlan) -> PagedBatch:
         arrays = (group.block_table, group.slots, step.query_starts, step.seq_lens)

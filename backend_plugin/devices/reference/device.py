@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -63,6 +63,13 @@ class ReferenceDevice:
         with optional_step("put the KV cache in huge pages"):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.int8)
+
+    def fence(self) -> Callable[[], None]:
+        if self.torch_device.type == "cpu":
+            return lambda: None
+        event = torch.Event(self.torch_device)
+        event.record()
+        return event.synchronize
 
     def describe(self) -> dict[str, str | int]:
         return {"torch_device": str(self.torch_device), "threads": self.choose_threads()}
