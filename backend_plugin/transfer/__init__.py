@@ -1,0 +1,1 @@
+"""Moves KV caches from prefill instances to decode instances, layer by layer."""

@@ -1,0 +1,148 @@
+"""Control connections: length-prefixed MessagePack, checked against a schema.
+
+A connection opens with a `Hello`, whose form no protocol version may change.
+"""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from backend_plugin.core.log import logger
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 2**20
+MAX_CONNECTIONS = 4096
+_MAX_HELLO_BYTES = 4096
+_LENGTH_BYTES = 4
+
+T = TypeVar("T")
+
+
+class TransferError(Exception):
+    """One transfer cannot go on. The engine can."""
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Message(msgspec.Struct, tag=True, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    protocol: int
+    token: str
+
+
+class Welcome(Message, frozen=True):
+    pass
+
+
+class Refusal(Message, frozen=True):
+    """May answer anything, and ends the connection."""
+
+    reason: str
+
+
+class Channel:
+    """Every wait ends after `timeout` seconds, unless the caller gives its own."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str, timeout: float
+    ) -> None:
+        self._reader, self._writer = reader, writer
+        self.peer, self.timeout = peer, timeout
+
+    def send(self, message: Message) -> None:
+        """Never waits: no exchange has more than a few messages unanswered."""
+        body = msgspec.msgpack.encode(message)
+        if not self._writer.is_closing():
+            self._writer.write(len(body).to_bytes(_LENGTH_BYTES, "big") + body)
+
+    async def receive(
+        self, expected: type[T] | Any, timeout: float | None = None, limit: int = MAX_MESSAGE_BYTES
+    ) -> T:
+        """`expected` is a message type, or a union of them."""
+        seconds = timeout or self.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), "big")
+                if size > limit:
+                    raise TransferError(f"{self.peer} sent {size} bytes; the limit is {limit}")
+                body = await self._reader.readexactly(size)
+            message = msgspec.msgpack.decode(body, type=expected | Refusal)
+        except TimeoutError:
+            raise TransferError(f"{self.peer} was silent for {seconds:g} s") from None
+        except (asyncio.IncompleteReadError, OSError):
+            raise TransferError(f"{self.peer} closed the connection") from None
+        except msgspec.DecodeError as error:
+            raise TransferError(f"{self.peer} sent a malformed message: {error}") from None
+        if isinstance(message, Refusal):
+            raise TransferError(f"{self.peer} refused: {message.reason}")
+        return message
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+@asynccontextmanager
+async def connect(address: Address, token: str, timeout: float) -> AsyncIterator[Channel]:
+    try:
+        async with asyncio.timeout(timeout):
+            streams = await asyncio.open_connection(address.host, address.port)
+    except (OSError, UnicodeError) as error:
+        reason = str(error) or f"no answer in {timeout:g} s"
+        raise TransferError(f"cannot connect to {address}: {reason}") from None
+    channel = Channel(*streams, str(address), timeout)
+    try:
+        channel.send(Hello(PROTOCOL_VERSION, token))
+        await channel.receive(Welcome)
+        yield channel
+    finally:
+        channel.close()
+
+
+async def listen(
+    host: str, port: int, token: str, timeout: float, serve: Callable[[Channel], Awaitable[None]]
+) -> asyncio.Server:
+    """`serve` gets each connection that passes the greeting. Its TransferError goes to the peer."""
+    open_channels: set[Channel] = set()
+
+    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer, "the peer", timeout)
+        open_channels.add(channel)
+        try:
+            if len(open_channels) > MAX_CONNECTIONS:
+                raise TransferError(f"more than {MAX_CONNECTIONS} connections are open")
+            _check_greeting(await channel.receive(Hello, limit=_MAX_HELLO_BYTES), token)
+            channel.send(Welcome())
+            # The loop is closing. Python 3.11 would log a cancelled handler as an error.
+            with suppress(asyncio.CancelledError):
+                await serve(channel)
+        except TransferError as error:
+            channel.send(Refusal(str(error)))
+        except Exception:
+            logger.exception("A KV transfer connection failed.")
+        finally:
+            open_channels.remove(channel)
+            channel.close()
+
+    return await asyncio.start_server(accept, host, port, backlog=MAX_CONNECTIONS)
+
+
+def _check_greeting(hello: Hello, token: str) -> None:
+    if not hmac.compare_digest(hello.token.encode(), token.encode()):
+        raise TransferError("BACKEND_PLUGIN_TRANSFER_TOKEN differs between the two sides")
+    if hello.protocol != PROTOCOL_VERSION:
+        raise TransferError(
+            f"the caller speaks protocol version {hello.protocol}, and this side {PROTOCOL_VERSION}"
+        )

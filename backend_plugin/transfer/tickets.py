@@ -1,0 +1,61 @@
+"""How a proxy tells a decoder which prefiller has a request's cache.
+
+The pairing travels over the decoder's `kv_port`. An HTTP request carries only a ticket's random
+id, so no client can name a host.
+"""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+import msgspec
+
+from backend_plugin.transfer.channel import Address, Channel, Message, Welcome, connect
+
+# A gauge on each server's /metrics. Its value is the `kv_port`; its labels include `role`
+# (kv_producer or kv_consumer) and `host`.
+PORT_METRIC = "vllm:layerwise_kv_port"
+# The key of `kv_transfer_params` that holds a ticket's id.
+TICKET_KEY = "layerwise_ticket"
+
+TicketId = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+
+
+class OpenTicket(Message, frozen=True):
+    ticket: TicketId
+    producer: Address
+
+
+class Decision(Message, frozen=True):
+    prefill_needed: bool
+
+
+class Ticket:
+    def __init__(self, ticket: str, channel: Channel) -> None:
+        self.kv_transfer_params = {TICKET_KEY: ticket}  # for both sides' HTTP requests
+        self._channel = channel
+
+    async def prefill_needed(self, timeout: float) -> bool:
+        """Wait until the decoder has blocks for the request, or has no use for a prefiller.
+
+        A prefiller that starts only then never holds blocks for a decoder that is full.
+        """
+        decision: Decision = await self._channel.receive(Decision, timeout)
+        return decision.prefill_needed
+
+    def close(self) -> None:
+        """A transfer that has not ended fails at once, by the decoder's load-failure policy."""
+        self._channel.close()
+
+
+@asynccontextmanager
+async def open_ticket(
+    decoder: Address, producer: Address, token: str, timeout: float
+) -> AsyncIterator[Ticket]:
+    """Raises TransferError. Leaving the block closes the ticket."""
+    async with connect(decoder, token, timeout) as channel:
+        ticket = secrets.token_hex(16)
+        channel.send(OpenTicket(ticket, producer))
+        await channel.receive(Welcome)
+        yield Ticket(ticket, channel)
