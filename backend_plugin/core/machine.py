@@ -1,8 +1,11 @@
 """The host's memory and CPUs, as far as this process may use them."""
 
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -11,6 +14,8 @@ from backend_plugin.core.memory import Memory
 
 # Up to this many CPUs, hyperthreads are too large a part of the machine to leave idle.
 _SMALL_MACHINE_CPUS = 4
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -27,19 +32,50 @@ class Machine:
             own=usage.rss - usage.shared,
         )
 
-    def default_threads(self) -> int:
-        """One per core in the affinity mask, and no more than the CPU quota keeps running."""
-        cpus = os.sched_getaffinity(0)
+    def default_threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
+        """One per core of `cpus` or of the affinity mask, and no more than the CPU quota keeps
+        running when `ranks` processes draw on it."""
+        cpus = cpus or os.sched_getaffinity(0)
         cores = len({self._core_of(cpu) for cpu in cpus})
-        threads = max(cores, min(len(cpus), _SMALL_MACHINE_CPUS))
+        threads = max(cores, min(len(cpus), _SMALL_MACHINE_CPUS // ranks))
         quota = cgroup.cpu_quota(self.root)
         # Rounded down: one throttled thread stalls the others at every barrier.
-        return threads if quota is None else max(1, min(threads, int(quota)))
+        return threads if quota is None else max(1, min(threads, int(quota / ranks)))
+
+    def divide_cpus(self, ranks: int) -> list[set[int]] | None:
+        """The affinity mask, in a share for each rank. None if there are more ranks than CPUs.
+
+        A share is some whole NUMA nodes or a part of one. Hyperthreads stay together, unless
+        there are fewer cores than ranks.
+        """
+        cpus = sorted(os.sched_getaffinity(0))
+        if ranks > len(cpus):
+            return None
+        cores: defaultdict[str, list[int]] = defaultdict(list)
+        for cpu in cpus:
+            cores[self._core_of(cpu)].append(cpu)
+        units = list(cores.values()) if ranks <= len(cores) else [[cpu] for cpu in cpus]
+        by_node: defaultdict[int | None, list[list[int]]] = defaultdict(list)
+        for unit in units:
+            by_node[self._node_of(unit[0])].append(unit)
+        nodes = list(by_node.values())
+        if ranks < len(nodes):
+            shares = [[unit for node in run for unit in node] for run in _runs(nodes, ranks)]
+        else:
+            counts = [0] * len(nodes)
+            for _ in range(ranks):  # each joins the node that leaves it the most cores
+                counts[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (counts[i] + 1))] += 1
+            shares = [run for node, n in zip(nodes, counts, strict=True) for run in _runs(node, n)]
+        return [{cpu for unit in share for cpu in unit} for share in shares]
 
     def numa_nodes(self) -> list[int]:
         """The nodes that hold the affinity mask's CPUs. Empty where the system does not say."""
-        links = (link for cpu in os.sched_getaffinity(0) for link in self._cpu(cpu).glob("node*"))
-        return sorted({int(link.name.removeprefix("node")) for link in links})
+        nodes = map(self._node_of, os.sched_getaffinity(0))
+        return sorted({node for node in nodes if node is not None})
+
+    def _node_of(self, cpu: int) -> int | None:
+        links = self._cpu(cpu).glob("node*")
+        return next((int(link.name.removeprefix("node")) for link in links), None)
 
     def _cpu(self, cpu: int) -> Path:
         return self.root / f"sys/devices/system/cpu/cpu{cpu}"
@@ -47,3 +83,9 @@ class Machine:
     def _core_of(self, cpu: int) -> str:
         siblings = self._cpu(cpu) / "topology/thread_siblings_list"
         return siblings.read_text().strip() if os.access(siblings, os.R_OK) else str(cpu)
+
+
+def _runs(items: Sequence[Item], count: int) -> list[list[Item]]:
+    """`count` runs of neighbouring items, as equal as they can be."""
+    size = len(items)
+    return [list(items[size * run // count : size * (run + 1) // count]) for run in range(count)]

@@ -1,5 +1,6 @@
 """How much memory the weights and the KV cache may take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backend_plugin.core.errors import PluginError
@@ -25,6 +26,23 @@ class CacheDemand:
     one_request: int  # a cache that holds one request of the greatest length
     all_requests: int  # one that holds as many of those as may run at once
     activations: int  # the largest step's temporaries
+
+
+def pool_memory(views: Sequence[Memory]) -> Memory:
+    """One memory, from the views of the processes that share it."""
+    return Memory(
+        total=min(view.total for view in views),
+        free=min(view.free for view in views),
+        own=sum(view.own for view in views),
+    )
+
+
+def pool_demands(demands: Sequence[CacheDemand]) -> CacheDemand:
+    return CacheDemand(
+        one_request=sum(demand.one_request for demand in demands),
+        all_requests=sum(demand.all_requests for demand in demands),
+        activations=sum(demand.activations for demand in demands),
+    )
 
 
 def format_bytes(size: float) -> str:

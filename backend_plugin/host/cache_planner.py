@@ -1,7 +1,7 @@
 """vLLM's KV cache planner, with the same face on every release."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,19 +83,32 @@ def read_group(group: Any) -> CacheGroup:
     )
 
 
-def cache_costs(config: VllmConfig, layers: dict[str, Any]) -> CacheCosts:
-    """By the planner's own arithmetic, which includes the padding of unequal groups."""
-    builder = None
+def cache_costs(
+    config: VllmConfig, layers: dict[str, Any], stages: Sequence[dict[str, Any]] = ()
+) -> CacheCosts:
+    """By the planner's own arithmetic, which includes the padding of unequal groups.
+
+    It forms the groups from all pipeline `stages`, of which `layers` is one.
+    """
+    builder, everywhere = (
+        None,
+        {name: x for stage in stages or [layers] for name, x in stage.items()},
+    )
     if has_symbol("vllm.v1.core.kv_cache_planning"):
         from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
         from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 
         builder = get_kv_cache_config_builder(config)
-        groups = get_global_kv_cache_groups(config, [layers])
+        groups = get_global_kv_cache_groups(config, [everywhere])
     else:
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
 
-        groups = get_kv_cache_groups(config, dict(layers))
+        groups = get_kv_cache_groups(config, everywhere)
+    on_stage = find_symbol(
+        "vllm.v1.core.kv_cache_planning:_project_kv_cache_groups_to_worker",
+        "vllm.v1.core.kv_cache_utils:_project_kv_cache_groups_to_worker",
+    )
+    groups = on_stage(groups, layers)
     block_bytes = find_symbol(
         "vllm.v1.core.kv_cache_planning:_pool_bytes_per_block",
         "vllm.v1.core.kv_cache_utils:_pool_bytes_per_block",

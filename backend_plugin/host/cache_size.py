@@ -2,16 +2,20 @@
 
 from torch import nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.model_executor.layers.linear import LinearBase
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.memory import (
     CacheDemand,
     cache_budget,
+    pool_demands,
     require_one_request_fits,
     require_room_for_cache,
 )
 from backend_plugin.host.cache_planner import CacheCosts, cache_costs, describe_layers
+from backend_plugin.host.neighbours import pool_needs
+from backend_plugin.host.process_groups import gather
 from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
 
 # Live at once, at most: copies of the widest layer's output, and float32 copies of the logits.
@@ -31,27 +35,30 @@ def cache_demand(config: VllmConfig, model: nn.Module, costs: CacheCosts) -> Cac
 
 
 def choose_cache_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
-    cache, memory = config.cache_config, device.memory()
-    costs = cache_costs(config, describe_layers(config))
-    demand = cache_demand(config, model, costs)
-    if cache.num_gpu_blocks_override is not None:
-        size = cache.num_gpu_blocks_override * costs.block
-        require_room_for_cache(size, "--num-gpu-blocks-override", memory, demand)
-    elif cache.kv_cache_memory_bytes:
-        size = cache.kv_cache_memory_bytes
-        require_room_for_cache(size, "--kv-cache-memory-bytes", memory, demand)
-    else:
-        # Older releases default to a number, which then cannot be told from the user's.
-        chosen = cache.gpu_memory_utilization != type(cache).gpu_memory_utilization
-        size = cache_budget(
-            memory,
-            demand,
-            utilization=cache.gpu_memory_utilization if chosen else None,
-            shared=device.capabilities.shares_host_memory,
-        )
-        if config.model_config.original_max_model_len != _FIT_TO_MEMORY or size <= 0:
-            require_one_request_fits(size, demand, config.model_config.max_model_len)
-    return size
+    """This rank's. Ranks that share a memory are checked together, and divide it."""
+    cache, layers = config.cache_config, describe_layers(config)
+    costs = cache_costs(config, layers, gather(layers, get_pp_group()))
+    own = cache_demand(config, model, costs)
+    needs, memory = pool_needs((own, costs.block), device.memory(), device, get_world_group())
+    demand, block = pool_demands([one for one, _ in needs]), sum(size for _, size in needs)
+    if (blocks := cache.num_gpu_blocks_override) is not None:
+        require_room_for_cache(blocks * block, "--num-gpu-blocks-override", memory, demand)
+        return blocks * costs.block
+    if size := cache.kv_cache_memory_bytes:
+        require_room_for_cache(size * len(needs), "--kv-cache-memory-bytes", memory, demand)
+        return size
+    # Older releases default to a number, which then cannot be told from the user's.
+    chosen = cache.gpu_memory_utilization != type(cache).gpu_memory_utilization
+    size = cache_budget(
+        memory,
+        demand,
+        utilization=cache.gpu_memory_utilization if chosen else None,
+        shared=device.capabilities.shares_host_memory,
+    )
+    if config.model_config.original_max_model_len != _FIT_TO_MEMORY or size <= 0:
+        require_one_request_fits(size, demand, config.model_config.max_model_len)
+    # Every rank holds the same blocks, so a share of any other size would be partly wasted.
+    return size * costs.block // block
 
 
 def _activation_bytes(config: VllmConfig, model: nn.Module) -> int:

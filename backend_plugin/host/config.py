@@ -33,6 +33,10 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = worker_class
     config.parallel_config.disable_custom_all_reduce = True
+    if config.parallel_config.distributed_executor_backend == "ray":
+        from backend_plugin.host.ray_executor import PluginRayExecutor
+
+        config.parallel_config.distributed_executor_backend = PluginRayExecutor
     if config.scheduler_config.async_scheduling:
         # vLLM has by now turned it on by default, so the user's choice cannot be told.
         logger.info(

@@ -1,12 +1,15 @@
 """Loads the network that `--speculative-config` names, with vLLM's model classes."""
 
 import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.distributed import get_tp_group, get_world_group
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import Device
@@ -14,13 +17,37 @@ from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache_layers import cache_layers
 from backend_plugin.host.cache_planner import mark_draft_layers
+from backend_plugin.host.draft_heads import (
+    expose_auxiliary_states,
+    share_embedding,
+    share_output_layer,
+)
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model
 from backend_plugin.host.patching import patch_is_active
+from backend_plugin.host.pipeline import Stage
+from backend_plugin.host.process_groups import as_whole_model, lone_group
+
+
+def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) -> "Drafter | None":
+    """Every stage calls this, before the target's weights are packed. The last gets the drafter."""
+    speculation = config.speculative_config
+    if speculation is None or speculation.method == "ngram":
+        return None
+    if speculation.method == "eagle3":
+        expose_auxiliary_states(target, speculation.draft_model_config.hf_config)
+    get_world_group().barrier()  # free memory is known once every rank has read its weights
+    drafter = Drafter(config, target, device) if stage.is_last else None
+    if speculation.method != "draft_model":
+        share_embedding(drafter.model if drafter else None, target)
+    return drafter
 
 
 class Drafter:
-    """A `DraftNetwork`. It loads before the cache is planned, and is given `cache` afterwards."""
+    """A `DraftNetwork`. It loads before the cache is planned, and is given `cache` afterwards.
+
+    It is sharded as the target is or, at `draft_tensor_parallel_size` 1, whole on each rank.
+    """
 
     cache: KVCache
 
@@ -30,16 +57,18 @@ class Drafter:
         self.model_config = speculation.draft_model_config
         self.is_head = self._method != "draft_model"
         self.max_length = self.model_config.max_model_len
+        ranks = get_tp_group()
+        sharded = speculation.draft_parallel_config.tensor_parallel_size > 1
+        self._group = ranks if sharded else lone_group()
 
-        target_layers = set(cache_layers(config))
+        target_layers, own = set(cache_layers(config)), _config_for(config, self._group.world_size)
         if self.is_head:
             _restore_module_layer_types(config.model_config)
-            self.model = load_model(config, self.model_config, device)
-            _share_embeddings(self.model, target)
-        else:
-            own_config = _config_for(config, self.model_config)
-            with set_current_vllm_config(own_config):
-                self.model = load_model(own_config, self.model_config, device, "draft_model")
+        prefix = "" if self.is_head else "draft_model"
+        with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
+            self.model = load_model(own, self.model_config, device, ranks, prefix)
+        shares_output = self.is_head and share_output_layer(self.model, target)
+        self._output_group = ranks if shares_output else self._group
         self.layer_names = set(cache_layers(config)) - target_layers
         mark_draft_layers(config, self.layer_names)
         if any(hasattr(cache_layers(config)[name], "mamba_type") for name in self.layer_names):
@@ -47,8 +76,6 @@ class Drafter:
                 "a drafter with recurrent layers", "Use one with attention only."
             )
 
-        if self._method == "eagle3":
-            _expose_auxiliary_states(target, self.model, self.model_config.hf_config)
         available = getattr(self.model.model, "num_mtp_layers", 1) if self._method == "mtp" else 1
         if 1 < available < speculation.num_speculative_tokens:
             raise UnsupportedError(
@@ -62,7 +89,7 @@ class Drafter:
 
     def run(self, plan: StepPlan, hidden: Tensor | None, module: int) -> tuple[Tensor, Tensor]:
         inputs = {"hidden_states": hidden} if self.is_head else {}
-        with self.cache.forward_context(plan):
+        with self.cache.forward_context(plan), as_whole_model(self._group):
             out = self.model(
                 input_ids=torch.from_numpy(plan.token_ids).to(self._device),
                 positions=torch.from_numpy(plan.positions).to(self._device),
@@ -72,7 +99,8 @@ class Drafter:
         return out if isinstance(out, tuple) else (out, out)
 
     def predict(self, hidden: Tensor, module: int) -> list[int]:
-        logits = self.model.compute_logits(hidden, **self._module_choice(module))
+        with as_whole_model(self._output_group):
+            logits = self.model.compute_logits(hidden, **self._module_choice(module))
         return logits.float().max(1).indices.tolist()
 
     def _module_choice(self, module: int) -> dict[str, int]:
@@ -85,44 +113,26 @@ def _restore_module_layer_types(target: ModelConfig) -> None:
         target.hf_config.layer_types = published["layer_types"]
 
 
-def _config_for(config: VllmConfig, model_config: ModelConfig) -> VllmConfig:
-    """A whole model reads its shape from the config, where it must not find the target's."""
-    own = copy.copy(config)
-    own.model_config, own.cache_config = model_config, copy.copy(config.cache_config)
-    kinds = set(getattr(model_config.hf_text_config, "layer_types", None) or ())
-    # This window applies to every layer. Models with several kinds of layer set their own.
-    own.cache_config.sliding_window = model_config.get_sliding_window() if len(kinds) < 2 else None
+def _config_for(config: VllmConfig, ranks: int) -> VllmConfig:
+    own, speculation = copy.copy(config), config.speculative_config
+    own.parallel_config = parallel = copy.copy(config.parallel_config)
+    parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, 1
+    if speculation.method == "draft_model":
+        # A whole model reads its shape from the config, where it must not find the target's.
+        model = speculation.draft_model_config
+        own.model_config, own.cache_config = model, copy.copy(config.cache_config)
+        kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
+        # This window applies to every layer. Models with several kinds of layer set their own.
+        own.cache_config.sliding_window = model.get_sliding_window() if len(kinds) < 2 else None
     return own
 
 
-def _share_embeddings(head: Any, target: Any) -> None:
-    """A head uses the target's embedding and output layer, unless its checkpoint has its own."""
-    language = target.get_language_model() if hasattr(target, "get_language_model") else target
-    if not getattr(head, "has_own_embed_tokens", False):
-        head.model.embed_tokens = language.model.embed_tokens
-    several_modules = getattr(head.model, "num_mtp_layers", 1) > 1
-    if not getattr(head, "has_own_lm_head", several_modules and not hasattr(head, "lm_head")):
-        output = language.lm_head if hasattr(language, "lm_head") else target.lm_head
-        head.lm_head = output
-        for module in head.model.modules():
-            if isinstance(getattr(module, "shared_head", None), nn.Module):
-                module.shared_head.head = output
-
-
-def _expose_auxiliary_states(target: Any, head: Any, head_config: Any) -> None:
-    """Have the target return the hidden states of the layers that the head was trained on."""
-    if not head.model.use_aux_hidden_state:
-        return
-    if not supports_eagle3(target):
-        raise UnsupportedError(
-            f"eagle3 for {type(target).__name__}, which does not expose its hidden states",
-            "Use draft_model or ngram.",
-        )
-    nested = getattr(head_config, "eagle_config", None) or {}
-    layers = (
-        getattr(head_config, "eagle_aux_hidden_state_layer_ids", None)
-        or nested.get("eagle_aux_hidden_state_layer_ids")
-        or nested.get("layer_ids")
-        or target.get_eagle3_default_aux_hidden_state_layers()
-    )
-    target.set_aux_hidden_state_layers(tuple(layers))
+@contextmanager
+def _without_layer_partition() -> Iterator[None]:
+    """It counts the target's layers, but older releases hold every model to it."""
+    partition = os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
+    try:
+        yield
+    finally:
+        if partition is not None:
+            os.environ["VLLM_PP_LAYER_PARTITION"] = partition

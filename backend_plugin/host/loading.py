@@ -12,6 +12,7 @@ from backend_plugin.host.cache_layers import refuse_foreign_layers
 from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
+from backend_plugin.host.neighbours import pool_needs
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -19,8 +20,9 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def load_model(
-    config: VllmConfig, model_config: ModelConfig, device: Device, prefix: str = ""
+    config: VllmConfig, model_config: ModelConfig, device: Device, group: Any, prefix: str = ""
 ) -> Any:
+    """Every rank of `group` loads its part at the same time."""
     register_layers(model_config)
     memory = device.memory()
     loader = get_model_loader(config.load_config)
@@ -30,7 +32,8 @@ def load_model(
     # moment to check is after the parameters exist and before anything is read into them.
     def check_and_read(model: nn.Module, model_config: ModelConfig) -> Any:
         refuse_foreign_layers(config)
-        require_room_for_weights(weight_bytes(model), memory)
+        sizes, pooled = pool_needs(weight_bytes(model), memory, device, group)
+        require_room_for_weights(sum(sizes), pooled)
         return read_weights(model, model_config)
 
     loader.load_weights = check_and_read

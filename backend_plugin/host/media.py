@@ -22,8 +22,11 @@ class _RequestMedia:
 
 
 class Media:
-    def __init__(self, model: Any, device: torch.device, uses_mrope: bool) -> None:
+    """Only the first pipeline stage `embeds`. Later ones need just the positions."""
+
+    def __init__(self, model: Any, device: torch.device, uses_mrope: bool, embeds: bool) -> None:
         self._model, self._device, self._uses_mrope = model, device, uses_mrope
+        self.embeds = embeds
         self._requests: dict[str, _RequestMedia] = {}
         # By content hash, so a repeated image is encoded once. The scheduler bounds it.
         self.encoded: dict[str, Tensor] = {}
@@ -40,6 +43,8 @@ class Media:
                     media.prompt_positions, media.shift = self._model.get_mrope_input_positions(
                         new.prompt_token_ids, new.mm_features
                     )
+        if not self.embeds:
+            return
         # Newer schedulers send an item's pixels only while they are needed.
         for request_id, updates in getattr(step, "encoder_input_updates", {}).items():
             items = self._requests[request_id].items

@@ -6,20 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group, get_world_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache_layers import cache_layers
-from backend_plugin.host.drafters import Drafter
+from backend_plugin.host.drafters import load_drafter
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model, prepare_model
 from backend_plugin.host.media import Media
 from backend_plugin.host.outputs import runner_output
+from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.requests import RequestTable, grammar_masks
 from backend_plugin.runner.batch import plan_step
+from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.sampler import Sampler
@@ -39,12 +43,16 @@ class PluginModelRunner:
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
         self.config, self.device = config, device
-        model_config, speculation = config.model_config, config.speculative_config
-        self.model = load_model(config, model_config, device)
+        model_config = config.model_config
+        self.stage, self._shards = Stage(), get_tp_group()
+        self.model = load_model(config, model_config, device, get_world_group())
         self._layer_names = set(cache_layers(config))
-        self.drafter = None
-        if speculation is not None and speculation.method != "ngram":
-            self.drafter = Drafter(config, self.model, device)
+        if not self._layer_names:
+            raise UnsupportedError(
+                "a pipeline stage without an attention or recurrent layer",
+                "Use fewer stages, or move layers to it with VLLM_PP_LAYER_PARTITION.",
+            )
+        self.drafter = load_drafter(config, self.model, device, self.stage)
         prepare_model(self.model, model_config, device)
         if self.drafter:
             prepare_model(self.drafter.model, self.drafter.model_config, device)
@@ -52,10 +60,11 @@ class PluginModelRunner:
         self.requests = RequestTable(model_config.get_vocab_size(), model_config.seed)
         self.media = None
         if model_config.is_multimodal_model or model_config.uses_mrope:
-            self.media = Media(self.model, device.torch_device, model_config.uses_mrope)
-        stage, _, kind = model_config.logprobs_mode.partition("_")
+            embeds = model_config.is_multimodal_model and self.stage.is_first
+            self.media = Media(self.model, device.torch_device, model_config.uses_mrope, embeds)
+        when, _, kind = model_config.logprobs_mode.partition("_")
         self._sampler = Sampler(
-            ScoreMode(processed=stage == "processed", normalised=kind == "logprobs"),
+            ScoreMode(processed=when == "processed", normalised=kind == "logprobs"),
             masked_token_ids=getattr(model_config, "masked_token_ids", None) or (),
         )
         self.speculator: Speculator | None = None
@@ -66,7 +75,7 @@ class PluginModelRunner:
         config = self.config
         self.cache = KVCache(config, plan, self.device)
         self._groups = self.cache.groups_of(self._layer_names)
-        if speculation := config.speculative_config:
+        if (speculation := config.speculative_config) and self.stage.is_last:
             proposer: Proposer
             if self.drafter:
                 self.drafter.cache = self.cache
@@ -78,16 +87,19 @@ class PluginModelRunner:
                     speculation.prompt_lookup_min, speculation.prompt_lookup_max
                 )
             adaptive = Options.parse(config.additional_config).adaptive_drafting
-            self.speculator = Speculator(proposer, config.model_config.max_model_len, adaptive)
+            self.speculator = Speculator(
+                proposer, config.model_config.max_model_len, adaptive, self._agree
+            )
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """One token, in the block that no request owns, so that a broken model fails start-up."""
         request = Request("warm-up", [0], 1, SamplingSettings(), [[0]] * self.cache.group_count)
         forward = self._forward([Work(request, 1)])
-        result = finish_step(forward, self.compute_logits, self._sampler, {})
-        if self.speculator:
-            self.speculator.proposer.propose(forward, result, [1])
+        if self.stage.is_last:
+            result = finish_step(forward, self.compute_logits, self._sampler, {}, self._agree)
+            if self.speculator:
+                self.speculator.proposer.propose(forward, result, [1])
 
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
@@ -97,7 +109,7 @@ class PluginModelRunner:
         if self.media:
             self.media.update(step)
         if not batch:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
         self._awaiting_sample = step, self._forward(batch), start
         return None
 
@@ -106,13 +118,20 @@ class PluginModelRunner:
         if self._awaiting_sample is None:
             raise RuntimeError("sample() needs a successful execute() before it")
         (step, forward, start), self._awaiting_sample = self._awaiting_sample, None
+        if not self.stage.is_last:
+            # The scheduler's next count of computed tokens tells which of them was accepted.
+            remember_states(forward.batch, forward.plan)
+            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
         masks = grammar_masks(grammar, step) if grammar else {}
-        result = finish_step(forward, self.compute_logits, self._sampler, masks)
+        result = finish_step(forward, self.compute_logits, self._sampler, masks, self._agree)
         if self.speculator:
             self._drafts = self.speculator.draft(
                 forward, result, step.num_spec_tokens_to_schedule, time.perf_counter() - start
             )
-        return runner_output(forward.batch, result)
+        if not self._shards.is_first_rank:  # vLLM reads the tokens from that one
+            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
+        drafts = None if self.stage.is_first else self._drafts
+        return self._end_step(step, runner_output(forward.batch, result, drafts))
 
     def take_drafts(self) -> DraftTokenIds | None:
         drafts, self._drafts = self._drafts, {}
@@ -121,22 +140,24 @@ class PluginModelRunner:
     def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
         """Each token's final hidden state, and its features for a draft head.
 
-        A device may override this to pad the step, or to replay a graph.
+        A device may override this to pad the step, or to replay a graph. It must go through
+        `self.stage`, and pad alike on every rank.
         """
         token_ids = torch.from_numpy(plan.token_ids).to(self.device.torch_device)
         positions, embeddings = torch.from_numpy(plan.positions), None
         if self.media:
             positions = self.media.positions(batch, plan)
-            if self.config.model_config.is_multimodal_model:
+            if self.media.embeds:
                 embeddings = self.media.embed(batch, plan, token_ids)
+        received = self.stage.receive()
         with self.cache.forward_context(plan):
             out = self.model(
                 input_ids=token_ids,
                 positions=positions.to(self.device.torch_device),
-                intermediate_tensors=None,
+                intermediate_tensors=received,
                 inputs_embeds=embeddings,
             )
-        return (out[0], torch.cat(out[1], 1)) if isinstance(out, tuple) else (out, out)
+        return self.stage.finish(received, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.model.compute_logits(hidden).float()
@@ -144,3 +165,10 @@ class PluginModelRunner:
     def _forward(self, batch: list[Work]) -> ForwardPass:
         plan = plan_step(batch, self._groups)
         return ForwardPass(batch, plan, *self.run_model(batch, plan))
+
+    def _agree(self, choices: list[int]) -> list[int]:
+        return self._shards.broadcast_object(choices)
+
+    def _end_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> ModelRunnerOutput:
+        """Every step ends here, once, on every rank. The empty output is shared: copy it first."""
+        return output

@@ -1,6 +1,8 @@
 """Reports a step's result in vLLM's types."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -14,7 +16,16 @@ _WANTS_INDEX = has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index")
 _TAKES_DRAFT_COUNTS = has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_tokens_per_req")
 
 
-def runner_output(batch: Sequence[Work], result: StepResult) -> ModelRunnerOutput:
+@dataclass
+class DraftedOutput(ModelRunnerOutput):
+    """With the drafts that follow its tokens, for patches/pipeline_drafts.py."""
+
+    drafts: dict[str, list[int]] = field(default_factory=dict)
+
+
+def runner_output(
+    batch: Sequence[Work], result: StepResult, drafts: dict[str, list[int]] | None = None
+) -> ModelRunnerOutput:
     ids = [work.request.id for work in batch]
     logprobs = None
     if result.logprobs is not None:
@@ -27,7 +38,8 @@ def runner_output(batch: Sequence[Work], result: StepResult) -> ModelRunnerOutpu
         # Otherwise the metrics would count placeholders as rejected drafts.
         counts = [len(work.drafts) for work in batch]
         by_release.update(num_drafted_tokens_per_req=counts, num_verified_tokens_per_req=counts)
-    return ModelRunnerOutput(
+    output_class = partial(DraftedOutput, drafts=drafts) if drafts else ModelRunnerOutput
+    return output_class(
         req_ids=ids,
         sampled_token_ids=result.token_ids,
         logprobs=logprobs,

@@ -10,10 +10,13 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.imports import import_class
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+RAY_CPU = "CPU"  # as `ray_device_key`: each rank reserves one of Ray's CPUs
 
 
 class PluginPlatform(Platform):
@@ -99,6 +102,20 @@ class PluginPlatform(Platform):
 
         refuse_unsupported_attention(attn_selector_config, cls.plugin_device())
         return cls.attention_backend_class
+
+    @classmethod
+    def _find_non_ssm_backends(cls, vllm_config: "VllmConfig") -> list[Any]:
+        """vLLM sizes blocks by these. A stage with only recurrent layers needs the same size."""
+        backends = super()._find_non_ssm_backends(vllm_config)
+        if not backends and vllm_config.model_config.is_hybrid:
+            return [import_class(cls.attention_backend_class)]
+        return backends
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        if cls.device_type == "cpu":
+            return "backend_plugin.host.communicator.OrderedCommunicator"
+        return super().get_device_communicator_cls()
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

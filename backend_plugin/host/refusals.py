@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm import envs
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from backend_plugin.core.device import Device
@@ -38,6 +39,9 @@ _UNSUPPORTED_SETTINGS = {
     "cache_config.use_replayssm": "--use-replayssm",
     "offload_config.uva.cpu_offload_gb": "--cpu-offload-gb",
     "offload_config.prefetch.offload_group_size": "--offload-group-size",
+    "parallel_config.enable_batch_sharded_sampling": "--enable-batch-sharded-sampling",
+    "parallel_config.enable_fault_tolerance": "--enable-fault-tolerance",
+    "parallel_config.ray_workers_use_nsight": "--ray-workers-use-nsight",
     "parallel_config.enable_dbo": "--enable-dbo",
     "parallel_config.ubatch_size": "--ubatch-size",
     "parallel_config.enable_eplb": "--enable-eplb",
@@ -66,9 +70,7 @@ _SPECULATION_FIELDS = frozenset({
     "prompt_lookup_min", "revision", "subfolder", "target_model_config", "target_parallel_config",
 })  # fmt: skip
 
-_SINGLE_PROCESS_SIZES = (
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
+_SIZES_KEPT_AT_ONE = (
     "data_parallel_size",
     "decode_context_parallel_size",
     "prefill_context_parallel_size",
@@ -119,9 +121,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         for name in _changed_fields(getattr(config, section)):
             if name not in filled_in:
                 yield f"the setting {section}.{name}", _LEAVE_OUT
-    for name in _SINGLE_PROCESS_SIZES:
-        if getattr(config.parallel_config, name) > 1:
-            yield f"--{name.replace('_', '-')} above 1", _LEAVE_OUT
+    yield from _parallel_problems(config.parallel_config)
 
     cache = config.cache_config
     if config.model_config is not None:
@@ -152,6 +152,20 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
     if model.dtype not in device.capabilities.dtypes:
         names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
         yield f"--dtype {model.dtype}", f"Use one of: {', '.join(names)}."
+
+
+def _parallel_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:
+    for name in _SIZES_KEPT_AT_ONE:
+        if getattr(parallel, name) > 1:
+            yield (
+                f"--{name.replace('_', '-')} above 1",
+                "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers.",
+            )
+    executor = parallel.distributed_executor_backend
+    if parallel.world_size > 1 and executor in ("uni", "external_launcher"):
+        yield f"several ranks under --distributed-executor-backend {executor}", "Use mp or ray."
+    if executor == "ray" and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True):
+        yield "Ray's compiled graphs", "Unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND."
 
 
 def _speculation_problems(

@@ -52,6 +52,11 @@ class RequestTable:
             elif blocks is not None:
                 for held, added in zip(request.block_ids, blocks, strict=True):
                     held.extend(added)
+        if cached.new_token_ids:  # only in a pipeline
+            for request_id, output_len, tokens in zip(
+                cached.req_ids, cached.num_output_tokens, cached.new_token_ids, strict=True
+            ):
+                self._requests[request_id].follow_scheduler(output_len, tokens)
         return [
             self._work(request_id, count, step.scheduled_spec_decode_tokens.get(request_id, []))
             for request_id, count in step.num_scheduled_tokens.items()

@@ -1,5 +1,7 @@
 """The worker: vLLM's executor calls these methods, by name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from torch import nn
@@ -16,6 +18,7 @@ from backend_plugin.core.memory import format_bytes
 from backend_plugin.host.cache_planner import describe_layers
 from backend_plugin.host.cache_size import choose_cache_bytes
 from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.neighbours import take_share_of_cores
 from backend_plugin.host.platform import current_device
 from backend_plugin.host.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.settings import Options
@@ -26,7 +29,9 @@ class PluginWorker(WorkerBase):
     model_runner: PluginModelRunner
 
     def init_device(self) -> None:
-        device = current_device()
+        device, parallel = current_device(), self.vllm_config.parallel_config
+        if device.capabilities.shares_host_memory and (parallel.world_size > 1 or parallel.use_ray):
+            take_share_of_cores(parallel, self.local_rank)
         device.start(Options.parse(self.vllm_config.additional_config).threads)
         self.device = device.torch_device
         facts = ", ".join(f"{name}: {value}" for name, value in device.describe().items())
@@ -69,14 +74,17 @@ class PluginWorker(WorkerBase):
         self.model_runner.create_cache(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.model_runner.warm_up()
+        with self._in_step_with_other_ranks():
+            self.model_runner.warm_up()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        return self.model_runner.execute(scheduler_output)
+        with self._in_step_with_other_ranks():
+            return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
-        return self.model_runner.sample(grammar_output)
+        with self._in_step_with_other_ranks():
+            return self.model_runner.sample(grammar_output)
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         return self.model_runner.take_drafts()
@@ -87,3 +95,15 @@ class PluginWorker(WorkerBase):
 
     def shutdown(self) -> None:
         stop_process_groups()
+
+    @contextmanager
+    def _in_step_with_other_ranks(self) -> Iterator[None]:
+        """A rank that fails must exit, which stops the engine. vLLM would only log the error and
+        go on, and the other ranks would take its next step's tensors for this one's."""
+        try:
+            yield
+        except Exception as error:
+            if self.vllm_config.parallel_config.world_size == 1:
+                raise
+            logger.exception("Rank %d failed in the middle of a step, and exits.", self.rank)
+            raise SystemExit(1) from error

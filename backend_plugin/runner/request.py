@@ -8,6 +8,8 @@ from backend_plugin.runner.sampling.prompt_logprobs import PromptLogprobs
 from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
+_UNKNOWN = -1
+
 
 @dataclass(eq=False)
 class Request:
@@ -23,15 +25,31 @@ class Request:
     prompt_logprobs: PromptLogprobs | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        prompt = self.token_ids[: self.prompt_len]
-        self.rules = LogitRules(self.sampling, prompt)
-        # They are reported with the first token, so a resumed request has had them.
-        if self.sampling.prompt_logprobs is not None and self.output_len == 0:
-            self.prompt_logprobs = PromptLogprobs(prompt, self.sampling.prompt_logprobs)
+        self.rules = LogitRules(self.sampling, self.token_ids[: self.prompt_len])
+        self._collect_prompt_logprobs()
 
     @property
     def output_len(self) -> int:
         return len(self.token_ids) - self.prompt_len
+
+    def follow_scheduler(self, output_len: int, next_tokens: Sequence[int]) -> None:
+        """In a pipeline, take the length and the tokens from `computed` on from the scheduler.
+
+        An earlier stage does not sample. It learns a token only when it is to compute it, and so
+        never learns accepted drafts. The last stage can be ahead: the scheduler may drop the output
+        of a step whose request it has preempted meanwhile.
+        """
+        missing = output_len - self.output_len
+        self.token_ids += [_UNKNOWN] * missing
+        if missing < 0:
+            del self.token_ids[missing:]
+            self._collect_prompt_logprobs()
+        self.token_ids[self.computed : self.computed + len(next_tokens)] = next_tokens
+
+    def _collect_prompt_logprobs(self) -> None:
+        # They are reported with the first token, so a resumed request has had them.
+        if self.sampling.prompt_logprobs is not None and self.output_len == 0:
+            self.prompt_logprobs = PromptLogprobs(self.token_ids[:], self.sampling.prompt_logprobs)
 
 
 class Work:

@@ -13,6 +13,10 @@ from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampling.logprobs import Logprobs
 from backend_plugin.runner.sampling.sampler import Row, Sampler
 
+# Given this rank's choices, returns the first rank's. Ranks that shard a model must choose alike,
+# and neither their clocks nor, on unlike CPUs, their rounding agree.
+Agree = Callable[[list[int]], list[int]]
+
 
 @dataclass(frozen=True)
 class ForwardPass:
@@ -34,6 +38,7 @@ def finish_step(
     compute_logits: Callable[[Tensor], Tensor],
     sampler: Sampler,
     grammar_masks: Mapping[str, NDArray[np.int32]],
+    agree: Agree = list,
 ) -> StepResult:
     """Sample, and append the tokens to their requests.
 
@@ -62,6 +67,7 @@ def finish_step(
     if rows:
         hidden = forward.hidden if len(rows) == ends[-1] else forward.hidden[hidden_rows]
         tokens, logprobs = sampler.sample(compute_logits(hidden), rows)
+        tokens = agree(tokens)
         kept = _accepted_rows(rows, tokens)
         outputs = dict(zip((work.request for work in forward.batch), result.token_ids, strict=True))
         for index in kept:

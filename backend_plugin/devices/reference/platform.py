@@ -4,7 +4,7 @@ import torch
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.reference.device import ReferenceDevice
-from backend_plugin.host.platform import PluginPlatform
+from backend_plugin.host.platform import RAY_CPU, PluginPlatform
 from backend_plugin.settings import Variables
 
 _TORCH_DEVICE = torch.device(Variables.read().reference_torch_device)
@@ -13,6 +13,7 @@ _TORCH_DEVICE = torch.device(Variables.read().reference_torch_device)
 class ReferencePlatform(PluginPlatform):
     device_name = device_type = _TORCH_DEVICE.type
     dispatch_key = _TORCH_DEVICE.type.upper()
+    ray_device_key = RAY_CPU if _TORCH_DEVICE.type == "cpu" else ""
 
     @classmethod
     def create_device(cls) -> Device:

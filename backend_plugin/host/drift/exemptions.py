@@ -38,8 +38,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
     },
     "CachedRequestData": {
         "all_token_ids": _TOKENS_KEPT,
-        "new_token_ids": "Only pipeline parallelism fills it, which is refused.",
-        "num_output_tokens": _TOKENS_KEPT,
     },
 }
 

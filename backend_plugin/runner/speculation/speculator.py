@@ -4,13 +4,13 @@ import time
 
 from backend_plugin.runner.speculation.policy import DraftPolicy
 from backend_plugin.runner.speculation.proposer import Proposer
-from backend_plugin.runner.step import ForwardPass, StepResult
+from backend_plugin.runner.step import Agree, ForwardPass, StepResult
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, max_length: int, adaptive: bool) -> None:
+    def __init__(self, proposer: Proposer, max_length: int, adaptive: bool, agree: Agree) -> None:
         self.proposer = proposer
-        self._max_length = max_length
+        self._max_length, self._agree = max_length, agree
         self._policy = DraftPolicy() if adaptive else None
         self._drafting_seconds = 0.0
 
@@ -27,7 +27,7 @@ class Speculator:
         if self._policy:
             seconds = step_seconds + self._drafting_seconds
             self._policy.record(forward.batch, result.token_ids, seconds)
-            wanted = self._policy.choose(going, most)
+            wanted = self._agree(self._policy.choose(going, most))
         counts = {}
         for request, count in zip(going, wanted, strict=True):
             # The step yields one token more than it has drafts.

@@ -73,3 +73,44 @@ def test_numa_nodes_are_those_of_the_mask(tmp_path, cpus):
     write_numa_nodes(tmp_path, lambda cpu: cpu // 2)
     cpus(3)
     assert Machine(tmp_path).numa_nodes() == [0, 1]
+
+
+def write_topology(root, cpus, cores, node_of_core):
+    """CPU c is a hyperthread of core c % cores, as Linux numbers them on x86."""
+    path = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    write_files(root, {path.format(cpu): f"core {cpu % cores}" for cpu in range(cpus)})
+    write_numa_nodes(root, lambda cpu: node_of_core[cpu % cores])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks", "cores"),
+    [
+        ("00001111", 2, [{0, 1, 2, 3}, {4, 5, 6, 7}]),
+        ("01010101", 4, [{0, 2}, {4, 6}, {1, 3}, {5, 7}]),
+        ("00001111", 3, [{0, 1}, {2, 3}, {4, 5, 6, 7}]),
+        ("00112233", 2, [{0, 1, 2, 3}, {4, 5, 6, 7}]),
+        ("01111111", 2, [{1, 2, 3}, {4, 5, 6, 7}]),
+        ("00000000", 3, [{0, 1}, {2, 3, 4}, {5, 6, 7}]),
+    ],
+)
+def test_ranks_take_whole_cores_and_straddle_no_node(tmp_path, cpus, nodes, ranks, cores):
+    cpus(16)
+    write_topology(tmp_path, 16, 8, nodes)
+    machine = Machine(tmp_path)
+    shares = machine.divide_cpus(ranks)
+    assert shares == [share | {core + 8 for core in share} for share in cores]
+    assert [machine.default_threads(share, ranks) for share in shares] == list(map(len, cores))
+
+
+def test_ranks_split_hyperthreads_only_when_cores_run_out(tmp_path, cpus):
+    cpus(4)
+    write_topology(tmp_path, 4, 2, "00")
+    assert Machine(tmp_path).divide_cpus(4) == [{0}, {1}, {2}, {3}]
+    assert Machine(tmp_path).divide_cpus(5) is None
+
+
+def test_ranks_divide_the_quota(tmp_path, cpus):
+    cpus(64)
+    write_cgroup(tmp_path, 2, cpus=9)
+    machine = Machine(tmp_path)
+    assert [machine.default_threads(share, 2) for share in machine.divide_cpus(2)] == [4, 4]

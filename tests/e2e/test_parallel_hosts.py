@@ -1,0 +1,115 @@
+"""Ranks under Ray and on two nodes. Both listen on every interface, so they run in namespaces."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import httpx
+
+from tests.support.namespaces import in_own_network
+from tests.support.server import BIN, serve, wait_until
+from tests.support.tools import lack, require_tool
+
+ADDRESSES = ("10.0.0.1", "10.0.0.2")
+
+
+def _expected(model, prompts):
+    from tests.support.engine import generate
+    from tests.support.scenarios import small_engine
+
+    with small_engine(model) as llm:
+        return generate(llm, prompts)
+
+
+def _under_ray(model, prompts):
+    import ray
+
+    # As for a cluster that is started by hand, its workers inherit none of the server's variables.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    del os.environ["BACKEND_PLUGIN_DEVICE"]
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 * 2**20)
+    os.environ.update(BACKEND_PLUGIN_DEVICE="reference", BACKEND_PLUGIN_TRANSFER_TOKEN="secret")
+
+    from tests.support.engine import generate
+    from tests.support.ranks import on_ranks, ranks
+    from tests.support.scenarios import speculating_engine
+
+    def facts(runner):
+        shown = str(ray.get_runtime_context().runtime_env)
+        token = os.environ["BACKEND_PLUGIN_TRANSFER_TOKEN"]
+        return runner.device.name, token, token in shown, os.sched_getaffinity(0)
+
+    speculation = {"method": "draft_model", "model": model}
+    layout = {"distributed_executor_backend": "ray", **ranks(pipeline=2)}
+    with speculating_engine(model, speculation, **layout) as llm:
+        return generate(llm, prompts), on_ranks(llm, facts)
+
+
+def test_ray():
+    from backend_plugin.core.machine import Machine
+    from tests.support.engine import assert_same
+    from tests.support.scenarios import PROMPTS
+    from tests.support.tiny_models import tiny_model
+
+    if find_spec("ray") is None:
+        lack("ray is not installed")
+    model = tiny_model("llama")
+    outputs, facts = in_own_network(_under_ray, model, PROMPTS)
+    assert_same(outputs, _expected(model, PROMPTS))
+    shares = Machine().divide_cpus(2) or [os.sched_getaffinity(0)] * 2
+    assert facts == [("reference", "secret", False, share) for share in shares]
+
+
+def _second_node():
+    """A network namespace at the other end of a cable. Returns the command that enters it."""
+    holder = subprocess.Popen(["unshare", "-n", "sleep", "infinity"])
+    spaces = [Path(f"/proc/{pid}/ns/net") for pid in ("self", holder.pid)]
+    wait_until(lambda: spaces[0].readlink() != spaces[1].readlink(), 10, "the namespace")
+    enter = ["nsenter", f"--net={spaces[1]}"]
+    cable = f"ip link add name wire type veth peer name wire netns {holder.pid}"
+    subprocess.run(cable.split(), check=True)
+    for prefix, address in zip(([], enter), ADDRESSES, strict=True):
+        for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
+            subprocess.run([*prefix, "ip", *command.split()], check=True)
+    return enter
+
+
+def _on_two_nodes(model, prompts, folder):
+    flags = [
+        "--dtype=float32",
+        "--max-model-len=256",
+        "--skip-tokenizer-init",
+        "--tensor-parallel-size=2",
+        "--nnodes=2",
+        f"--master-addr={ADDRESSES[0]}",
+    ]
+    first, second = ({"VLLM_HOST_IP": ip, "GLOO_SOCKET_IFNAME": "wire"} for ip in ADDRESSES)
+    with (folder / "second").open("w") as log:
+        subprocess.Popen(
+            [*_second_node(), BIN / "vllm", "serve", model, *flags, "--node-rank=1", "--headless"],
+            env={**os.environ, **second},
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        with serve(model, *flags, log=folder / "first", variables=first) as server:
+            request = {"prompt": prompts, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+            request["return_token_ids"] = True
+            answer = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120)
+    finally:
+        sys.stderr.write((folder / "second").read_text())
+    assert answer.is_success, answer.text
+    return [choice["token_ids"] for choice in answer.json()["choices"]]
+
+
+def test_two_nodes(tmp_path):
+    from tests.support.scenarios import PROMPTS
+    from tests.support.tiny_models import tiny_model
+
+    require_tool("nsenter")
+    model = tiny_model("llama")
+    tokens = in_own_network(_on_two_nodes, model, PROMPTS, tmp_path)
+    assert tokens == [list(out.outputs[0].token_ids) for out in _expected(model, PROMPTS)]
+    assert "Serving on the cpu device" in (tmp_path / "second").read_text()
