@@ -61,7 +61,10 @@ clean: ## Remove the environments and everything built
 
 # Tests
 
-PYTEST = PATH="$(BIN):$$PATH" python -m pytest -p scripts.pytest_lane --lane=$(VLLM) \
+# The oldest lane transfers caches to a server on the newest.
+NEWEST_VLLM = $(abspath $(firstword $(wildcard \
+	$(VENVS)/$(NEWEST)$(if $(WHEEL),-wheel)/bin/vllm $(VENVS)/$(NEWEST)/bin/vllm)))
+PYTEST = PATH="$(BIN):$$PATH" NEWEST_VLLM="$(NEWEST_VLLM)" python -m pytest -p scripts.pytest_lane --lane=$(VLLM) \
 	$(if $(QUICK),--lane-quick) --numprocesses=$(JOBS) --dist=loadfile
 # A wheel is tested from a copy of everything but the package's source, which cannot shadow it.
 SUITE := $(filter-out backend_plugin patches build dist %.egg-info,$(wildcard *)) .ci .github
@@ -83,9 +86,9 @@ lanes: $(if $(WHEEL),,wheel) ## Test one wheel on every release
 	if [[ $$failed ]]; then echo "Failed lanes:$$failed" >&2; exit 1; fi
 
 system-tools: SUDO = $(if $(filter 0,$(shell id -u)),,sudo -n)
-system-tools: PACKAGES = ccache qemu-user g++-aarch64-linux-gnu
-system-tools: ## Install the emulators, the cross compiler and ccache with apt
-	@hash ccache qemu-x86_64 qemu-aarch64 aarch64-linux-gnu-g++ 2>/dev/null || { \
+system-tools: PACKAGES = ccache qemu-user g++-aarch64-linux-gnu iproute2 libibverbs1 libnuma1 libcurl4
+system-tools: ## Install the emulators, the cross compiler, ccache and Mooncake's libraries with apt
+	@dpkg -s $(PACKAGES) >/dev/null 2>&1 || { \
 		$(SUDO) apt-get update -qq; \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive \
 			apt-get install -y -qq --no-install-recommends $(PACKAGES) >/dev/null; }
@@ -198,10 +201,10 @@ $(ENV)/pyvenv.cfg: | $(UV)
 $(ENV)/.packages: pyproject.toml $(if $(FROM_SOURCE),$(SOURCE).commit) | $(ENV)/pyvenv.cfg
 	@echo "Installing vLLM $(VLLM) into $(ENV)"
 ifeq ($(FROM_SOURCE),)
-	$(INSTALL) -r pyproject.toml --group test vllm==$(VLLM)
+	$(INSTALL) -r pyproject.toml --extra mooncake --group test vllm==$(VLLM)
 else
 	VLLM_TARGET_DEVICE=empty CARGO_NET_OFFLINE=true RUSTUP_AUTO_INSTALL=0 \
-		$(INSTALL) -r pyproject.toml --group test -r $(SOURCE)/requirements/cuda.txt \
+		$(INSTALL) -r pyproject.toml --extra mooncake --group test -r $(SOURCE)/requirements/cuda.txt \
 		--reinstall-package vllm ./$(SOURCE)
 endif
 	$(ENV)/bin/python scripts/bytecode.py $(if $(filter $(NEWEST),$(VLLM)),,--lazy)

@@ -17,6 +17,8 @@ def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, whee
     lanes = Lanes.read()
     if "packaging" in marks and wheel:
         return False  # it builds the source tree, which a wheel's run leaves out
+    if "cross_release" in marks:
+        return lane == lanes.releases[0]
     if lane == lanes.releases[-1]:
         return True
     if "native" in marks or "packaging" in marks:

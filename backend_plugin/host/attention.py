@@ -10,12 +10,13 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import AttentionOptions
+from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.platform import current_device
 
 _PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
 
 
-class PluginAttention(AttentionImpl):
+class PluginAttention(ReportsCache, AttentionImpl):
     """One layer. Its `attn_metadata` is what `Ops.plan_attention` made for its cache group."""
 
     def __init__(
@@ -69,6 +70,7 @@ class PluginAttention(AttentionImpl):
     ) -> Tensor:
         if self._owns_cache:
             self._ops.write_kv_cache(kv_cache, key, value, attn_metadata)
+            self.report_cached()
         self._ops.paged_attention(output, query, kv_cache, attn_metadata, self._options)
         return output
 

@@ -74,7 +74,7 @@ def tag_as_draft(spec: Any) -> Any:
 
 
 def read_group(group: Any) -> CacheGroup:
-    if HAS_LAYER_CONFIGS:
+    if patch_is_active("connector_head_counts"):
         return CacheGroup(group.block_size, dict(group.kv_cache_specs))
     spec = group.kv_cache_spec
     per_layer = getattr(spec, "kv_cache_specs", {})

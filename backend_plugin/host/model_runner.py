@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on a model. It assumes nothing about where tensors live."""
 
+import copy
 import time
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache_layers import cache_layers
+from backend_plugin.host.connector.worker import WorkerTransfer
 from backend_plugin.host.drafters import load_drafter
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model, prepare_model
@@ -68,6 +70,7 @@ class PluginModelRunner:
             masked_token_ids=getattr(model_config, "masked_token_ids", None) or (),
         )
         self.speculator: Speculator | None = None
+        self.transfer: WorkerTransfer | None = None
         self._awaiting_sample: tuple[SchedulerOutput, ForwardPass, float] | None = None
         self._drafts: dict[str, list[int]] = {}
 
@@ -75,6 +78,9 @@ class PluginModelRunner:
         config = self.config
         self.cache = KVCache(config, plan, self.device)
         self._groups = self.cache.groups_of(self._layer_names)
+        if config.kv_transfer_config:
+            models = [self.model, *([self.drafter.model] if self.drafter else [])]
+            self.transfer = WorkerTransfer(config, plan, models, self.device)
         if (speculation := config.speculative_config) and self.stage.is_last:
             proposer: Proposer
             if self.drafter:
@@ -105,11 +111,15 @@ class PluginModelRunner:
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         start = time.perf_counter()
         batch = self.requests.update(step)
+        if self.transfer:
+            self.transfer.release_blocks(step)
         self.cache.prepare_blocks(step)
+        if self.transfer:
+            self.transfer.start_loads(step)
         if self.media:
             self.media.update(step)
         if not batch:
-            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
+            return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         self._awaiting_sample = step, self._forward(batch), start
         return None
 
@@ -121,7 +131,7 @@ class PluginModelRunner:
         if not self.stage.is_last:
             # The scheduler's next count of computed tokens tells which of them was accepted.
             remember_states(forward.batch, forward.plan)
-            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
+            return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         masks = grammar_masks(grammar, step) if grammar else {}
         result = finish_step(forward, self.compute_logits, self._sampler, masks, self._agree)
         if self.speculator:
@@ -129,9 +139,9 @@ class PluginModelRunner:
                 forward, result, step.num_spec_tokens_to_schedule, time.perf_counter() - start
             )
         if not self._shards.is_first_rank:  # vLLM reads the tokens from that one
-            return self._end_step(step, EMPTY_MODEL_RUNNER_OUTPUT)
+            return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         drafts = None if self.stage.is_first else self._drafts
-        return self._end_step(step, runner_output(forward.batch, result, drafts))
+        return self._end_step(runner_output(forward.batch, result, drafts))
 
     def take_drafts(self) -> DraftTokenIds | None:
         drafts, self._drafts = self._drafts, {}
@@ -169,6 +179,9 @@ class PluginModelRunner:
     def _agree(self, choices: list[int]) -> list[int]:
         return self._shards.broadcast_object(choices)
 
-    def _end_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> ModelRunnerOutput:
-        """Every step ends here, once, on every rank. The empty output is shared: copy it first."""
+    def _end_step(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
+        """Every step ends here, once, on every rank."""
+        if self.transfer and (report := self.transfer.end_step()):
+            output = copy.copy(output)  # the empty one is shared
+            output.kv_connector_output = report
         return output

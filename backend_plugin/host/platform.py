@@ -82,8 +82,10 @@ class PluginPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from backend_plugin.host.config import choose_eager_execution
+        from backend_plugin.host.connector.config import settle_connector
 
         choose_eager_execution(vllm_config)
+        settle_connector(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -17,7 +17,6 @@ _OTHER_MODEL = "docs/models.md lists the models that run."
 # Settings that must stay off, by their path in VllmConfig. Not every release has each of them.
 _UNSUPPORTED_SETTINGS = {
     "lora_config": "LoRA (--enable-lora)",
-    "kv_transfer_config": "--kv-transfer-config",
     "ec_transfer_config": "--ec-transfer-config",
     "watermark_config": "--watermark-config",
     "weight_transfer_config": "--weight-transfer-config",

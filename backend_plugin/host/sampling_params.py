@@ -9,6 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from backend_plugin.runner.sampling.settings import SamplingSettings
+from backend_plugin.transfer.tickets import ticket_in
 
 # A request that sets any field not named here fails, so a new one is never ignored.
 HANDLED_FIELDS = frozenset({
@@ -80,6 +81,13 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
 def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
     for field in _OTHER_FIELDS:
         value = getattr(params, field.name)
+        if field.name == "extra_args" and value and "kv_transfer_params" in value:
+            value = dict(value)
+            if ticket_in(value.pop("kv_transfer_params")) is None:
+                yield (
+                    "kv_transfer_params",
+                    "are set by `backend-plugin proxy` alone: leave them out",
+                )
         off = value is None or value is False or (isinstance(value, dict | list) and not value)
         if not off and not (type(value) is type(field.default) and value == field.default):
             yield field.name, "is not supported by vllm-backend-plugin: leave it out"

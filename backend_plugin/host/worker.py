@@ -73,6 +73,10 @@ class PluginWorker(WorkerBase):
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner.create_cache(kv_cache_config)
 
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+        transfer = self.model_runner.transfer
+        return transfer.introduction() if transfer else None
+
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with self._in_step_with_other_ranks():
             self.model_runner.warm_up()
@@ -94,6 +98,9 @@ class PluginWorker(WorkerBase):
             media.encoded.clear()
 
     def shutdown(self) -> None:
+        # Start-up may have failed before there was a runner.
+        if (runner := getattr(self, "model_runner", None)) and runner.transfer:
+            runner.transfer.close()
         stop_process_groups()
 
     @contextmanager

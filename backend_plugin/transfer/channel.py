@@ -5,6 +5,7 @@ A connection opens with a `Hello`, whose form no protocol version may change.
 
 import asyncio
 import hmac
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, TypeVar
@@ -14,7 +15,7 @@ import msgspec
 from backend_plugin.core.log import logger
 
 PROTOCOL_VERSION = 1
-MAX_MESSAGE_BYTES = 2**20
+MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_CONNECTIONS = 4096
 _MAX_HELLO_BYTES = 4096
 _LENGTH_BYTES = 4
@@ -61,10 +62,12 @@ class Channel:
     ) -> None:
         self._reader, self._writer = reader, writer
         self.peer, self.timeout = peer, timeout
+        self.last_sent = time.monotonic()
 
     def send(self, message: Message) -> None:
         """Never waits: no exchange has more than a few messages unanswered."""
         body = msgspec.msgpack.encode(message)
+        self.last_sent = time.monotonic()
         if not self._writer.is_closing():
             self._writer.write(len(body).to_bytes(_LENGTH_BYTES, "big") + body)
 
@@ -89,6 +92,14 @@ class Channel:
         if isinstance(message, Refusal):
             raise TransferError(f"{self.peer} refused: {message.reason}")
         return message
+
+    async def wait_closed(self, timeout: float) -> bool:
+        """Whether the peer, which has nothing more to say, hung up in time."""
+        try:
+            await asyncio.wait_for(self._reader.read(1), timeout)
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
+        return True
 
     def close(self) -> None:
         self._writer.close()

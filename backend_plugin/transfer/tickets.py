@@ -22,6 +22,15 @@ TICKET_KEY = "layerwise_ticket"
 TicketId = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
 
 
+def ticket_in(kv_transfer_params: object) -> str | None:
+    """None unless the parameters are a ticket's id and nothing else."""
+    try:
+        params = msgspec.convert(kv_transfer_params, dict[str, TicketId])
+    except msgspec.ValidationError:
+        return None
+    return params.get(TICKET_KEY) if len(params) == 1 else None
+
+
 class OpenTicket(Message, frozen=True):
     ticket: TicketId
     producer: Address

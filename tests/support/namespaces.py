@@ -26,7 +26,7 @@ def in_own_network(function, *arguments, timeout=540, variables=None):
     Its result is returned, or its failure raised. Whatever it started is killed when it ends, or
     after `timeout` seconds. Models must be downloaded beforehand.
     """
-    _require_namespaces()
+    require_namespaces()
     with tempfile.TemporaryDirectory(prefix="netns-") as folder:
         call, outcome = Path(folder, "call"), Path(folder, "outcome")
         call.write_bytes(pickle.dumps((function, arguments)))
@@ -50,7 +50,7 @@ def in_own_network(function, *arguments, timeout=540, variables=None):
 
 
 @cache
-def _require_namespaces():
+def require_namespaces():
     for tool in ("unshare", "setpriv", "ip"):
         require_tool(tool)
     probe = subprocess.run([*_UNSHARE, *_SET_UP, "true"], capture_output=True, text=True)
@@ -67,7 +67,7 @@ def _end(process):
         process.wait()
 
 
-def _portable(failure):
+def portable(failure):
     """The failure with its traceback as a note, or a stand-in if it cannot be pickled."""
     report = "".join(traceback.format_exception(failure))
     try:
@@ -83,7 +83,7 @@ def _serve_call(call, outcome):
         function, arguments = pickle.loads(call.read_bytes())
         answer = pickle.dumps((function(*arguments), None))
     except BaseException as failure:
-        answer = pickle.dumps((None, _portable(failure)))
+        answer = pickle.dumps((None, portable(failure)))
     outcome.write_bytes(answer)
     sys.stdout.flush()
     sys.stderr.flush()

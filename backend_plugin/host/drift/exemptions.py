@@ -3,7 +3,6 @@
 _SCHEDULER_ONLY = "The scheduler or the engine core reads it, and no worker needs to."
 _NO_ENCODER = "--ec-transfer-config is refused."
 _NO_EMBEDDINGS = "--enable-prompt-embeds is refused."
-_NO_CONNECTOR = "--kv-transfer-config is refused."
 _TOKENS_KEPT = "The runner keeps each request's tokens until it finishes, even when preempted."
 
 # By class and field, for every supported release. Remove an entry once our code reads the field.
@@ -15,13 +14,12 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "ec_manager_metadata": _NO_ENCODER,
         "encoder_cache_epoch": _NO_ENCODER,
         "encoder_cache_events": _NO_ENCODER,
-        "has_pending_kv_transfers": _NO_CONNECTOR,
+        "has_pending_kv_transfers": "Every step reports the transfers that have ended.",
         "has_structured_output_requests": "GrammarOutput names those requests.",
         "has_structured_output_spec_decode": "Only async scheduling sets it, which is off.",
-        "has_sync_kv_loads": _NO_CONNECTOR,
+        "has_sync_kv_loads": "Our connector's loads are all asynchronous.",
         "iteration_details": _SCHEDULER_ONLY,
         "kv_connector_block_state": _SCHEDULER_ONLY,
-        "kv_connector_metadata": _NO_CONNECTOR,
         "num_common_prefix_blocks": "It serves cascade attention, which we do not use.",
         "num_invalid_spec_tokens": _SCHEDULER_ONLY,
         "pending_structured_output_tokens": _SCHEDULER_ONLY,

@@ -17,12 +17,13 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
 from backend_plugin.host.platform import current_device
 
 
-class LatentCache(nn.Module, AttentionLayerBase):
+class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
     """The layer as the cache planner sees it."""
 
     kv_cache: Tensor
@@ -116,6 +117,7 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         plan = get_forward_context().attn_metadata[self.mla_attn.layer_name]
         row = torch.cat([parts.kv_a_layernorm(latent), rotary_key.flatten(1)], 1)
         self.ops.write_latent_cache(cache, row, plan)
+        self.mla_attn.report_cached()
         query = torch.cat([self.ops.head_linear(plain_query, self._into_latent), rotary_query], 2)
         mixed = self.ops.latent_attention(query, cache, plan, self._scale, self._latent_rank)
         out = self.ops.head_linear(mixed, self._out_of_latent).flatten(1)

@@ -13,20 +13,36 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import Decay
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.state_kinds import StateKind
 
 
-class RecurrentLayer(OnDevice):
+class RecurrentLayer(OnDevice, ReportsCache):
     """Its `kv_cache` is a convolution state and a float32 recurrent state."""
 
     kind: ClassVar[StateKind]
     conv1d: Any
     kv_cache: tuple[Tensor, Tensor]
     prefix: str
+    tp_size: int
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         raise NotImplementedError
+
+    def conv_runs(self) -> list[tuple[int, int]]:
+        """The runs of the convolution's channels: their heads on all ranks, and a head's width."""
+        raise NotImplementedError
+
+    def states_by_head(self) -> list[tuple[int, Tensor]]:
+        """Views of both states, [slots, 1, heads, ...], each with its heads on all ranks."""
+        (conv, recurrent), runs = self.kv_cache, self.conv_runs()
+        widths = [max(1, heads // self.tp_size) * width for heads, width in runs]
+        views = [
+            (heads, part.unflatten(2, (-1, width)).transpose(1, 2)[:, None])
+            for (heads, width), part in zip(runs, conv.split(widths, 2), strict=True)
+        ]
+        return [*views, (recurrent.shape[1] * self.tp_size, recurrent[:, None])]
 
     def conv_shape(self) -> tuple[int, int]:
         channels, _, width = self.conv1d.weight.shape
@@ -64,6 +80,10 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_v_heads // self.tp_size, self.head_k_dim, self.head_v_dim
 
+    def conv_runs(self) -> list[tuple[int, int]]:
+        keys = self.num_k_heads, self.head_k_dim
+        return [keys, keys, (self.num_v_heads, self.head_v_dim)]
+
     def prepare_weights(self) -> None:
         if getattr(self, "beta_scale", 1) != 1:
             raise UnsupportedError("linear_allow_neg_eigval", "Use a model without it.")
@@ -80,6 +100,7 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
             mixed_qkv, z = projected.tensor_split([self.conv_dim // self.tp_size], 1)
             beta, dt = self.split_ba(gates)
         mixed = self.advance(mixed_qkv, beta, dt, self.step_plan())
+        self.report_cached()
         return self.out_proj(self.norm(mixed, z.reshape(mixed.shape)).flatten(1))[0]
 
     def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, plan: Any) -> Tensor:
@@ -105,6 +126,11 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim
 
+    def conv_runs(self) -> list[tuple[int, int]]:
+        # The layer's own n_groups counts the copies that ranks hold of a single group.
+        groups = self.norm.n_groups, self.ssm_state_size
+        return [(self.num_heads, self.head_dim), groups, groups]
+
     def prepare_weights(self) -> None:
         if self.activation not in ("silu", "swish"):
             raise UnsupportedError(f"Mamba2 with {self.activation}", "Use a model with SiLU.")
@@ -128,6 +154,7 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
             self.kv_cache[1],
             plan,
         )
+        self.report_cached()
         output.copy_(scanned.flatten(1))
 
 

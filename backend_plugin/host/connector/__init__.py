@@ -1,0 +1,1 @@
+"""MooncakeLayerwiseConnector: the adapter between vLLM and backend_plugin.transfer."""

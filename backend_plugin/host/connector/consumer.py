@@ -1,0 +1,73 @@
+"""A decoder's scheduler: decides which prompts to fetch, and tells the proxy."""
+
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from backend_plugin.host.connector.config import control_address, transfer_options
+from backend_plugin.host.connector.messages import StepOrders
+from backend_plugin.host.connector.producer import is_transferable
+from backend_plugin.transfer.background import Background
+from backend_plugin.transfer.desk import HeldTicket, TicketDesk
+from backend_plugin.transfer.exchange import Prompt
+from backend_plugin.transfer.outcome import Outcome
+from backend_plugin.transfer.rank_cache import BlockTables
+from backend_plugin.transfer.receiver import Load
+from backend_plugin.transfer.tickets import ticket_in
+
+# After a prefix hit, so few tokens are computed here: a prefiller might lack the whole prefix.
+_LOCAL_TAIL_TOKENS = 64
+
+
+class Consumer:
+    def __init__(self, config: VllmConfig, background: Background) -> None:
+        lifetime = transfer_options(config).request_timeout
+        self._desk = TicketDesk(control_address(config), background, lifetime)
+        # By request id. A request is in each once, so one that is recomputed stays local.
+        self._undecided: dict[str, HeldTicket] = {}
+        self._loading: dict[str, HeldTicket] = {}
+        self._orders = StepOrders()
+
+    def admit(self, request: Request) -> None:
+        name = ticket_in(request.kv_transfer_params)
+        if name and (ticket := self._desk.claim(name)):
+            if is_transferable(request):
+                self._undecided[request.request_id] = ticket
+            else:
+                ticket.decide(prefill_needed=False)
+
+    def tokens_to_load(self, request: Request, cached: int) -> int:
+        ticket, missing = self._undecided.get(request.request_id), request.num_tokens - 1 - cached
+        if ticket is None or ticket.closed or (cached and missing <= _LOCAL_TAIL_TOKENS):
+            return 0
+        return missing
+
+    def allocated(self, request: Request, blocks: BlockTables, to_load: int) -> None:
+        if (ticket := self._undecided.pop(request.request_id, None)) is None:
+            return
+        ticket.decide(prefill_needed=to_load > 0)
+        if to_load:
+            self._loading[request.request_id] = ticket
+            prompt = Prompt.of(ticket.id, request.prompt_token_ids)
+            self._orders.loads.append(
+                Load(request.request_id, prompt, ticket.producer, prompt.tokens - to_load, blocks)
+            )
+
+    def finish(self, request: Request, blocks: BlockTables) -> bool:
+        """The scheduler itself keeps the blocks of a load until it is reported."""
+        if ticket := self._undecided.pop(request.request_id, None):
+            ticket.decide(prefill_needed=False)
+        if request.request_id in self._loading:
+            self._orders.cancelled[request.request_id] = "the request was aborted"
+        return False
+
+    def take_orders(self) -> StepOrders:
+        orders, self._orders = self._orders, StepOrders()
+        for request_id, ticket in self._loading.items():
+            if ticket.closed:
+                orders.cancelled[request_id] = ticket.closed
+        return orders
+
+    def settle(self, outcome: Outcome) -> None:
+        ticket = self._loading.pop(outcome.request_id, None)
+        if ticket and outcome.failure:
+            ticket.fail(outcome.failure)

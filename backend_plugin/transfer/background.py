@@ -1,0 +1,59 @@
+"""An event loop beside the engine's own thread."""
+
+import asyncio
+import ctypes
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.transfer.channel import Address, Channel, listen
+from backend_plugin.transfer.staging import MAX_BUFFERS
+
+_CLOSE_SECONDS = 5
+
+
+class Background:
+    def __init__(self, token: str, timeout: float) -> None:
+        self.token, self.timeout = token, timeout
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(MAX_BUFFERS, "kv-write"))
+        self._servers: list[asyncio.Server] = []
+        self._thread = threading.Thread(target=self._run, name="kv-transfer", daemon=True)
+        self._thread.start()
+
+    def soon(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
+
+    def listen(self, host: str, port: int, serve: Callable[[Channel], Awaitable[None]]) -> Address:
+        """Port 0 takes any free one."""
+        opening = listen(host, port, self.token, self.timeout, serve)
+        try:
+            server = asyncio.run_coroutine_threadsafe(opening, self._loop).result()
+        except OSError as error:
+            raise PluginError(
+                f"The KV connector cannot listen on {host}:{port}: {error}. Choose another "
+                "kv_port, or set VLLM_HOST_IP to an address of this machine."
+            ) from None
+        self._servers.append(server)
+        return Address(host, server.sockets[0].getsockname()[1])
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self.soon(self._loop.stop)
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        # Copies stay on this thread: a second OpenMP team would fight the model's for its cores.
+        # torch.set_num_threads would change the default of every later thread.
+        torch.get_num_threads()  # so that torch sets this thread up before we do
+        if set_threads := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
+            set_threads(1)
+        # Leaving the runner cancels every task, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+            for server in self._servers:
+                server.close()

@@ -1,0 +1,31 @@
+"""The keys of `kv_connector_extra_config`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+
+from backend_plugin.core.errors import PluginError
+
+Seconds = Annotated[float, msgspec.Meta(ge=2, le=86400)]
+
+
+class TransferOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    timeout: Seconds = 20.0  # for a silent peer
+    request_timeout: Seconds = 600.0  # from a request's ticket to its cache, queues included
+    layerwise: bool = True
+    mooncake_protocol: Literal["tcp", "rdma"] = "tcp"
+    device_name: str = ""  # RDMA adapters, separated by commas
+
+    @classmethod
+    def parse(cls, extra_config: Mapping[str, object]) -> "TransferOptions":
+        try:
+            options = msgspec.convert(extra_config, cls)
+        except msgspec.ValidationError as error:
+            raise PluginError(
+                f"kv_connector_extra_config: {error}. "
+                f"The keys are: {', '.join(cls.__struct_fields__)}."
+            ) from None
+        if options.device_name and options.mooncake_protocol != "rdma":
+            raise PluginError('kv_connector_extra_config: device_name needs the protocol "rdma".')
+        return options
