@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from backend_plugin.cli import doctor, drift
+from backend_plugin.cli import doctor, drift, proxy
 from backend_plugin.core.errors import PluginError
 
-_COMMANDS = {"doctor": doctor, "drift": drift}
+_COMMANDS = {"doctor": doctor, "drift": drift, "proxy": proxy}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

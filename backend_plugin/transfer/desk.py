@@ -3,14 +3,8 @@
 from dataclasses import dataclass
 
 from backend_plugin.transfer.background import Background
-from backend_plugin.transfer.channel import (
-    Address,
-    Channel,
-    Refusal,
-    TransferError,
-    Welcome,
-)
-from backend_plugin.transfer.tickets import Decision, OpenTicket
+from backend_plugin.transfer.channel import Address, Channel, TransferError, Welcome
+from backend_plugin.transfer.tickets import Decision, Failed, OpenTicket
 
 
 @dataclass
@@ -25,7 +19,7 @@ class HeldTicket:
         self.background.soon(self.channel.send, Decision(prefill_needed))
 
     def fail(self, reason: str) -> None:
-        self.background.soon(self.channel.send, Refusal(reason))
+        self.background.soon(self.channel.send, Failed(reason))
 
 
 class TicketDesk:

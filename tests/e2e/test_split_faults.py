@@ -117,6 +117,18 @@ def test_a_failing_prefiller_means_a_recomputation_or_an_error(run, action, reas
     run(follow_each_policy, action, reason)
 
 
+def fail_a_stream(site):
+    site.prefiller.inject("fail")
+    response = post(site.proxies["fail"], site.body() | {"stream": True})
+    assert "The KV transfer failed" in response.text, response.text
+    assert "an injected fault" in response.text, response.text
+    site.assert_recovers("fail")
+
+
+def test_a_stream_is_told_why_its_transfer_failed(run):
+    run(fail_a_stream)
+
+
 def lose_the_decoder(site, action):
     decoder, failures = (
         site.decoders["recompute"],

@@ -1,0 +1,17 @@
+"""Why the proxy answers a request itself."""
+
+from http import HTTPStatus
+
+import msgspec
+
+
+class ProxyError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = HTTPStatus(status), param
+
+    def to_json(self) -> bytes:
+        """OpenAI's form, as vLLM fills it in."""
+        kind = self.status.phrase.title().replace(" ", "").removesuffix("Error") + "Error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        return msgspec.json.encode({"error": error})
