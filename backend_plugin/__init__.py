@@ -9,12 +9,11 @@ failures, and `activate`, whose errors vLLM lets through, meets them again and s
 def select_platform() -> str | None:
     """The platform class for this machine, or None to leave it to vLLM."""
     try:
-        from backend_plugin.core.imports import import_class
         from backend_plugin.devices.catalog import choose_device
 
         entry = choose_device()
         # vLLM would import the class next, where a failure gives no hint of what to do.
-        return entry.platform if entry and import_class(entry.platform) else None
+        return entry.platform if entry and entry.load_platform() else None
     except Exception:
         return None
 
@@ -28,7 +27,13 @@ def activate() -> None:
 
         if entry := choose_device():
             from backend_plugin.host.activation import activate_platform
+            from backend_plugin.host.support import require_usable_vllm
 
+            try:
+                entry.load_platform()
+            except Exception:
+                require_usable_vllm()  # an unsupported vLLM would be the cause
+                raise
             activate_platform(entry.platform)
     except PluginError:
         raise

@@ -5,36 +5,27 @@ Everything heavy is imported inside a check, so that a broken package becomes a 
 
 import argparse
 import json
-import logging
-import os
-import platform
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
+from functools import partial
+from typing import Any
 
-from backend_plugin import activate
+from backend_plugin.cli import installation, printing
+from backend_plugin.cli.isolation import Report, run_isolated
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
-from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 
-_PACKAGES = ("vllm-backend-plugin", "vllm", "torch", "transformers")
-_ENTRY_POINT_GROUPS = ("vllm.platform_plugins", "vllm.general_plugins")
 # The server and the engine take this much before any model is loaded.
 _LEAST_FREE_BYTES = 2**30
 
 
 @dataclass
-class Report:
-    versions: dict[str, str | None] = field(default_factory=dict)
-    device: dict[str, str | int] = field(default_factory=dict)
+class DoctorReport(Report):
     memory: dict[str, int] = field(default_factory=dict)
     model: dict[str, str | int] = field(default_factory=dict)
     patches: list[dict[str, str | None]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,66 +36,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with _stdout_to_stderr():
-        report = examine(arguments)
+    report = DoctorReport(installation.installed_versions())
+    report, stopped_in = run_isolated(partial(_examine, arguments), report)
+    if stopped_in == installation.IMPORTING_TORCH:
+        report.problems += installation.blame_torch_backends()
+    # Once a device has loaded, no fault in a vendor's stack has stopped it.
+    findings = report.problems if stopped_in and not report.memory else report.warnings
+    findings += [found for found in installation.diagnose_vendors() if found not in findings]
     print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
     return 1 if report.problems else 0
 
 
-def examine(arguments: argparse.Namespace) -> Report:
-    report = Report()
-    report.versions = {"python": platform.python_version()}
-    report.versions.update({name: _installed_version(name) for name in _PACKAGES})
-
-    def keep_warning(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            report.warnings.append(record.getMessage())
-        return False
-
-    logger.setLevel(logging.WARNING)
-    logger.addFilter(keep_warning)
+def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[str]:
     try:
-        _check_entry_points()
-        _check_device(report)
-        if arguments.model and report.device:
-            _check_model(report, arguments)
-    except PluginError as error:
-        report.problems.append(str(error))
-    except Exception as error:
-        report.problems.append(f"{type(error).__name__}: {error}. Reinstall what it names.")
+        platform_class = yield from installation.load_platform(report)
     finally:
-        logger.removeFilter(keep_warning)
-    _list_patches(report)
-    return report
-
-
-def _check_entry_points() -> None:
-    for group in _ENTRY_POINT_GROUPS:
-        if "backend_plugin" not in metadata.entry_points(group=group).names:
-            raise PluginError(f"vLLM cannot find the plugin in {group}. Install it with pip.")
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is not None and "backend_plugin" not in allowed.split(","):
-        raise PluginError("VLLM_PLUGINS hides the plugin. Unset it, or add backend_plugin to it.")
-
-
-def _check_device(report: Report) -> None:
-    from backend_plugin.devices.catalog import choose_device
-    from backend_plugin.host.support import require_usable_vllm
-
-    require_usable_vllm()
-    entry = choose_device()
-    if entry is None:
-        report.warnings.append(
-            "vLLM has an accelerator of its own here, so the plugin steps aside. "
-            "Set BACKEND_PLUGIN_DEVICE to use it anyway."
-        )
+        _list_patches(report)
+    if platform_class is None:
+        report.warnings.append(installation.STEPS_ASIDE)
         return
-    report.device = {"name": entry.name}
-    activate()
-    platform_class = import_class(entry.platform)
-    device = platform_class.plugin_device()
-    report.device.update(device.describe())
-    memory = device.memory()
+    yield "checking the device"
+    _check_device(report, platform_class)
+    if arguments.model:
+        yield "reading the model"
+        _check_model(report, arguments)
+
+
+def _check_device(report: DoctorReport, platform_class: Any) -> None:
+    memory = platform_class.plugin_device().memory()
     report.memory = {"total_bytes": memory.total, "free_bytes": memory.free}
     for path in (platform_class.worker_class, platform_class.attention_backend_class):
         import_class(path)
@@ -115,7 +74,7 @@ def _check_device(report: Report) -> None:
         )
 
 
-def _check_model(report: Report, arguments: argparse.Namespace) -> None:
+def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
     from backend_plugin.host.model_survey import survey_model
 
     report.model = {"name": arguments.model}
@@ -124,7 +83,7 @@ def _check_model(report: Report, arguments: argparse.Namespace) -> None:
     survey.require_room(report.memory["free_bytes"])
 
 
-def _list_patches(report: Report) -> None:
+def _list_patches(report: DoctorReport) -> None:
     # A registry that was never imported has nothing to tell.
     if patching := sys.modules.get("backend_plugin.host.patching"):
         for name, outcome in patching.REGISTRY.outcomes.items():
@@ -141,46 +100,15 @@ def _list_patches(report: Report) -> None:
             )
 
 
-def _installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """vLLM logs to standard output, which belongs to the report."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _lines(report: Report) -> Iterator[str]:
-    versions = {name: version or "not installed" for name, version in report.versions.items()}
-    sections: dict[str, Mapping[str, str | int]] = {
-        "Versions": versions,
-        "Device": report.device,
-        "Memory": report.memory,
-        "Model": report.model,
-    }
-    for title, facts in sections.items():
-        if facts:
-            yield title
-        for name, value in facts.items():
-            shown = format_bytes(int(value)) if name.endswith("_bytes") else value
-            yield f"  {name.removesuffix('_bytes').replace('_', ' '):27}{shown}"
+def _lines(report: DoctorReport) -> Iterator[str]:
+    yield from printing.heading(report)
+    yield from printing.section("Memory", report.memory)
+    yield from printing.section("Model", report.model)
     if report.patches:
         yield "Patches"
     for patch in report.patches:
-        yield f"  {patch['name']:27}{patch['status']}"
+        yield f"  {patch['name']:26} {patch['status']}"
         yield f"    gate: {patch['gate']}"
         yield f"    reason: {patch['reason']}"
-    yield from (f"Warning: {warning}" for warning in report.warnings)
-    yield from (f"Problem: {problem}" for problem in report.problems)
+    yield from printing.findings(report)
     yield "Serving would fail." if report.problems else "No problems found."

@@ -1,13 +1,16 @@
-"""Parses the command line. Each subcommand is a module with `add_arguments` and `run`."""
+"""Parses the command line. Each subcommand is a module with `add_arguments` and `run`.
+
+None imports torch or vLLM before it runs: `doctor` must start where they cannot.
+"""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from backend_plugin.cli import doctor, drift, proxy
+from backend_plugin.cli import doctor, drift, proxy, selftest
 from backend_plugin.core.errors import PluginError
 
-_COMMANDS = {"doctor": doctor, "drift": drift, "proxy": proxy}
+_COMMANDS = {"doctor": doctor, "drift": drift, "proxy": proxy, "selftest": selftest}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

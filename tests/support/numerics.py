@@ -3,6 +3,10 @@
 import torch
 from hypothesis import strategies as st
 
+from backend_plugin.conformance.rig import random_tensor
+
+__all__ = ["DTYPES", "assert_close", "assert_same_bits", "dtypes", "random_tensor"]
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 dtypes = st.sampled_from(DTYPES)
 
@@ -17,7 +21,3 @@ def assert_close(actual, expected):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def random_tensor(*shape, dtype, seed=0, scale=1.0):
-    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale).to(dtype)

@@ -5,25 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.attention import Sequences
+from tests.support.attention import Latents
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes
-
-
-class Latents(Sequences):
-    """The keys serve as latents."""
-
-    def new_cache(self, device="cpu"):
-        return super().new_cache(device)[..., : self.head_size].contiguous()
-
-    def step(self, ops, cache, spans, options=None):
-        fused = torch.cat([self.tensors[index][slice(*span)] for index, span in spans.items()])
-        (query, latent, _), plan = self.split(fused), self.plan(ops, spans)
-        ops.write_latent_cache(cache, latent[:, 0], plan)
-        if options is None:
-            return None
-        out = ops.latent_attention(query, cache, plan, options.scale, self.value_size)
-        parts = out.split([stop - start for start, stop in spans.values()])
-        return dict(zip(spans, parts, strict=True))
 
 
 def assert_matches_reference(ops, reference, latents, counts):

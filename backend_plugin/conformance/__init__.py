@@ -1,0 +1,1 @@
+"""Holds any device to the reference, through the `Device` and `Ops` protocols alone."""

@@ -1,0 +1,51 @@
+"""Every case, and the verdict on one."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from backend_plugin.conformance.attention_cases import attention_cases
+from backend_plugin.conformance.case import Case, MismatchError
+from backend_plugin.conformance.device_cases import device_cases
+from backend_plugin.conformance.layer_cases import layer_cases
+from backend_plugin.conformance.mask_cases import mask_cases
+from backend_plugin.conformance.recurrent_cases import recurrent_cases
+from backend_plugin.conformance.rig import Rig
+from backend_plugin.core.device import Capabilities, Device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: float | None = None  # None where no finite number describes it
+    limit: float | None = None
+    detail: str | None = None  # why it failed
+
+    @property
+    def passed(self) -> bool:
+        return self.detail is None
+
+
+def all_cases(capabilities: Capabilities) -> list[Case]:
+    """The simplest first: after a fault in a kernel, an accelerator may fail all that follows."""
+    return [
+        *device_cases(),
+        *layer_cases(),
+        *attention_cases(capabilities),
+        *mask_cases(capabilities),
+        *recurrent_cases(),
+    ]
+
+
+@torch.inference_mode()
+def run_case(case: Case, device: Device, dtype: torch.dtype) -> Outcome:
+    """`device` has been started."""
+    try:
+        found = case.measure(Rig(device, dtype))
+    except MismatchError as error:
+        return Outcome(detail=str(error))
+    except Exception as error:
+        return Outcome(detail=f"raised {type(error).__name__}: {error}")
+    passed = found.error <= found.limit
+    finite = found.error if math.isfinite(found.error) else None
+    return Outcome(finite, found.limit, None if passed else found.detail)
