@@ -1,5 +1,6 @@
 """Selects the form of mask that host/masks.py builds for a mixed step."""
 
+import re
 import sys
 
 from backend_plugin.core.gates import Component, Gate
@@ -7,8 +8,10 @@ from backend_plugin.core.patch import Patch
 
 
 def _cann_version() -> str:
-    """Importing torch_npu sets this. Elsewhere there is none."""
-    return getattr(sys.modules.get("torch.version"), "cann", None) or ""
+    """Importing torch_npu sets it, to text like "8.3.RC1.alpha001", or else to "not known"."""
+    text = getattr(sys.modules.get("torch.version"), "cann", None) or ""
+    release = re.match(r"\d+\.\d+", text)
+    return release[0] if release else ""
 
 
 PATCH = Patch(

@@ -1,10 +1,11 @@
 """The attention mask of a mixed step, for devices whose kernels need one in memory.
 
-Masks are built from each step's own lengths and never kept, so none can be stale or a row short.
+Full masks are built from each step's own lengths and never kept, so none can be stale or short.
 """
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -30,12 +31,16 @@ def full_mask(
 ) -> Tensor:
     """[tokens, longest sequence]: each token sees itself and the `window` - 1 before it, or all."""
     width = int(max(seq_lens, default=0))
-    queries = torch.as_tensor(positions, dtype=torch.int64, device=device)
-    behind = queries[:, None] - torch.arange(width, device=queries.device)
-    hidden = (behind < 0) | (behind >= window) if window else behind < 0
+    queries = torch.as_tensor(positions, dtype=torch.int64, device=device)[:, None]
+    keys = torch.arange(width, device=queries.device)
+    # No matrix of distances: at eight bytes each, it would dwarf the mask.
+    hidden = keys > queries
+    if window:
+        hidden |= keys <= queries - window
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, hidden_value(dtype))
 
 
+@cache
 def compressed_mask(dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
-    """The same at any length. A kernel aligns its diagonal with each request's last token."""
+    """One for all steps. A kernel aligns its diagonal with each request's last token."""
     return full_mask(range(COMPRESSED_SIZE), [COMPRESSED_SIZE], dtype, device=device)

@@ -1,7 +1,7 @@
 """vLLM's KV cache planner, with the same face on every release."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,15 +49,24 @@ def describe_layers(config: VllmConfig) -> dict[str, Any]:
 def _priced_for_separate_storage(config: VllmConfig, layers: dict[str, Any]) -> dict[str, Any]:
     """A block that cannot overlay the kinds of cache costs as much as one of each."""
     specs = {name: layer.spec if HAS_LAYER_CONFIGS else layer for name, layer in layers.items()}
-    if not any(map(is_recurrent, specs.values())):
-        return layers
     modules = cache_layers(config)
-    parts = {part for name, spec in specs.items() for part in cache_parts(modules[name], spec)}
+    kinds = {cache_parts(modules[name], spec) for name, spec in specs.items()}
+    if len(kinds) < 2 or _form_one_group(config, specs.values()):
+        return layers
+    parts = {part for kind in kinds for part in kind}
     page = max(sum(part.nbytes for part in parts), *(s.page_size_bytes for s in specs.values()))
     specs = {name: replace(spec, page_size_padded=page) for name, spec in specs.items()}
     if HAS_LAYER_CONFIGS:
         return {name: replace(layers[name], spec=spec) for name, spec in specs.items()}
     return specs
+
+
+def _form_one_group(config: VllmConfig, specs: Collection[Any]) -> bool:
+    """The planner then overlays nothing, and gives each layer the bytes of its own shape."""
+    if any(map(is_recurrent, specs)):
+        return False
+    needs = {(type(spec), spec.block_size, getattr(spec, "sliding_window", None)) for spec in specs}
+    return len(needs) == 1 or bool(config.scheduler_config.disable_hybrid_kv_cache_manager)
 
 
 def mark_draft_layers(config: VllmConfig, names: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """Allocates the cache that vLLM planned, and binds it to the layers."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 
@@ -10,16 +11,24 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, create_kv_cache_views
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.memory import format_bytes
 from backend_plugin.core.plan import GroupLayout, StatePlan, StepPlan
 from backend_plugin.host.cache_layers import Part, cache_layers, cache_parts, is_recurrent
-from backend_plugin.host.cache_planner import read_group
+from backend_plugin.host.cache_planner import CacheGroup, read_group
 
 
 class KVCache:
     def __init__(self, config: VllmConfig, plan: KVCacheConfig, device: Device) -> None:
+        self._arrange(config, device, [read_group(group) for group in plan.kv_cache_groups])
+        if device.capabilities.separate_state_storage:
+            self._bind(self._allocate_separately(plan))
+        else:
+            self._bind(self._allocate_overlaid(plan))
+
+    def _arrange(self, config: VllmConfig, device: Device, groups: list[CacheGroup]) -> None:
         self._config, self._device = config, device
         self._layers = cache_layers(config)
-        groups = [read_group(group) for group in plan.kv_cache_groups]
         self._specs = {name: spec for group in groups for name, spec in group.specs.items()}
         self._group_of = {name: i for i, group in enumerate(groups) for name in group.specs}
         self.group_count = len(groups)
@@ -27,10 +36,8 @@ class KVCache:
             GroupLayout(group.block_size, any(map(is_recurrent, group.specs.values())))
             for group in groups
         ]
-        if device.capabilities.separate_state_storage:
-            tensors = self._allocate_separately(plan)
-        else:
-            tensors = self._allocate_overlaid(plan)
+
+    def _bind(self, tensors: dict[str, tuple[Tensor, ...]]) -> None:
         self.tensors = list(
             {id(part): part for parts in tensors.values() for part in parts}.values()
         )
@@ -86,24 +93,27 @@ class KVCache:
     def _allocate_separately(self, plan: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
         """Each part is a storage of its own. `describe_layers` told the planner what that costs.
 
-        Layers of different groups that the planner overlays still share parts of one shape.
+        A block belongs to one group at a time, so groups share their parts of one shape.
         """
-        shared: dict[tuple[int, Part], Tensor] = {}
-
-        def allocate(place: int, part: Part) -> Tensor:
-            if (place, part) not in shared:
-                memory = self._device.allocate_cache(plan.num_blocks * part.nbytes)
-                shared[place, part] = memory.view(part.dtype).view(-1, *part.shape)
-            return shared[place, part]
-
-        return {
-            name: tuple(
-                allocate(tensor.offset + index * tensor.layer_stride, part)
-                for part in self._parts(name)
+        taken, places = Counter[tuple[int, Part]](), {}
+        for name in self._specs:
+            uses = [(self._group_of[name], part) for part in self._parts(name)]
+            places[name] = [(use[1], taken[use]) for use in uses]
+            taken.update(uses)
+        distinct = dict.fromkeys(place for own in places.values() for place in own)
+        needed = plan.num_blocks * sum(part.nbytes for part, _ in distinct)
+        if needed > (planned := max((tensor.size for tensor in plan.kv_cache_tensors), default=0)):
+            raise PluginError(
+                f"The layers' caches differ in shape, and take {format_bytes(needed)} where vLLM "
+                f"planned {format_bytes(planned)}. Add --disable-hybrid-kv-cache-manager, or use "
+                "one pipeline stage."
             )
-            for tensor in plan.kv_cache_tensors
-            for index, name in enumerate(tensor.layers)
-        }
+        shared = {place: allocate_part(self._device, place[0], plan.num_blocks) for place in distinct}
+        return {name: tuple(shared[place] for place in own) for name, own in places.items()}
+
+
+def allocate_part(device: Device, part: Part, blocks: int) -> Tensor:
+    return device.allocate_cache(blocks * part.nbytes).view(part.dtype).view(-1, *part.shape)
 
 
 def _carve(pages: Tensor, conv: Part, recurrent: Part) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,8 @@ from backend_plugin.core.plan import GroupPlan, StepPlan
 # Bounds the score matrix of a long prompt.
 _QUERIES_AT_ONCE = 256
 
+Cache = Tensor | Sequence[Tensor]
+
 
 @dataclass(frozen=True)
 class PagedBatch:
@@ -26,11 +28,11 @@ class PagedBatch:
 
 
 class AttentionOps:
-    """In the cache, each token's row is its key and then its value."""
+    """In a cache of one tensor, each token's row is its key and then its value."""
 
     device: torch.device
 
-    def cache_tiles(self, cache: Tensor | Sequence[Tensor], tokens: int) -> tuple[Tensor, ...]:
+    def cache_tiles(self, cache: Cache, tokens: int) -> tuple[Tensor, ...]:
         if isinstance(cache, Tensor):
             return (cache.unflatten(2, (-1, tokens)).transpose(1, 2),)
         return tuple(part.unflatten(1, (-1, tokens)).transpose(2, 3) for part in cache)
@@ -39,14 +41,14 @@ class AttentionOps:
         arrays = (group.block_table, group.slots, step.query_starts, step.seq_lens)
         return PagedBatch(step, *(torch.from_numpy(array).to(self.device) for array in arrays))
 
-    def write_kv_cache(self, cache: Tensor, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
-        block_size = cache.shape[2]
-        cache[plan.slots // block_size, :, plan.slots % block_size] = torch.cat([key, value], -1)
+    def write_kv_cache(self, cache: Cache, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
+        for part, rows in zip(_keys_and_values(cache, key.shape[2]), (key, value), strict=True):
+            part[plan.slots // part.shape[1], plan.slots % part.shape[1]] = rows
 
     def paged_attention(
-        self, out: Tensor, query: Tensor, cache: Tensor, plan: PagedBatch, options: AttentionOptions
+        self, out: Tensor, query: Tensor, cache: Cache, plan: PagedBatch, options: AttentionOptions
     ) -> None:
-        self._attend_in_pieces(out, query, cache, plan, options, first_value=query.shape[2])
+        self._attend_in_pieces(out, query, _keys_and_values(cache, query.shape[2]), plan, options)
 
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
         block_size = cache.shape[2]
@@ -56,19 +58,20 @@ class AttentionOps:
         self, query: Tensor, cache: Tensor, plan: PagedBatch, scale: float, value_size: int
     ) -> Tensor:
         out = query.new_empty(*query.shape[:2], value_size)
-        self._attend_in_pieces(out, query, cache, plan, AttentionOptions(scale), first_value=0)
+        latents = cache.transpose(1, 2)
+        parts = (latents, latents[..., :value_size])
+        self._attend_in_pieces(out, query, parts, plan, AttentionOptions(scale))
         return out
 
     def _attend_in_pieces(
         self,
         out: Tensor,
         query: Tensor,
-        cache: Tensor,
+        parts: Sequence[Tensor],
         plan: PagedBatch,
         options: AttentionOptions,
-        first_value: int,
     ) -> None:
-        block_size, starts = cache.shape[2], plan.step.query_starts.tolist()
+        block_size, starts = parts[0].shape[1], plan.step.query_starts.tolist()
         for request, seq_len in enumerate(plan.step.seq_lens.tolist()):
             end = starts[request + 1]
             for start in range(starts[request], end, _QUERIES_AT_ONCE):
@@ -77,11 +80,18 @@ class AttentionOps:
                 # Blocks behind the window may have gone to another request.
                 first_key = max(0, first_query - options.window + 1) if options.window else 0
                 keys = torch.arange(first_key, end_query, device=self.device)
-                rows = cache[plan.block_table[request, keys // block_size], :, keys % block_size]
+                blocks = plan.block_table[request, keys // block_size]
+                key, value = (part[blocks, keys % block_size] for part in parts)
                 # Counted from the first key that is read.
                 positions = range(first_query - first_key, end_query - first_key)
-                key, value = rows[..., : query.shape[2]], rows.narrow(2, first_value, out.shape[2])
                 out[start:stop] = _attend(query[start:stop], key, value, positions, options)
+
+
+def _keys_and_values(cache: Cache, key_size: int) -> Sequence[Tensor]:
+    """Each is [blocks, block_size, kv_heads, size]."""
+    if isinstance(cache, Tensor):
+        return cache.transpose(1, 2).tensor_split([key_size], 3)
+    return cache
 
 
 def _attend(

@@ -59,8 +59,8 @@ class RecurrentOps:
         plan: RecurrentBatch,
     ) -> Tensor:
         heads = value.shape[1]
-        queries = _per_head(_unit(query), heads) * query.shape[2] ** -0.5
-        keys, strengths = _per_head(_unit(key), heads), beta.float().sigmoid()
+        queries = _per_head(unit_length(query), heads) * query.shape[2] ** -0.5
+        keys, strengths = _per_head(unit_length(key), heads), beta.float().sigmoid()
         kept = (decay.rate * functional.softplus(dt.float() + decay.dt_bias)).exp()
 
         def advance(memory: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ def _scan(
     return torch.stack(outputs)
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit_length(x: Tensor) -> Tensor:
     wide = x.float()
     return wide * (wide.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
 

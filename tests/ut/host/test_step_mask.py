@@ -71,7 +71,16 @@ def test_the_gate_forced_the_wrong_way_fails(gate, kernel):
 
 @pytest.mark.parametrize(
     ("cann", "compressed"),
-    [(None, False), ("8.2.RC1", False), ("8.3.RC1", True), ("8.5.0", True), ("10.0", True)],
+    [
+        (None, False),
+        ("not known", False),
+        ("8.0.T13", False),
+        ("8.2.RC1", False),
+        ("8.3.RC1", True),
+        ("8.3.RC1.alpha001", True),
+        ("8.5.0", True),
+        ("10.0", True),
+    ],
 )
 def test_cann_is_compared_as_a_version(cann, compressed):
     with mock.patch("torch.version.cann", cann, create=True):

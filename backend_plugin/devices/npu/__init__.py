@@ -1,0 +1,1 @@
+"""Huawei's Ascend NPUs, on torch_npu."""

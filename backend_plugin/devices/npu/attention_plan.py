@@ -1,0 +1,136 @@
+"""A step's lengths, block tables and masks, in the forms that Ascend's attention ops take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from backend_plugin.core.masks import full_mask
+from backend_plugin.core.plan import GroupPlan, Phase, StepPlan
+from backend_plugin.devices.npu.base import upload
+from backend_plugin.devices.npu.trials import KERNEL_BLOCK
+from backend_plugin.devices.reference.attention import PagedBatch
+from backend_plugin.host.masks import step_mask
+
+_MOST_REQUESTS = 4096  # in one call of fused attention
+
+
+@dataclass(frozen=True)
+class FusedCall:
+    tokens: slice
+    block_table: Tensor
+    query_ends: list[int]  # cumulative
+    seq_lens: list[int]  # per request
+
+
+class KernelStep:
+    """The step as layers with one window see it. Each form is built when a layer first needs it.
+
+    The cache is viewed in blocks of `KERNEL_BLOCK` tokens, whatever its own block size. Blocks that
+    lie wholly behind the window may belong to another request by now, so they are left out, and
+    positions count from the first block that remains.
+    """
+
+    def __init__(self, step: StepPlan, group: GroupPlan, window: int, device: torch.device) -> None:
+        self._device, self._counts = device, np.diff(step.query_starts)
+        # A window that hides nothing would only cost the faster paths.
+        self.window = window if window < step.seq_lens.max() else 0
+        behind = np.zeros_like(step.seq_lens)
+        if self.window:
+            behind = np.maximum(step.seq_lens - self._counts - window + 1, 0) // KERNEL_BLOCK
+        self._step = replace(
+            step,
+            positions=step.positions - np.repeat(behind, self._counts) * KERNEL_BLOCK,
+            seq_lens=step.seq_lens - behind * KERNEL_BLOCK,
+        )
+        self._blocks = -(-self._step.seq_lens // KERNEL_BLOCK)
+        self._table = _kernel_table(group, behind, self._blocks)
+        self.only_decodes = set(step.phases) == {Phase.DECODE}
+        self.only_prefills = set(step.phases) == {Phase.PREFILL}
+        self._calls: dict[int, list[FusedCall]] = {}
+        self._masks: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    @cached_property
+    def block_table(self) -> Tensor:
+        return upload(self._table, self._device, np.int32)
+
+    @cached_property
+    def host_lengths(self) -> tuple[Tensor, Tensor]:
+        """Each request's new tokens, and all its tokens. The ATB ops read both on the host."""
+        host = torch.device("cpu")
+        return upload(self._counts, host, np.int32), upload(self._step.seq_lens, host, np.int32)
+
+    def mask(self, dtype: torch.dtype) -> Tensor:
+        """For fused attention from CANN 8.3, and for splitfuse before it."""
+        if ("step", dtype) not in self._masks:
+            self._masks["step", dtype] = step_mask(self._step, dtype, self._device, self.window)
+        return self._masks["step", dtype]
+
+    def prefill_mask(self, dtype: torch.dtype) -> Tensor:
+        """One square for all requests. In bfloat16 the kernel scales it, so there 1 hides."""
+        if ("prefill", dtype) not in self._masks:
+            longest, kind = int(self._counts.max()), torch.bool if dtype == torch.bfloat16 else dtype
+            mask = full_mask(
+                range(longest), [longest], kind, window=self.window, device=self._device
+            )
+            self._masks["prefill", dtype] = mask.to(dtype)
+        return self._masks["prefill", dtype]
+
+    def fused_calls(self, cache_blocks: int) -> list[FusedCall]:
+        """Usually one. Shared prefixes can make a batch name more blocks than one call may."""
+        if cache_blocks not in self._calls:
+            starts = self._step.query_starts
+            self._calls[cache_blocks] = [
+                FusedCall(
+                    slice(int(starts[first]), int(starts[end])),
+                    upload(self._table[first:end], self._device, np.int32),
+                    (starts[first + 1 : end + 1] - starts[first]).tolist(),
+                    self._step.seq_lens[first:end].tolist(),
+                )
+                for first, end in _runs(self._blocks.tolist(), cache_blocks)
+            ]
+        return self._calls[cache_blocks]
+
+
+@dataclass
+class AttentionPlan:
+    """Nothing is copied to the device until a path asks for it."""
+
+    step: StepPlan
+    group: GroupPlan
+    device: torch.device
+    plain: PagedBatch | None = None  # for the plain-torch path
+    _by_window: dict[int, KernelStep] = field(default_factory=dict)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return upload(self.group.slots, self.device, np.int32)
+
+    def for_window(self, window: int) -> KernelStep:
+        if window not in self._by_window:
+            self._by_window[window] = KernelStep(self.step, self.group, window, self.device)
+        return self._by_window[window]
+
+
+def _kernel_table(
+    group: GroupPlan, first: NDArray[np.int32], counts: NDArray[np.int32]
+) -> NDArray[np.int64]:
+    """For each request, `counts` kernel blocks from its `first`. The last one pads the row."""
+    per_block = group.block_size // KERNEL_BLOCK
+    wanted = first[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+    columns, inside = np.divmod(wanted, per_block)
+    return np.take_along_axis(group.block_table, columns, 1) * per_block + inside
+
+
+def _runs(blocks: list[int], most_blocks: int) -> Iterator[tuple[int, int]]:
+    first = total = 0
+    for index, count in enumerate(blocks):
+        if index > first and (total + count > most_blocks or index - first == _MOST_REQUESTS):
+            yield first, index
+            first, total = index, 0
+        total += count
+    yield first, len(blocks)

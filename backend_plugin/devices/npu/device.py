@@ -1,0 +1,90 @@
+"""The Ascend device."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+
+import torch
+
+from backend_plugin.core.device import Capabilities
+from backend_plugin.core.memory import Memory
+from backend_plugin.devices.npu import stack, vendor
+from backend_plugin.devices.npu.ops import NpuOps
+from backend_plugin.devices.npu.trials import KERNEL_BLOCK
+from backend_plugin.devices.reference.device import ReferenceDevice
+
+
+class NpuDevice(ReferenceDevice):
+    """Constructing it claims no chip: every process of the server does that."""
+
+    name = "npu"
+    ops: NpuOps
+
+    def __init__(self, device_type: str = "npu") -> None:
+        self._torch_npu = vendor.load()
+        # Steps of every size would otherwise leave the allocator's segments in fragments.
+        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+        # torch_npu cannot start again in a forked child, and vLLM only watches for CUDA.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        stack.require_usable_stack()
+        super().__init__(torch.device(device_type, 0))
+        self.capabilities = Capabilities(
+            block_size_multiple=KERNEL_BLOCK,
+            separate_state_storage=True,
+            separate_keys_and_values=True,
+        )
+        self.ops = NpuOps(self.torch_device)
+        self.patches = (stack.FLOAT32_PREFILL_STATE,)
+        self.step_bytes = 0  # kept free for a step's temporaries, once they are measured
+        self._runtime = self._torch_npu.npu
+        self._free_at_start = 0
+
+    def chip_count(self) -> int:
+        return self._runtime.device_count()
+
+    def choose_chip(self, index: int) -> None:
+        """Before `start`. The index counts the visible chips."""
+        self.torch_device = self.ops.device = torch.device(self.torch_device.type, index)
+
+    def start(self, threads: int | None) -> None:
+        super().start(threads)
+        self._runtime.set_device(self.torch_device.index)
+        self._free_at_start = self.memory().free
+
+    def memory(self) -> Memory:
+        self._runtime.empty_cache()
+        free, total = self._runtime.mem_get_info(self.torch_device.index)
+        # HCCL's buffers and the kernels' own lie outside torch's allocator.
+        own = max(self._runtime.memory_reserved(self.torch_device.index), self._free_at_start - free)
+        return Memory(total, max(free - self.step_bytes, 0), own + self.step_bytes)
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """The most that `work` holds at once."""
+        self._runtime.reset_peak_memory_stats()
+        before = self._runtime.memory_allocated()
+        work()
+        self._runtime.synchronize()
+        return self._runtime.max_memory_allocated() - before
+
+    def fence(self) -> Callable[[], None]:
+        event, index = self._runtime.Event(), self.torch_device.index
+        event.record()
+
+        def wait() -> None:
+            self._runtime.set_device(index)  # each thread has a current chip of its own
+            event.synchronize()
+
+        return wait
+
+    def describe(self) -> dict[str, str | int]:
+        support = asdict(self.ops.support)
+        sizes = support.pop("fused_head_sizes")
+        return {
+            **super().describe(),
+            "chip": stack.chip_name(),
+            "visible_chips": self.chip_count(),
+            "cann": stack.cann_version(),
+            "torch_npu": self._torch_npu.__version__,
+            "fused_head_sizes": " ".join(map(str, sizes)) or "none",
+            **{name: "yes" if works else "no" for name, works in support.items()},
+        }

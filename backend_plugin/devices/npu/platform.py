@@ -1,0 +1,32 @@
+"""The Ascend device's platform."""
+
+from typing import Any
+
+from backend_plugin.core.device import Device
+from backend_plugin.devices.npu import vendor
+from backend_plugin.devices.npu.device import NpuDevice
+from backend_plugin.devices.npu.trials import KERNEL_BLOCK
+from backend_plugin.host.platform import PluginPlatform
+
+
+class NpuPlatform(PluginPlatform):
+    device_name = device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    ray_device_key = "NPU"
+    device_control_env_var = vendor.VISIBLE_DEVICES
+    ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{vendor.VISIBLE_DEVICES}"]  # noqa: RUF012
+    worker_class = "backend_plugin.devices.npu.worker.NpuWorker"
+    attention_backend_class = "backend_plugin.devices.npu.backend.NpuAttentionBackend"
+
+    @classmethod
+    def create_device(cls) -> Device:
+        return NpuDevice(cls.device_type)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        cache = vllm_config.cache_config
+        if not cache.user_specified_block_size:
+            # vLLM asks the attention backend only later, and its own default would be refused.
+            cache.block_size += -cache.block_size % KERNEL_BLOCK
+        super().check_and_update_config(vllm_config)

@@ -1,0 +1,49 @@
+"""The Ascend device's model runner."""
+
+import torch
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.devices.npu.device import NpuDevice
+from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.trial_cache import TrialCache
+from backend_plugin.runner.batch import plan_step
+from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampling.settings import SamplingSettings
+
+
+class NpuModelRunner(PluginModelRunner):
+    device: NpuDevice
+
+    @torch.inference_mode()
+    def measure_largest_step(self) -> int:
+        """The bytes that the model's temporaries take in it."""
+        spans = self._largest_step()
+        try:
+            cache = self.cache = TrialCache(self.config, self.device, [end for _, end in spans])
+            batch = [
+                Work(Request("trial", [0] * end, end, SamplingSettings(), blocks, start), end - start)
+                for (start, end), blocks in zip(spans, cache.block_ids, strict=True)
+            ]
+            plan = plan_step(batch, cache.groups_of(self._layer_names))
+            peak = self.device.peak_bytes(lambda: self.run_model(batch, plan))
+        except torch.OutOfMemoryError as error:
+            raise PluginError(
+                "The largest step does not fit on the NPU beside the weights. Lower "
+                "--max-num-batched-tokens, --max-model-len or --max-num-seqs."
+            ) from error
+        cache.release()
+        return peak
+
+    def _largest_step(self) -> list[tuple[int, int]]:
+        """Each request's span of positions: the most requests, tokens and context, all at once."""
+        scheduler, longest = self.config.scheduler_config, self.config.model_config.max_model_len
+        speculation, budget = self.config.speculative_config, scheduler.max_num_batched_tokens
+        least = min(1 + (speculation.num_speculative_tokens if speculation else 0), longest, budget)
+        requests = min(scheduler.max_num_seqs, budget // least)
+        spans, spare = list[tuple[int, int]](), budget - requests * least
+        for _ in range(requests):
+            extra = min(spare, longest - least)
+            end = longest if extra or not spans else least
+            spans.append((end - least - extra, end))
+            spare -= extra
+        return spans
