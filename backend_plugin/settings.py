@@ -38,8 +38,14 @@ class Options:
 
     threads: int | None = None
     adaptive_drafting: bool = True
+    bucket_growth: float | None = None
 
     def __post_init__(self) -> None:
+        growth = self.bucket_growth
+        if growth is not None and not (type(growth) in (int, float) and 1.1 <= growth <= 1000):
+            raise PluginError(
+                f"--additional-config: bucket_growth must be from 1.1 to 1000, not {growth!r}."
+            )
         if not isinstance(self.adaptive_drafting, bool):
             raise PluginError(
                 "--additional-config: adaptive_drafting must be true or false, "

@@ -28,7 +28,11 @@ def choose_eager_execution(config: VllmConfig) -> None:
 
 
 def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None:
-    Options.parse(config.additional_config)
+    options = Options.parse(config.additional_config)
+    if options.bucket_growth is not None and not device.capabilities.static_shapes:
+        raise UnsupportedError(
+            f"bucket_growth on the {device.name} device", "It pads nothing: leave the option out."
+        )
     refuse_unsupported_config(config, device)
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = worker_class

@@ -41,13 +41,13 @@ class LinearOps:
                 for bias in (experts.up_bias, experts.down_bias)
             )
             inner = functional.linear(x[tokens], experts.up[expert], up_bias).float()
-            inner = _activate(inner, experts.activation).to(x.dtype)
+            inner = activate_experts(inner, experts.activation).to(x.dtype)
             out = functional.linear(inner, experts.down[expert], down_bias)
             total.index_add_(0, tokens, out * weights[tokens, choices, None])
         return total.to(x.dtype)
 
 
-def _activate(x: Tensor, activation: ExpertActivation) -> Tensor:
+def activate_experts(x: Tensor, activation: ExpertActivation) -> Tensor:
     if activation is ExpertActivation.RELU_SQUARED:
         return x.relu().square()
     if activation is ExpertActivation.GPT_OSS:

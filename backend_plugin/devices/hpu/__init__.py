@@ -1,0 +1,1 @@
+"""Intel Gaudi. Importing this package loads neither torch nor the vendor's software."""

@@ -1,0 +1,11 @@
+"""Says when a vendor kernel gives way to plain torch."""
+
+import torch
+
+from backend_plugin.core.log import warn_once
+
+
+# A compiler then calls it while it traces, where a logger would break the graph.
+@torch.compiler.assume_constant_result
+def note_fallback(kernel: str, case: str) -> None:
+    warn_once(f"{kernel} is not used for {case}, which runs in plain torch.")

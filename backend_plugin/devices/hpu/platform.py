@@ -1,0 +1,36 @@
+"""The Gaudi device's platform."""
+
+from backend_plugin.core.device import Device
+from backend_plugin.devices.hpu import vendor
+from backend_plugin.devices.hpu.device import HpuDevice
+from backend_plugin.host.platform import PluginPlatform
+
+# Not through torch.device, so that a missing stack is reported by the device's constructor.
+_DEVICE_TYPE = vendor.TORCH_DEVICE.partition(":")[0]
+
+
+class HpuPlatform(PluginPlatform):
+    device_name = device_type = _DEVICE_TYPE
+    dispatch_key = _DEVICE_TYPE.upper()
+    dist_backend = vendor.COLLECTIVE_BACKEND
+    device_control_env_var = vendor.VISIBLE_MODULES
+    ray_device_key = "HPU"
+    worker_class = "backend_plugin.devices.hpu.worker.HpuWorker"
+    attention_backend_class = "backend_plugin.devices.hpu.backend.HpuAttentionBackend"
+
+    @classmethod
+    def create_device(cls) -> Device:
+        return HpuDevice()
+
+    @classmethod
+    def hpu_device(cls) -> HpuDevice:
+        device = cls.plugin_device()
+        assert isinstance(device, HpuDevice)
+        return device
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        """vLLM's front end asks, to choose defaults. Answering would take the worker's card."""
+        if not cls.hpu_device().started:
+            raise RuntimeError("Only a worker may ask a Gaudi card for its memory.")
+        return super().get_device_total_memory(device_id)

@@ -1,0 +1,160 @@
+"""Every call into Intel's PyTorch bridge. Importing this module loads neither it nor torch."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib import import_module, metadata, util
+from typing import TYPE_CHECKING
+
+from backend_plugin.core.errors import PluginError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TORCH_DEVICE = "hpu"  # without an index: a process has one card
+COMPILE_BACKEND = "hpu_backend"
+COLLECTIVE_BACKEND = "hccl"
+VISIBLE_MODULES = "HABANA_VISIBLE_MODULES"
+MODULE_ID = "HLS_MODULE_ID"
+
+_PACKAGE = "habana_frameworks"
+_DISTRIBUTION = "habana-torch-plugin"
+_HOW_TO_GET = (
+    "It comes with Intel's Gaudi software, from Intel's installer or container images "
+    "(https://docs.habana.ai), and works only with the torch release that it was built for."
+)
+_NO_CARD = (
+    f"{_PACKAGE} finds no Gaudi card. Check the driver with `hl-smi`, and in a container "
+    "use Intel's runtime. BACKEND_PLUGIN_DEVICE=cpu serves without a card."
+)
+_NO_CARD_STATUS = 3
+_PROBE = f"import {_PACKAGE}.torch.hpu as hpu; exit(0 if hpu.is_available() else {_NO_CARD_STATUS})"
+_PROBE_SECONDS = 120
+
+
+def detect() -> bool:
+    """A broken install counts, so that start-up says why and does not fall back to the CPU."""
+    if not _is_installed():
+        return False
+    try:
+        return bool(import_module(f"{_PACKAGE}.torch.hpu").is_available())
+    except Exception:
+        return True
+
+
+def diagnose() -> list[str]:
+    """Its problems. Another process looks, since a broken bridge breaks `import torch`."""
+    if not _is_installed():
+        return []
+    command = [sys.executable, "-c", _PROBE]
+    try:
+        probe = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return [f"{_PACKAGE} did not load in {_PROBE_SECONDS} s. Check the driver with `hl-smi`."]
+    if probe.returncode == _NO_CARD_STATUS:
+        return [_NO_CARD]
+    if probe.returncode:
+        lines = probe.stderr.strip().splitlines()
+        return [_broken(lines[-1] if lines else f"exit status {probe.returncode}")]
+    return []
+
+
+def _is_installed() -> bool:
+    return util.find_spec(_PACKAGE) is not None
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _broken(cause: str) -> str:
+    return (
+        f"{_PACKAGE} ({_version(_DISTRIBUTION)}) does not load beside torch {_version('torch')}: "
+        f"{cause.rstrip('.')}. {_HOW_TO_GET} To serve on the CPU instead, set "
+        "TORCH_DEVICE_BACKEND_AUTOLOAD=0 and BACKEND_PLUGIN_DEVICE=cpu."
+    )
+
+
+class Bridge:
+    """Constructing it takes no card. A card serves one process, which is the worker's."""
+
+    def __init__(self) -> None:
+        if not _is_installed():
+            raise PluginError(
+                f"The hpu device needs {_PACKAGE}, which is not installed. {_HOW_TO_GET} "
+                "Unset BACKEND_PLUGIN_DEVICE to serve on another device."
+            )
+        os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+        try:
+            self.lazy = bool(import_module(f"{_PACKAGE}.torch.utils.internal").is_lazy())
+            if self.lazy:
+                os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+            self._core = import_module(f"{_PACKAGE}.torch.core")
+            self._hpu = import_module(f"{_PACKAGE}.torch.hpu")
+            import_module(f"{_PACKAGE}.torch.distributed.hccl")  # registers the backend
+            kernels = import_module(f"{_PACKAGE}.torch.hpex.kernels")
+            self._sdpa, self._rotate = kernels.FusedSDPA, kernels.apply_rotary_pos_emb
+            self._rotary_modes = kernels.RotaryPosEmbeddingMode
+            self._norm = import_module(f"{_PACKAGE}.torch.hpex.normalization").FusedRMSNorm
+        except Exception as error:
+            raise PluginError(_broken(f"{type(error).__name__}: {error}")) from error
+        if not self._hpu.is_available():
+            raise PluginError(_NO_CARD)
+        self.version = _version(_DISTRIBUTION)
+
+    def card_count(self) -> int:
+        return self._hpu.device_count()
+
+    def card_name(self) -> str:
+        return self._hpu.get_device_name()
+
+    def free_and_total_memory(self) -> tuple[int, int]:
+        return self._hpu.mem_get_info()
+
+    def peak_memory_of(self, work: Callable[[], None]) -> int:
+        """The most bytes that `work` holds at once, beyond those that it leaves allocated."""
+        self._finish()
+        self._hpu.reset_peak_memory_stats()
+        work()
+        self._finish()
+        free, total = self.free_and_total_memory()
+        return max(0, self._hpu.max_memory_allocated() - (total - free))
+
+    def mark_step(self) -> None:
+        """Submit what lazy mode has collected."""
+        if self.lazy:
+            self._core.mark_step()
+
+    def record_event(self) -> Callable[[], None]:
+        """The result waits for all that was submitted before this call."""
+        event = self._hpu.Event()
+        event.record()
+        return event.synchronize
+
+    def attention(
+        self, query: "Tensor", key: "Tensor", value: "Tensor", mask: "Tensor | None", scale: float
+    ) -> "Tensor":
+        """On [batch, heads, tokens, size]. Causal without a mask, which must not meet is_causal."""
+        # Only bfloat16 has the mode, and float32 needs none.
+        softmax = "fp32" if query.dtype.itemsize == 2 else "None"
+        return self._sdpa.apply(
+            query, key, value, mask, 0.0, mask is None, scale, softmax, True, None, "right"
+        )
+
+    def rms_norm(self, x: "Tensor", weight: "Tensor", epsilon: float) -> "Tensor":
+        return self._norm.apply(x.reshape(1, -1, x.shape[-1]), weight, epsilon).view(x.shape)
+
+    def rotate(self, x: "Tensor", cos: "Tensor", sin: "Tensor", neox_style: bool) -> "Tensor":
+        """`x` is [tokens, heads, size], and the others are [tokens, 1, size]."""
+        mode = self._rotary_modes.BLOCKWISE if neox_style else self._rotary_modes.PAIRWISE
+        return self._rotate(x, cos, sin, None, 0, mode)
+
+    def _finish(self) -> None:
+        self.mark_step()
+        self._hpu.synchronize()

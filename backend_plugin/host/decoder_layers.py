@@ -1,0 +1,107 @@
+"""Takes over the calls to decoder layers, so that a device can compile them.
+
+vLLM's layers find their plan and cache by name, which would give each layer a graph of its own,
+and tell the KV connector when they are done, which no graph can. Here both happen around the layer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+_NO_LIMIT = 2**30
+
+
+class _Bound:
+    """Mixed in before a layer that has a cache."""
+
+    bound_plan: Any = None
+
+    def step_plan(self) -> Any:
+        return self.bound_plan
+
+
+class _BoundAttention(_Bound):
+    def forward(
+        self: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        output_shape: torch.Size | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        query = query.reshape(-1, self.num_heads, self.head_size)
+        key, value = (
+            None if x is None else x.reshape(len(query), self.num_kv_heads, -1)
+            for x in (key, value)
+        )
+        out = query.new_empty(len(query), self.num_heads, self.head_size_v, dtype=output_dtype)
+        self.impl.forward(self, query, key, value, self.kv_cache, self.bound_plan, out)
+        return out.flatten(1) if output_shape is None else out.view(-1, output_shape[-1])
+
+
+@cache
+def _bound_class(original: Any) -> Any:
+    mixin = _BoundAttention if original.forward is Attention.forward else _Bound
+    return type(original.__name__, (mixin, original), {})
+
+
+class DecoderLayers:
+    def __init__(self, models: Sequence[nn.Module], names: dict[str, Any]) -> None:
+        """`names` holds the layers that have a cache."""
+        self.after_each: Callable[[], None] = lambda: None
+        # A step may take several passes. A layer's cache is complete only in the last.
+        self.in_last_pass = False
+        self._compile: Callable[[Any], Any] | None = None
+        name_of = {layer: name for name, layer in names.items()}
+        for layer in [layer for model in models for layer in _decoder_layers(model)]:
+            caches = {name_of[part]: part for part in layer.modules() if part in name_of}
+            for part in caches.values():
+                part.__class__ = _bound_class(type(part))
+            layer.forward = partial(self._run, layer, caches)
+
+    def compile(self, backend: str) -> None:
+        """Layers of one class share their graphs. Each new shape is compiled when it is met."""
+        self._compile = cache(partial(torch.compile, backend=backend, dynamic=False))
+
+    def _run(self, layer: nn.Module, caches: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        plans, reports = get_forward_context().attn_metadata, {}
+        for name, part in caches.items():
+            part.bound_plan = plans[name]
+            reporter = getattr(part, "impl", part)
+            if (report := getattr(reporter, "on_cached", None)) is not None:
+                reports[reporter], reporter.on_cached = report, None
+        try:
+            out = self._call(type(layer).forward, layer, *args, **kwargs)
+        finally:
+            for reporter, report in reports.items():
+                reporter.on_cached = report
+        self.after_each()
+        for report in reports.values() if self.in_last_pass else ():
+            report()
+        return out
+
+    def _call(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compile is None:
+            return forward(*args, **kwargs)
+        # Past its limits torch would stop compiling. The buckets are the limit here.
+        with torch._dynamo.config.patch(
+            recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT
+        ):
+            return self._compile(forward)(*args, **kwargs)
+
+
+def _decoder_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists that hold a cache."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        if any(isinstance(part, AttentionLayerBase) for part in module.modules()):
+            # Another pipeline stage's layers are empty.
+            yield from (layer for layer in module.children() if any(True for _ in layer.children()))
+    else:
+        for child in module.children():
+            yield from _decoder_layers(child)

@@ -1,0 +1,189 @@
+"""The model runner of a device that compiles each shape: it pads, and warms every bucket up.
+
+Hidden states and logits return to the host after each pass, and sampling happens there.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput
+
+from backend_plugin.core.device import Device
+from backend_plugin.core.log import logger
+from backend_plugin.core.plan import StepPlan
+from backend_plugin.host.cache_layers import cache_layers
+from backend_plugin.host.decoder_layers import DecoderLayers
+from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.scratch_cache import ScratchCache
+from backend_plugin.runner.batch import plan_step
+from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
+from backend_plugin.runner.padding import (
+    SPARE_BLOCK,
+    PaddedStep,
+    Passes,
+    map_rows,
+    pad,
+    pad_step,
+    to_host,
+)
+from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
+from backend_plugin.runner.sampling.settings import SamplingSettings
+from backend_plugin.runner.speculation.network import NetworkProposer
+from backend_plugin.runner.speculation.padded import PaddedNetwork
+from backend_plugin.settings import Options
+
+_BLOCK_COPIES_AT_ONCE = 8
+
+
+class PaddedModelRunner(PluginModelRunner):
+    """The device's ops must ignore whatever a block held before: none is zeroed."""
+
+    def __init__(self, config: VllmConfig, device: Device) -> None:
+        super().__init__(config, device)
+        models = [self.model, *([self.drafter.model] if self.drafter else [])]
+        self.layers = DecoderLayers(models, cache_layers(config))
+        self._growth = Options.parse(config.additional_config).bucket_growth or DEFAULT_GROWTH
+
+    def create_cache(self, plan: KVCacheConfig) -> None:
+        super().create_cache(plan)
+        self._choose_buckets()
+        if self.speculator and self._network:
+            self.speculator.proposer = NetworkProposer(self._network, self._draft_groups)
+
+    @torch.inference_mode()
+    def run_largest_passes(self) -> None:
+        """For measuring their memory, before there is a cache."""
+        self.cache = ScratchCache(self.config, self.device)
+        self._groups = self.cache.groups_of(self._layer_names)
+        if self.drafter:
+            self.drafter.cache = self.cache
+        self._choose_buckets()
+        self._rehearse("Memory profile", Buckets.largest)
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self._rehearse("Warm-up", Buckets.shapes)
+        # Only the last stage of a pipeline has hidden states.
+        for rows in self._logit_rows if self._examples[0].numel() else ():
+            self.compute_logits(self._examples[0].expand(rows, -1))
+        if self._network:
+            self._warm_up_drafter_ends(self._network)
+        self._copy_blocks(np.array([[SPARE_BLOCK, SPARE_BLOCK]]))
+        super().warm_up()
+
+    @torch.inference_mode()
+    def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+        if copies := step.kv_cache_block_copies:
+            self._copy_blocks(np.array([(one.src_block_id, one.dst_block_id) for one in copies]))
+        rest = copy.copy(step)
+        rest.new_block_ids_to_zero = rest.kv_cache_block_copies = None
+        return super().execute(rest)
+
+    def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
+        return self.passes.run(plan, partial(self._run_pass, batch))
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        compute = self.model.compute_logits
+        return map_rows(compute, hidden, self._logit_rows, self.device.torch_device).float()
+
+    def _run_pass(self, batch: Sequence[Work], one: PaddedStep) -> tuple[Tensor, Tensor]:
+        self.layers.in_last_pass = one.last
+        try:
+            return super().run_model(batch[one.requests], one)
+        finally:
+            self.layers.in_last_pass = False
+
+    def _copy_blocks(self, pairs: np.ndarray) -> None:
+        for start in range(0, len(pairs), _BLOCK_COPIES_AT_ONCE):
+            some = pairs[start : start + _BLOCK_COPIES_AT_ONCE]
+            sources, targets = (
+                torch.from_numpy(pad(blocks, _BLOCK_COPIES_AT_ONCE, SPARE_BLOCK)).to(
+                    self.device.torch_device
+                )
+                for blocks in some.T
+            )
+            for tensor in self.cache.tensors:
+                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+
+    def _choose_buckets(self) -> None:
+        speculation, scheduler = self.config.speculative_config, self.config.scheduler_config
+        max_length, tokens = (
+            self.config.model_config.max_model_len,
+            scheduler.max_num_batched_tokens,
+        )
+        width = 1 + (speculation.num_speculative_tokens if speculation else 0)
+
+        buckets = partial(
+            Buckets,
+            requests=scheduler.max_num_seqs,
+            max_length=max_length,
+            block_size=self._smallest_block(),
+            growth=self._growth,
+        )
+        own = buckets(tokens=tokens, width=width)
+        self.passes = Passes("model", own)
+        self._logit_rows = ladder(max(own.short_tokens[-1], LOGIT_ROWS_AT_ONCE), self._growth)
+        self._network = None
+        if drafter := self.drafter:
+            self._draft_groups = self.cache.groups_of(drafter.layer_names)
+            size = min(group.block_size for group in self._draft_groups.values())
+            # A whole model also runs the newest token, and further modules run old ones again.
+            extra = drafter.modules - drafter.is_head
+            # An idle drafter falls up to a block behind.
+            longest = max(tokens, size + width) + extra
+            passes = Passes("drafter", buckets(tokens=longest, width=width + extra))
+            self._network = PaddedNetwork(drafter, passes, self.device.torch_device)
+
+    def _smallest_block(self) -> int:
+        """Among the attention layers of all stages, which must divide a step alike."""
+        groups = self.cache.groups_of(cache_layers(self.config)).values()
+        sizes = [group.block_size for group in groups if not group.recurrent]
+        stages = get_pp_group()
+        own = min(sizes, default=self.config.model_config.max_model_len)
+        return min(stages.broadcast_object(own, source) for source in range(stages.world_size))
+
+    def _rehearse(self, purpose: str, choose: Callable[[Buckets], list[Shape]]) -> None:
+        """Pad one token, in the block that no request owns, to each of the chosen shapes."""
+        blocks = [[SPARE_BLOCK]] * self.cache.group_count
+        batch = [Work(Request("warm-up", [0], 1, SamplingSettings(), blocks), 1)]
+        step = plan_step(batch, self._groups)
+        for shape in _announce(purpose, self.passes, choose):
+            outputs = self._run_pass(batch, pad_step(step, slice(0, 1), shape))
+            self._examples = [to_host(out)[:1] for out in outputs]
+        if network := self._network:
+            step = plan_step(batch, self._draft_groups)
+            hidden = network.absorb(self._examples[1]) if network.is_head else None
+            for shape in _announce(purpose, network.passes, choose):
+                for module in range(network.modules):
+                    outputs = network.run_pass(pad_step(step, slice(0, 1), shape), hidden, module)
+                    self._draft_examples = [to_host(out)[:1] for out in outputs]
+
+    def _warm_up_drafter_ends(self, network: PaddedNetwork) -> None:
+        buckets = network.passes.buckets
+        for rows in buckets.long_tokens if network.is_head else ():
+            network.absorb(self._examples[1].expand(rows, -1))
+        for rows in buckets.short_tokens:
+            for module in range(network.modules):
+                network.predict(self._draft_examples[0].expand(rows, -1), module)
+
+
+def _announce(
+    purpose: str, passes: Passes, choose: Callable[[Buckets], list[Shape]]
+) -> Iterator[Shape]:
+    """Each shape may take a compilation, so the log shows which one is running."""
+    shapes, start = choose(passes.buckets), time.monotonic()
+    subject = f"{purpose} of the {passes.network}"
+    for number, shape in enumerate(shapes, 1):
+        logger.info("%s, %d of %d: %s.", subject, number, len(shapes), shape)
+        yield shape
+    logger.info("%s took %.0f s.", subject, time.monotonic() - start)

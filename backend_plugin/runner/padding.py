@@ -1,0 +1,143 @@
+"""Divides a step into passes, and pads each to a bucket.
+
+Whatever has the step's own size stays on the host, since even a slice is a new shape on a device.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from backend_plugin.core.log import logger
+from backend_plugin.core.plan import NO_SLOT, GroupPlan, StatePlan, StepPlan
+from backend_plugin.runner.buckets import Buckets, Shape, fit
+
+SPARE_BLOCK = 0  # vLLM's null block, which no request owns. All padding is written there.
+_SECONDS_BETWEEN_REPORTS = 60
+
+
+@dataclass(frozen=True)
+class PaddedStep(StepPlan):
+    """Arrays by token have `shape.tokens` rows. Those by request hold the real requests only."""
+
+    shape: Shape
+    requests: slice  # its share of the whole step's requests
+    rows: slice  # and of its tokens
+    last: bool  # no pass of the step follows
+
+
+def pad(array: NDArray[Any], size: int, value: int = 0) -> NDArray[Any]:
+    padded = np.full((size, *array.shape[1:]), value, array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def pad_step(step: StepPlan, requests: slice, shape: Shape, last: bool = True) -> PaddedStep:
+    starts, size = step.query_starts[requests.start : requests.stop + 1], shape.tokens
+    rows = slice(int(starts[0]), int(starts[-1]))
+    groups: dict[int, GroupPlan | StatePlan] = {}
+    for index, group in step.groups.items():
+        if isinstance(group, StatePlan):
+            writes = pad(group.write_slots[rows], size, NO_SLOT)
+            groups[index] = StatePlan(group.read_slots[requests], writes)
+        else:
+            slots = pad(group.slots[rows], size, SPARE_BLOCK * group.block_size)
+            groups[index] = GroupPlan(group.block_size, group.block_table[requests], slots)
+    return PaddedStep(
+        phases=step.phases[requests],
+        token_ids=pad(step.token_ids[rows], size),
+        positions=pad(step.positions[rows], size),
+        query_starts=starts - starts[0],
+        seq_lens=step.seq_lens[requests],
+        groups=groups,
+        shape=shape,
+        requests=requests,
+        rows=rows,
+        last=last,
+    )
+
+
+def divide_step(step: StepPlan, buckets: Buckets) -> list[PaddedStep]:
+    """Neighbouring short runs share a pass, and each long one has its own.
+
+    The order stays, since a request may read a prefix that an earlier one writes in this step.
+    """
+    counts, lengths = np.diff(step.query_starts).tolist(), step.seq_lens.tolist()
+    passes, first = [], 0
+    while first < len(counts):
+        end = first + 1
+        if counts[first] > buckets.width:
+            shape = buckets.long(counts[first], lengths[first])
+        else:
+            blocks = buckets.blocks_for(lengths[first])
+            while end < len(counts) and counts[end] <= buckets.width:
+                if (more := blocks + buckets.blocks_for(lengths[end])) > buckets.most_blocks:
+                    break
+                blocks, end = more, end + 1
+            shape = buckets.short(sum(counts[first:end]), blocks)
+        passes.append(pad_step(step, slice(first, end), shape, last=end == len(counts)))
+        first = end
+    return passes
+
+
+def to_device(x: Tensor, rows: int, device: torch.device) -> Tensor:
+    padded = x.new_zeros(rows, *x.shape[1:])
+    padded[: len(x)] = x
+    return padded.to(device)
+
+
+def to_host(x: Tensor) -> Tensor:
+    return x.to("cpu", copy=True)
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def map_rows(
+    compute: Callable[[Tensor], Tensor], x: Tensor, sizes: Sequence[int], device: torch.device
+) -> Tensor:
+    """From host to host, by a function that treats each row alone and meets only `sizes` rows."""
+    parts = [
+        to_host(compute(to_device(part, fit(len(part), sizes), device)))[: len(part)]
+        for part in x.split(sizes[-1])
+    ]
+    return join(parts)
+
+
+class Passes:
+    """Runs one network's steps, and reports what padding them costs."""
+
+    def __init__(self, network: str, buckets: Buckets) -> None:
+        self.network, self.buckets = network, buckets
+        self._real = self._padded = 0
+        self._reported = time.monotonic()
+
+    def run(
+        self, step: StepPlan, compute: Callable[[PaddedStep], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        """`compute` gives two tensors by token, on the device. The step's come back on the host."""
+        passes = divide_step(step, self.buckets)
+        # All are queued before the host waits for the first.
+        firsts, seconds = zip(*map(compute, passes), strict=True)
+        self._count(len(step.token_ids), sum(one.shape.tokens for one in passes))
+        first = _gather(passes, firsts)
+        return first, first if seconds[0] is firsts[0] else _gather(passes, seconds)
+
+    def _count(self, real: int, padded: int) -> None:
+        self._real += real
+        self._padded += padded
+        if (now := time.monotonic()) - self._reported >= _SECONDS_BETWEEN_REPORTS:
+            share = 100 * (1 - self._real / self._padded)
+            logger.info("Padding was %.1f%% of the %s's recent tokens.", share, self.network)
+            self._real, self._padded, self._reported = 0, 0, now
+
+
+def _gather(passes: Sequence[PaddedStep], outputs: Sequence[Tensor]) -> Tensor:
+    pairs = zip(passes, outputs, strict=True)
+    return join([to_host(out)[: one.query_starts[-1]] for one, out in pairs])
