@@ -35,8 +35,8 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test lanes lint format wheel bench-attention bench-ops drift env packages lint-tools \
-	system-tools matrix fetch drift-main propose-pin clean missing-extension
+.PHONY: help serve test lanes lint format wheel bench-attention bench-ops bench-split drift env \
+	packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -138,6 +138,11 @@ bench-attention: env $(PEER)/.packages ## Time our attention against vLLM's CPU 
 
 bench-ops: env $(PEER)/.packages ## Time our linear, expert, latent and recurrent ops against vLLM's
 	$(ENV)/bin/python -m benchmarks.model_ops --peer $(PEER)/bin/python $(ARGS)
+
+bench-split: env ## Time split serving against one engine, in a network with no route out
+	$(ENV)/bin/python -m benchmarks.split_serving --download $(ARGS)
+	HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 unshare -rn \
+		sh -c 'ip link set lo up && exec "$$@"' sh $(ENV)/bin/python -m benchmarks.split_serving $(ARGS)
 
 # PyPI's media packages are built for CUDA torch, and fail to import beside the CPU build.
 $(PEER)/.packages: | $(UV)
