@@ -33,7 +33,7 @@ class Drafter:
 
         target_layers = set(cache_layers(config))
         if self.is_head:
-            _restore_module_layer_types(config.model_config)
+            _restore_module_layer_types(config.model_config, self.model_config)
             self.model = load_model(config, self.model_config, device)
             _share_embeddings(self.model, target)
         else:
@@ -79,10 +79,11 @@ class Drafter:
         return {"spec_step_idx": module} if module else {}
 
 
-def _restore_module_layer_types(target: ModelConfig) -> None:
+def _restore_module_layer_types(target: ModelConfig, draft: ModelConfig) -> None:
     if patch_is_active("step_mtp_layer_types") and target.hf_config.model_type == "step3p5":
         published = get_hf_file_to_dict("config.json", target.model, target.revision)
-        target.hf_config.layer_types = published["layer_types"]
+        # The modules read the target's config in vLLM 0.31, and their own in 0.32.
+        target.hf_config.layer_types = draft.hf_config.layer_types = published["layer_types"]
 
 
 def _config_for(config: VllmConfig, model_config: ModelConfig) -> VllmConfig:

@@ -116,7 +116,7 @@ def test_placeholder_drafts_are_always_rejected(name):
     model = tiny_model(name)
     with speculating_engine(model, NGRAM) as llm:
         # Token 0 is what a placeholder would run as, if it were run.
-        params = greedy(20, logit_bias={0: 100})
+        params = greedy(20, allowed_token_ids=[0])
         runner_of(llm).speculator.proposer = SimpleNamespace(
             propose=lambda forward, result, counts: [[-1] * count for count in counts]
         )
@@ -155,7 +155,7 @@ def test_a_hybrid_that_runs_out_of_blocks_while_it_verifies():
     prompts = [[*shared[:length], length] for length in (32, 33, 46, 47, 16, 64, 20, 48)]
     with small_engine(model) as llm:
         plain = generate(llm, prompts, greedy(30))
-    with speculating_engine(model, NGRAM, num_gpu_blocks_override=40) as llm:
+    with speculating_engine(model, NGRAM, num_gpu_blocks_override=36) as llm:
         runner_of(llm).speculator.proposer = Scripted(plain)
         assert_same(generate_staggered(llm, prompts, greedy(30)), plain)
         assert counter(llm, "num_preemptions") > 0

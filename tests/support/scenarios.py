@@ -17,7 +17,7 @@ PROMPTS = random_prompts(150, 5, 77, 33, 1, 100)
 def small_engine(model, **settings):
     """With blocks and steps so small that short prompts cross many of both."""
     defaults = {"block_size": 16, "max_model_len": 256, "max_num_batched_tokens": 56}
-    return engine(model, skip_tokenizer_init=True, **{**defaults, **settings})
+    return engine(model, **{"skip_tokenizer_init": True, **defaults, **settings})
 
 
 def speculating_engine(model, speculation, adaptive=False, **settings):

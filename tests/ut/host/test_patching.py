@@ -13,7 +13,7 @@ from backend_plugin.core.patch import Patch, Replacement
 from backend_plugin.host.patching import PatchRegistry, Status, declared_patches, patch_is_active
 from backend_plugin.host.versions import INSTALLED
 from tests.support.drafters import tiny_step
-from tests.support.engine import generate
+from tests.support.engine import SMOLLM, generate
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
@@ -114,10 +114,11 @@ def test_step_modules_need_their_patch_exactly_where_it_applies():
 @pytest.mark.parametrize("token", [512, -3])
 def test_a_token_beyond_the_embedding_fails_only_its_request(token):
     name = "prompt_tokens_in_vocabulary"
-    with small_engine(tiny_model("llama")) as llm:
+    larger_tokenizer = {"tokenizer": SMOLLM, "skip_tokenizer_init": False}
+    with small_engine(tiny_model("llama"), **larger_tokenizer) as llm:
         with pytest.raises(VLLMValidationError, match="vocabulary"):
             generate(llm, [[5, token]])
         assert generate(llm, [[5, 511]])[0].finished
         if patch_is_active(name) and token > 0:
-            with forced(name, False), pytest.raises(ValueError, match="outside the weight's"):
+            with forced(name, False), pytest.raises(IndexError):
                 generate(llm, [[5, token]])
