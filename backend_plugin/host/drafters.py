@@ -63,7 +63,7 @@ class Drafter:
 
         target_layers, own = set(cache_layers(config)), _config_for(config, self._group.world_size)
         if self.is_head:
-            _restore_module_layer_types(config.model_config)
+            _restore_module_layer_types(config.model_config, self.model_config)
         prefix = "" if self.is_head else "draft_model"
         with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
             self.model = load_model(own, self.model_config, device, ranks, prefix)
@@ -107,10 +107,11 @@ class Drafter:
         return {"spec_step_idx": module} if module else {}
 
 
-def _restore_module_layer_types(target: ModelConfig) -> None:
+def _restore_module_layer_types(target: ModelConfig, draft: ModelConfig) -> None:
     if patch_is_active("step_mtp_layer_types") and target.hf_config.model_type == "step3p5":
         published = get_hf_file_to_dict("config.json", target.model, target.revision)
-        target.hf_config.layer_types = published["layer_types"]
+        # The modules read the target's config in vLLM 0.31, and their own in 0.32.
+        target.hf_config.layer_types = draft.hf_config.layer_types = published["layer_types"]
 
 
 def _config_for(config: VllmConfig, ranks: int) -> VllmConfig:

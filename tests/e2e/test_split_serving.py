@@ -38,10 +38,10 @@ def downloaded(model):
     return snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
 
 
-def speculating(checkpoint):
+def speculating(speculation):
     return (
         "--speculative-config="
-        + json.dumps({"num_speculative_tokens": 3, **checkpoint.speculation}),
+        + json.dumps({"num_speculative_tokens": 3, **speculation}),
         '--additional-config={"adaptive_drafting": false}',
     )
 
@@ -90,15 +90,21 @@ def test_sliding_windows_from_two_stages_to_one(lab):
 
 def test_latents_and_mtp_from_one_stage_to_two(lab):
     checkpoint = drafters.tiny_deepseek_mtp()
-    flags = speculating(checkpoint)
+    flags = speculating(checkpoint.speculation)
     lab(give_one_engines_answers, checkpoint.folder, flags, [*flags, PP2])
 
 
 @pytest.mark.version_sensitive
 def test_a_draft_heads_cache_arrives_and_keeps_its_acceptance(lab):
     checkpoint = drafters.tiny_eagle3()
-    flags = speculating(checkpoint)
+    flags = speculating(checkpoint.speculation)
     assert lab(give_one_engines_answers, checkpoint.folder, [*flags, TP2], flags) >= 3
+
+
+def test_a_draft_model_with_fewer_heads_than_its_target(lab):
+    speculation = {"method": "draft_model", "model": tiny_model("llama")}
+    flags = speculating(speculation)
+    lab(give_one_engines_answers, tiny_model("llama", num_key_value_heads=4), flags, [*flags, TP2])
 
 
 def across_instruction_sets(*arguments):

@@ -195,12 +195,13 @@ def roughen(model):
 
 
 @cache
-def tiny_model(name, seed=0):
+def tiny_model(name, seed=0, **changes):
     """The checkpoint's folder. It has no tokenizer: pass skip_tokenizer_init."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = roughen(AutoModelForCausalLM.from_config(tiny_config(name), dtype=torch.float32))
-    folder = model_folder(f"{name}-{seed}")
+    config = tiny_config(name, **changes)
+    model = roughen(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    folder = model_folder("-".join(map(str, [name, seed, *changes, *changes.values()])))
     model.save_pretrained(folder)
     return str(folder)

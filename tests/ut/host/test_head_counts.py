@@ -10,7 +10,13 @@ from vllm.transformers_utils.config import get_config, get_hf_text_config
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
 
 from backend_plugin.core.errors import PluginError
+from backend_plugin.host.cache_planner import read_group
 from backend_plugin.host.connector.heads import total_kv_heads
+from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.patching import patch_is_active
+from tests.support.patches import forced
+from tests.support.scenarios import speculating_engine
+from tests.support.tiny_models import tiny_model
 
 
 def heads(model_type, queries, keys=None, **more):
@@ -108,3 +114,22 @@ def test_published_configs_give_the_true_count_at_every_size(name, tmp_path):
 def test_a_count_that_cannot_be_found_stops_start_up(misread):
     with pytest.raises(PluginError, match="cannot tell how many KV heads layer 3 has"):
         total_kv_heads("layer 3", spec(1), SimpleNamespace(total_num_kv_heads=misread), 4)
+
+
+def test_a_drafter_keeps_its_own_count_and_the_gate_forced_the_wrong_way_fails(monkeypatch):
+    plans, create = [], PluginModelRunner.create_cache
+    monkeypatch.setattr(
+        PluginModelRunner, "create_cache", lambda own, plan: plans.append(plan) or create(own, plan)
+    )
+    drafter = {"method": "draft_model", "model": tiny_model("llama")}
+    with speculating_engine(tiny_model("llama", num_key_value_heads=4), drafter):
+        groups = plans[0].kv_cache_groups
+
+    def counts():
+        specs = [item for group in groups for item in read_group(group).specs.items()]
+        return sorted((name.startswith("draft_model"), one.num_kv_heads) for name, one in specs)
+
+    assert counts() == [(False, 4), (False, 4), (True, 2), (True, 2)]
+    gate = "connector_head_counts"
+    with forced(gate, not patch_is_active(gate)), pytest.raises(AttributeError):
+        counts()
