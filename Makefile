@@ -35,11 +35,11 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test lanes lint format wheel bench-attention bench-ops bench-split drift env \
+.PHONY: help serve test test-hpu lanes lint format wheel bench-attention bench-ops bench-split drift env \
 	packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
 
 # Using the plugin
 
@@ -92,6 +92,9 @@ system-tools: ## Install the emulators, the cross compiler, ccache and Mooncake'
 		$(SUDO) apt-get update -qq; \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive \
 			apt-get install -y -qq --no-install-recommends $(PACKAGES) >/dev/null; }
+
+test-hpu: env ## Test the Gaudi device on CPU tensors; also takes PYTEST_ARGS
+	PATH="$(BIN):$$PATH" python -m pytest tests/hpu --numprocesses=$(JOBS) $(PYTEST_ARGS)
 
 # Style
 
@@ -151,6 +154,8 @@ $(PEER)/.packages: | $(UV)
 	$(UV) pip uninstall -q -p $(PEER) torchvision torchaudio torchcodec
 	$(PEER)/bin/python scripts/bytecode.py --lazy
 	@touch $@
+
+include tests/npu/npu.mk
 
 # vLLM's main: VLLM=main is its tip, and VLLM=verified the commit in .github/lanes.json
 

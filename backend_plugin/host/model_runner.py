@@ -113,7 +113,7 @@ class PluginModelRunner:
         batch = self.requests.update(step)
         if self.transfer:
             self.transfer.release_blocks(step)
-        self.cache.prepare_blocks(step)
+        self.prepare_blocks(step)
         if self.transfer:
             self.transfer.start_loads(step)
         if self.media:
@@ -146,6 +146,10 @@ class PluginModelRunner:
     def take_drafts(self) -> DraftTokenIds | None:
         drafts, self._drafts = self._drafts, {}
         return DraftTokenIds(list(drafts), list(drafts.values())) if drafts else None
+
+    def prepare_blocks(self, step: SchedulerOutput) -> None:
+        """A device may override this to keep the shapes of the copies fixed."""
+        self.cache.prepare_blocks(step)
 
     def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
         """Each token's final hidden state, and its features for a draft head.

@@ -3,7 +3,6 @@
 Hidden states and logits return to the host after each pass, and sampling happens there.
 """
 
-import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,7 +14,6 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
@@ -23,7 +21,7 @@ from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache_layers import cache_layers
 from backend_plugin.host.decoder_layers import DecoderLayers
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.scratch_cache import ScratchCache
+from backend_plugin.host.trial_cache import TrialCache
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
 from backend_plugin.runner.padding import (
@@ -63,7 +61,7 @@ class PaddedModelRunner(PluginModelRunner):
     @torch.inference_mode()
     def run_largest_passes(self) -> None:
         """For measuring their memory, before there is a cache."""
-        self.cache = ScratchCache(self.config, self.device)
+        self.cache = TrialCache(self.config, self.device, lengths=())
         self._groups = self.cache.groups_of(self._layer_names)
         if self.drafter:
             self.drafter.cache = self.cache
@@ -81,13 +79,9 @@ class PaddedModelRunner(PluginModelRunner):
         self._copy_blocks(np.array([[SPARE_BLOCK, SPARE_BLOCK]]))
         super().warm_up()
 
-    @torch.inference_mode()
-    def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+    def prepare_blocks(self, step: SchedulerOutput) -> None:
         if copies := step.kv_cache_block_copies:
             self._copy_blocks(np.array([(one.src_block_id, one.dst_block_id) for one in copies]))
-        rest = copy.copy(step)
-        rest.new_block_ids_to_zero = rest.kv_cache_block_copies = None
-        return super().execute(rest)
 
     def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
         return self.passes.run(plan, partial(self._run_pass, batch))

@@ -9,7 +9,8 @@ NPU_INSTALL := $(UV) pip install -q -p $(NPU_ENV)
 
 test-npu: $(NPU_ENV)/.editable $(NPU_ENV)/.cann ## Test the Ascend device on CPU kernels; also takes PYTEST_ARGS
 	ASCEND_HOME_PATH="$(NPU_CANN)" ASCEND_OPP_PATH="$(NPU_CANN)/opp" LD_LIBRARY_PATH="$(NPU_CANN)" \
-		BACKEND_PLUGIN_DEVICE=npu OMP_NUM_THREADS=1 $(NPU_ENV)/bin/python -m pytest tests/npu $(PYTEST_ARGS)
+		BACKEND_PLUGIN_DEVICE=npu OMP_NUM_THREADS=1 $(NPU_ENV)/bin/python -m pytest tests/npu \
+		--numprocesses=$(JOBS) $(PYTEST_ARGS)
 
 packages-npu: $(NPU_ENV)/.packages
 
@@ -17,7 +18,7 @@ $(NPU_ENV)/.packages: tests/npu/npu.mk tests/npu/excluded.txt | $(UV)
 	@echo "Installing torch-npu into $(NPU_ENV)"
 	$(CREATE_ENV) $(NPU_ENV)
 	$(NPU_INSTALL) $(PEER_TORCH_SOURCE) --excludes tests/npu/excluded.txt \
-		vllm==0.31.0 torch==$(PEER_TORCH) torch-npu==2.13.0 hypothesis pytest pytest-timeout
+		vllm==0.31.0 torch==$(PEER_TORCH) torch-npu==2.13.0 hypothesis pytest pytest-timeout pytest-xdist
 	$(NPU_ENV)/bin/python scripts/bytecode.py --lazy
 	@touch $@
 

@@ -266,9 +266,10 @@ def _step_names(state):
 
 
 @cache
-def tiny_eagle3():
+def tiny_eagle3(**changes):
     """With a reduced vocabulary, and trained just enough that some of its drafts are accepted."""
-    target, vocabulary = tiny_model("deep-llama"), torch.arange(VOCAB)[torch.arange(VOCAB) % 8 > 0]
+    target = tiny_model("deep-llama", **changes)
+    vocabulary = torch.arange(VOCAB)[torch.arange(VOCAB) % 8 > 0]
     model, layers = true_model(target), tapped_layers(4)
     torch.manual_seed(0)
     head = Eagle3Head(model.config, vocabulary)
@@ -287,7 +288,7 @@ def tiny_eagle3():
         logits = head.logits(head(embeddings, head.fc(features)))
         nn.functional.cross_entropy(logits[0, :-1], labels).backward()
         optimizer.step()
-    head.save(folder := model_folder("eagle3"))
+    head.save(folder := model_folder(f"eagle3-for-{Path(target).name}"))
 
     @torch.no_grad()
     def next_logits(known, drafts):

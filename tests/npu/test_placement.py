@@ -1,0 +1,91 @@
+"""Whole models on fake `npu` tensors, which hold no data but refuse to meet the host's."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch_npu
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from backend_plugin.runner.batch import plan_step
+from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampling.settings import SamplingSettings
+from tests.npu.serving import LENIENT_CANN, OLD_CANN, ascend
+from tests.npu.stand_in import OPS
+from tests.support.engine import engine, runner_of
+from tests.support.tiny_models import tiny_model
+
+NPU = torch.device("npu", 0)
+# The ATB ops read lengths on the host.
+ON_HOST = {"context_lens", "seq_len"}
+MODELS = {
+    "gemma3": {"head_dim": 128},
+    "qwen3.5": {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
+# Each request's cached and new tokens: prefills, decodes and a mix.
+STEPS = [[(0, 30), (0, 2)], [(20, 1), (3, 1)], [(140, 12), (0, 9), (7, 1)]]
+
+
+def _atb(name):
+    """These have no fake kernels, and return nothing."""
+
+    def check(*args, **kwargs):
+        for key, value in [*enumerate(args), *kwargs.items()]:
+            if isinstance(value, torch.Tensor):
+                assert value.device.type == ("cpu" if key in ON_HOST else "npu"), (name, key)
+
+    return check
+
+
+@contextmanager
+def on_fake_chip(runner):
+    """Moves what lives on the device: the weights, the buffers and the cache."""
+
+    def moved(value):
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        return torch.empty(value.shape, dtype=value.dtype, device=NPU)
+
+    with ExitStack() as undo:
+        undo.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        for name in OPS:
+            if name.startswith("_"):
+                undo.enter_context(mock.patch.object(torch_npu, name, _atb(name)))
+        for module in runner.model.modules():
+            for held in (module._parameters, module._buffers):
+                held.update({name: moved(x) for name, x in held.items() if x is not None})
+            if hasattr(module, "kv_cache"):
+                module.kv_cache = moved(module.kv_cache)
+        runner.device.torch_device = runner.device.ops.device = NPU
+        yield
+
+
+def forward(runner, requests):
+    batch = []
+    for index, (cached, new) in enumerate(requests):
+        blocks = [[2 * index + 1, 2 * index + 2]] * runner.cache.group_count
+        length = cached + new
+        prompt = min(length, cached) if new == 1 else length
+        batch.append(Work(Request("r", [3] * length, prompt, SamplingSettings(), blocks, cached), new))
+    hidden, _ = runner.run_model(batch, plan_step(batch, runner._groups))
+    return runner.compute_logits(hidden)
+
+
+@pytest.mark.parametrize("stack", [OLD_CANN, LENIENT_CANN], ids=["8.2", "9.0"])
+@pytest.mark.parametrize("name", MODELS)
+def test_no_host_tensor_meets_the_chips(name, stack):
+    model = tiny_model(name, **MODELS[name])
+    with (
+        ascend(**stack),
+        engine(model, dtype="bfloat16", skip_tokenizer_init=True, max_num_seqs=4) as llm,
+        torch.no_grad(),
+        on_fake_chip(runner := runner_of(llm)),
+    ):
+        for requests in STEPS:
+            assert forward(runner, requests).device == NPU
+
+        # The check has teeth: a plan that stays on the host is caught.
+        runner.device.ops.device = torch.device("cpu")
+        with pytest.raises((RuntimeError, AssertionError), match=r"[Dd]evice|_npu_"):
+            forward(runner, STEPS[-1])
