@@ -73,3 +73,4 @@ jobs:
       - run: make system-tools
       - run: make lint
       - run: make test PYTEST_ARGS="-m packaging"
+      - run: make test-hpu

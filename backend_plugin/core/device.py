@@ -36,8 +36,10 @@ class Device(Protocol):
     name: str
     torch_device: torch.device
     capabilities: Capabilities
-    ops: Ops
     patches: Sequence[Patch]  # gates on the device's own stack
+
+    @property
+    def ops(self) -> Ops: ...
 
     def start(self, threads: int | None) -> None:
         """Claim the hardware for this worker process, before any weight is loaded."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
-from backend_plugin.devices.npu import vendor as ascend
 from backend_plugin.devices.hpu import vendor as gaudi
+from backend_plugin.devices.npu import vendor as ascend
 from backend_plugin.host.detection import vllm_has_own_accelerator
 from backend_plugin.settings import Variables
 
@@ -47,8 +47,12 @@ class DeviceEntry:
 
 # Detection takes the first that answers yes, after any device from another package.
 DEVICES = (
-    DeviceEntry("npu", "backend_plugin.devices.npu.platform.NpuPlatform", ascend.detect, ascend.diagnose),
-    DeviceEntry("hpu", "backend_plugin.devices.hpu.platform.HpuPlatform", gaudi.detect, gaudi.diagnose),
+    DeviceEntry(
+        "npu", "backend_plugin.devices.npu.platform.NpuPlatform", ascend.detect, ascend.diagnose
+    ),
+    DeviceEntry(
+        "hpu", "backend_plugin.devices.hpu.platform.HpuPlatform", gaudi.detect, gaudi.diagnose
+    ),
     DeviceEntry(
         "cpu",
         "backend_plugin.devices.cpu.platform.CpuPlatform",

@@ -6,7 +6,7 @@ and tell the KV connector when they are done, which no graph can. Here both happ
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class DecoderLayers:
         for layer in [layer for model in models for layer in _decoder_layers(model)]:
             caches = {name_of[part]: part for part in layer.modules() if part in name_of}
             for part in caches.values():
-                part.__class__ = _bound_class(type(part))
+                part.__class__ = _bound_class(cast(type, type(part)))
             layer.forward = partial(self._run, layer, caches)
 
     def compile(self, backend: str) -> None:

@@ -29,7 +29,8 @@ class _ShardedEmbedding(nn.Module):
 
 def share_embedding(head: Any | None, target: Any) -> None:
     """Unless the head's checkpoint has its own. Every stage calls this, the last with the head."""
-    stages, table = get_pp_group(), getattr(_language_model(target).model, "embed_tokens", None)
+    stages = get_pp_group()
+    table: Any = getattr(_language_model(target).model, "embed_tokens", None)
     wanted = head is not None and not getattr(head, "has_own_embed_tokens", False)
     last = stages.world_size - 1
     if stages.broadcast_object(wanted and isinstance(table, PPMissingLayer), last):

@@ -108,7 +108,9 @@ class KVCache:
                 f"planned {format_bytes(planned)}. Add --disable-hybrid-kv-cache-manager, or use "
                 "one pipeline stage."
             )
-        shared = {place: allocate_part(self._device, place[0], plan.num_blocks) for place in distinct}
+        shared = {
+            place: allocate_part(self._device, place[0], plan.num_blocks) for place in distinct
+        }
         return {name: tuple(shared[place] for place in own) for name, own in places.items()}
 
 

@@ -38,7 +38,7 @@ def runner_output(
         # Otherwise the metrics would count placeholders as rejected drafts.
         counts = [len(work.drafts) for work in batch]
         by_release.update(num_drafted_tokens_per_req=counts, num_verified_tokens_per_req=counts)
-    output_class = partial(DraftedOutput, drafts=drafts) if drafts else ModelRunnerOutput
+    output_class: Any = partial(DraftedOutput, drafts=drafts) if drafts else ModelRunnerOutput
     return output_class(
         req_ids=ids,
         sampled_token_ids=result.token_ids,

@@ -37,7 +37,9 @@ class TrialCache(KVCache):
                 held.append(list(range(start, end)))
             parts = {part for name in specs for part in self._parts(name)}
             shared = {part: allocate_part(device, part, end) for part in parts}
-            tensors.update({name: tuple(map(shared.__getitem__, self._parts(name))) for name in specs})
+            tensors.update(
+                {name: tuple(map(shared.__getitem__, self._parts(name))) for name in specs}
+            )
         self._bind(tensors)
 
     def release(self) -> None:

@@ -40,8 +40,7 @@ def downloaded(model):
 
 def speculating(speculation):
     return (
-        "--speculative-config="
-        + json.dumps({"num_speculative_tokens": 3, **speculation}),
+        "--speculative-config=" + json.dumps({"num_speculative_tokens": 3, **speculation}),
         '--additional-config={"adaptive_drafting": false}',
     )
 

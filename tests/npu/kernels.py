@@ -281,7 +281,9 @@ def _check_delta(query, key, value, state, beta, g, lengths):
 
 def _delta(memory, query, key, value, beta, g, scale):
     """One token. `memory` is [Nv, Dv, Dk]."""
-    query, key = (x.float().repeat_interleave(len(value) // len(x), 0)[..., None] for x in (query, key))
+    query, key = (
+        x.float().repeat_interleave(len(value) // len(x), 0)[..., None] for x in (query, key)
+    )
     memory = memory * g.exp()[:, None, None]
     memory = memory + beta[:, None, None] * (value[..., None] - memory @ key) * key.mT
     return memory, (memory @ query)[..., 0] * scale

@@ -20,7 +20,12 @@ LENIENT_CANN = {"cann": "9.0.0", "fused_head_sizes": (64, 128, 192), "any_decay"
 
 PLATFORM = type(platforms.current_platform)
 # All that differs from serving on a chip, besides `pretend_chip`.
-_ON_CPU = {"device_name": "cpu", "device_type": "cpu", "dispatch_key": "CPU", "dist_backend": "gloo"}
+_ON_CPU = {
+    "device_name": "cpu",
+    "device_type": "cpu",
+    "dispatch_key": "CPU",
+    "dist_backend": "gloo",
+}
 AS_SHIPPED = {name: getattr(PLATFORM, name) for name in _ON_CPU}
 
 
@@ -39,7 +44,7 @@ def _serving(device):
     REGISTRY.revert()
     REGISTRY.apply([*declared_patches(), *device.patches])
     rotary_embedding._ROPE_DICT.clear()  # its layers hold an earlier device's ops
-    with mock.patch.object(PLATFORM, "plugin_device", lambda *_: device):
+    with mock.patch.object(PLATFORM, "plugin_device", return_value=device):
         yield
 
 

@@ -120,7 +120,8 @@ def pretend_chip(**stack):
     runtime = Runtime(Kernels(**stack))
     with ExitStack() as undo:
         npu, atb = (
-            undo.enter_context(torch.library._scoped_library(name, "IMPL")) for name in ("npu", "atb")
+            undo.enter_context(torch.library._scoped_library(name, "IMPL"))
+            for name in ("npu", "atb")
         )
         for name in OPS:
             (atb if name[0] == "_" else npu).impl(name, _kernel(runtime.kernels, name), "CPU")

@@ -67,7 +67,9 @@ def forward(runner, requests):
         blocks = [[2 * index + 1, 2 * index + 2]] * runner.cache.group_count
         length = cached + new
         prompt = min(length, cached) if new == 1 else length
-        batch.append(Work(Request("r", [3] * length, prompt, SamplingSettings(), blocks, cached), new))
+        batch.append(
+            Work(Request("r", [3] * length, prompt, SamplingSettings(), blocks, cached), new)
+        )
     hidden, _ = runner.run_model(batch, plan_step(batch, runner._groups))
     return runner.compute_logits(hidden)
 

@@ -75,14 +75,18 @@ def test_any_step(start, op, stack, shape):
         (LENIENT_CANN, {"value_size": 520}, {}, "4 heads of 16 by 520"),
     ],
 )
-def test_the_delta_rule_takes_the_ops_that_fit(start, plugin_warnings, stack, shape, calls, warning):
+def test_the_delta_rule_takes_the_ops_that_fit(
+    start, plugin_warnings, stack, shape, calls, warning
+):
     device, runtime = start(**stack)
     check(device, RecurrentLayer("gated_delta_rule", 54, **shape), MIXED)
     assert runtime.kernels.calls == calls
     assert [warning in message for message in plugin_warnings] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize(("chip", "rounded"), [("Ascend910_9392", True), ("Ascend950PR_9599", False)])
+@pytest.mark.parametrize(
+    ("chip", "rounded"), [("Ascend910_9392", True), ("Ascend950PR_9599", False)]
+)
 def test_only_the_950_keeps_a_prompts_state_in_float32(start, chip, rounded):
     device, _ = start(**LENIENT_CANN, chip=chip)
     layer = RecurrentLayer("gated_delta_rule", 54, **FULL_SIZE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from backend_plugin.core.ops import Activation, AttentionOptions
 from backend_plugin.devices.cpu.linear import CpuLinearOps
 from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
-from backend_plugin.devices.reference.attention import PagedBatch
+from backend_plugin.devices.reference.attention import Cache, PagedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
@@ -29,11 +29,11 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
         self._rotary_embedding = library.rotary_embedding.default
         self._gated_activation = library.gated_activation.default
 
-    def write_kv_cache(self, cache: Tensor, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
+    def write_kv_cache(self, cache: Cache, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
         self._write_kv_cache(cache, key, value, plan.slots)
 
     def paged_attention(
-        self, out: Tensor, query: Tensor, cache: Tensor, plan: PagedBatch, options: AttentionOptions
+        self, out: Tensor, query: Tensor, cache: Cache, plan: PagedBatch, options: AttentionOptions
     ) -> None:
         self._paged_attention(
             out,

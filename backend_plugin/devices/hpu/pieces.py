@@ -64,6 +64,6 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """As a mask, or as the int64 that `index_copy_` needs."""
     dtype = np.bool_ if array.dtype == np.bool_ else np.int64
     # A fresh array: a view's strides would be part of a graph's identity.
-    fresh = np.empty(array.shape, dtype)
+    fresh: np.ndarray = np.empty(array.shape, dtype)
     fresh[...] = array
     return torch.from_numpy(fresh).to(device)

@@ -143,7 +143,7 @@ class NpuAttentionOps(VendorOps):
 
 
 def _in_kernel_blocks(cache: Cache) -> list[Tensor]:
-    """Hybrid models have blocks of thousands of tokens. A slot's number is the same in this view."""
+    """Hybrid models have blocks of thousands of tokens. Slots keep their numbers in this view."""
     return [part.view(-1, KERNEL_BLOCK, *part.shape[2:]) for part in cache]
 
 

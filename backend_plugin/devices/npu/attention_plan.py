@@ -73,7 +73,10 @@ class KernelStep:
     def prefill_mask(self, dtype: torch.dtype) -> Tensor:
         """One square for all requests. In bfloat16 the kernel scales it, so there 1 hides."""
         if ("prefill", dtype) not in self._masks:
-            longest, kind = int(self._counts.max()), torch.bool if dtype == torch.bfloat16 else dtype
+            longest, kind = (
+                int(self._counts.max()),
+                torch.bool if dtype == torch.bfloat16 else dtype,
+            )
             mask = full_mask(
                 range(longest), [longest], kind, window=self.window, device=self._device
             )

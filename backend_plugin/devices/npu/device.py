@@ -55,7 +55,9 @@ class NpuDevice(ReferenceDevice):
         self._runtime.empty_cache()
         free, total = self._runtime.mem_get_info(self.torch_device.index)
         # HCCL's buffers and the kernels' own lie outside torch's allocator.
-        own = max(self._runtime.memory_reserved(self.torch_device.index), self._free_at_start - free)
+        own = max(
+            self._runtime.memory_reserved(self.torch_device.index), self._free_at_start - free
+        )
         return Memory(total, max(free - self.step_bytes, 0), own + self.step_bytes)
 
     def peak_bytes(self, work: Callable[[], object]) -> int:

@@ -1,4 +1,4 @@
-"""The Ascend ops. Linear layers and experts stay in plain torch, which torch_npu runs on the chip."""
+"""The Ascend ops. Linear layers and experts stay in plain torch, on the chip."""
 
 from backend_plugin.devices.npu.attention import NpuAttentionOps
 from backend_plugin.devices.npu.elementwise import NpuElementwiseOps

@@ -19,8 +19,8 @@ def chip_index(local_rank: int, ranks: int, assigned: Sequence[int] | None, coun
         index = _visible_index(assigned[local_rank])
     if index >= count:
         raise PluginError(
-            f"Rank {local_rank} needs NPU {index}, but only {count} can be seen. Lower the parallel "
-            f"sizes, or list more chips in {VISIBLE_DEVICES}."
+            f"Rank {local_rank} needs NPU {index}, but only {count} can be seen. Lower the "
+            f"parallel sizes, or list more chips in {VISIBLE_DEVICES}."
         )
     if ranks > 1 and index != local_rank:
         # vLLM's process groups would still put their tensors on the chip numbered `local_rank`.

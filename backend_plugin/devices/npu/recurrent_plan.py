@@ -81,7 +81,9 @@ class RecurrentPlan:
             for request, span in enumerate(pairwise(self.step.query_starts.tolist())):
                 pieces = _pieces(*span, self.group.write_slots, may_chunk)
                 for turn, (start, stop) in enumerate(pieces):
-                    rounds[turn, stop - start > MOST_RECURRENT_TOKENS].append((request, start, stop))
+                    rounds[turn, stop - start > MOST_RECURRENT_TOKENS].append(
+                        (request, start, stop)
+                    )
             self._calls[may_chunk] = [
                 self._call(chunked, pieces) for (_, chunked), pieces in sorted(rounds.items())
             ]
@@ -90,7 +92,9 @@ class RecurrentPlan:
     @cached_property
     def _reads(self) -> tuple[Tensor, Tensor]:
         slots = self.group.read_slots
-        return upload(slots.clip(0), self.device), torch.from_numpy(slots == NO_SLOT).to(self.device)
+        return upload(slots.clip(0), self.device), torch.from_numpy(slots == NO_SLOT).to(
+            self.device
+        )
 
     def _call(self, chunked: bool, pieces: list[tuple[int, int, int]]) -> DeltaCall:
         requests, starts, stops = np.array(pieces).T

@@ -21,7 +21,9 @@ class NpuModelRunner(PluginModelRunner):
         try:
             cache = self.cache = TrialCache(self.config, self.device, [end for _, end in spans])
             batch = [
-                Work(Request("trial", [0] * end, end, SamplingSettings(), blocks, start), end - start)
+                Work(
+                    Request("trial", [0] * end, end, SamplingSettings(), blocks, start), end - start
+                )
                 for (start, end), blocks in zip(spans, cache.block_ids, strict=True)
             ]
             plan = plan_step(batch, cache.groups_of(self._layer_names))

@@ -91,7 +91,7 @@ def _keeps_window(device: torch.device, size: int) -> bool:
 
 
 def _attends(device: torch.device, size: int, window: int = 0, queries: int = 2) -> bool:
-    """All scores are equal and a value is its position, so a query gets the mean of those it sees."""
+    """Scores are equal and a value is its position, so a query gets the mean of those it sees."""
     length, positions = 9, torch.arange(KERNEL_BLOCK, device=device).to(torch.bfloat16)
     values = positions[None, :, None].repeat(1, 1, size)
     out, _ = vendor.load().npu_fused_infer_attention_score(
@@ -117,7 +117,12 @@ def _attends(device: torch.device, size: int, window: int = 0, queries: int = 2)
 def _recurs(device: torch.device) -> bool:
     unit, state, arguments, expected = _delta_problem(device, tokens=2)
     out = vendor.load().npu_recurrent_gated_delta_rule(
-        unit, unit, unit, state.repeat(2, 1, 1, 1), ssm_state_indices=_int32([0, 1], device), **arguments
+        unit,
+        unit,
+        unit,
+        state.repeat(2, 1, 1, 1),
+        ssm_state_indices=_int32([0, 1], device),
+        **arguments,
     )
     return _all_near(out, expected)
 

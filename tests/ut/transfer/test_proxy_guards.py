@@ -39,7 +39,7 @@ async def test_bad_bodies_reach_no_server():
             error = (await response.json())["error"]
             assert (response.status, error["code"], error["type"]) == (400, 400, "BadRequestError")
             assert message in error["message"]
-    assert not (c.decoder.requests or c.decoder.tickets or c.prefiller.requests)
+    assert not any([c.decoder.requests, c.decoder.tickets, c.prefiller.requests])
 
 
 @asynchronous

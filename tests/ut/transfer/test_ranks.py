@@ -13,6 +13,7 @@ from backend_plugin.transfer.channel import TransferError
 from backend_plugin.transfer.exchange import Prompt
 from backend_plugin.transfer.layout import PIECE_BYTES
 from tests.support.lab import laboratory
+from tests.support.server import wait_until
 from tests.support.transfer_ranks import (
     EMPTY,
     TILE,
@@ -24,7 +25,6 @@ from tests.support.transfer_ranks import (
     transport_of,
     true_rows,
 )
-from tests.support.server import wait_until
 
 TOKENS, ROWS = 100, 7
 
