@@ -23,11 +23,12 @@ class _Acceptance:
     accepted: float = 0.0
     judged: float = 0.0  # drafts after a rejected one are not judged
     idle_steps: int = 0
+    busy_steps: int = 0  # in a row, with drafts
 
     def add(self, accepted: int, drafted: int, memory: float) -> None:
         self.accepted = self.accepted * memory + accepted
         self.judged = self.judged * memory + min(accepted + 1, drafted)
-        self.idle_steps = 0
+        self.idle_steps, self.busy_steps = 0, self.busy_steps + 1
 
 
 @dataclass
@@ -55,7 +56,7 @@ class DraftPolicy:
                 own.add(len(tokens) - 1, len(work.drafts), _MEMORY)
                 self._overall.add(len(tokens) - 1, len(work.drafts), 0.98)
             else:
-                own.idle_steps += 1
+                own.idle_steps, own.busy_steps = own.idle_steps + 1, 0
         if any(work.phase in (Phase.PREFILL, Phase.CHUNK) for work in batch):
             return
         cost = self._cost(len(batch))
@@ -65,7 +66,7 @@ class DraftPolicy:
             known = cost.plain_seconds or seconds
             cost.plain_seconds = min(seconds, _blend(known, min(seconds, 2 * known)))
             cost.steps_since_plain = 0
-        elif cost.plain_seconds:
+        elif cost.plain_seconds and not self._caught_up(batch):
             measured = (seconds / cost.plain_seconds - 1) / drafts
             # A few drafts in a large batch are lost in the noise, and count for less.
             step = min(max(measured, 0.01), 4 * cost.per_draft + 0.5) - cost.per_draft
@@ -86,7 +87,17 @@ class DraftPolicy:
             tokens += chance**count
             if (speed := tokens / (1 + count * per_draft)) > best_speed:
                 best, best_speed = count, speed
-        return best or min(most, int(own.idle_steps * _PROBE_BUDGET >= per_draft))
+        # A probe takes two steps, since only the second shows what a draft costs.
+        probes = own.busy_steps == 1 or own.idle_steps * _PROBE_BUDGET >= 2 * per_draft
+        return best or min(most, int(probes))
+
+    def _caught_up(self, batch: Sequence[Work]) -> bool:
+        """Whether most drafts follow a prompt or a pause, whose tokens the drafter had to read.
+
+        Counting that as their cost would keep a drafter that has once paused from resuming.
+        """
+        runs = [self._acceptance(work.request).busy_steps for work in batch if work.drafts]
+        return 2 * runs.count(1) > len(runs)
 
     def _acceptance(self, request: Request) -> _Acceptance:
         return self._requests.setdefault(request, _Acceptance())

@@ -36,17 +36,19 @@ def test_ngram_continues_the_latest_longest_match(tokens, shortest):
     assert NgramProposer(shortest, 3).continuation(tokens, 3) == expected
 
 
-def simulated_speed(acceptance_at, cost_per_draft, steps=1500):
-    """Tokens per plain step, on a clock that the test keeps."""
+def simulated_speed(acceptance_at, cost_per_draft, steps=1500, catch_up=0.0):
+    """Tokens per plain step, on a clock that the test keeps. `catch_up` follows each pause."""
     policy, chance = DraftPolicy(), random.Random(0)
     request = Request("id", [0, 0], 1, SamplingSettings(), [], computed=1)
-    tokens = seconds = 0
+    tokens = seconds = count = 0
     for step in range(steps):
+        paused = not count
         (count,) = policy.choose([request], 4)
         accepted = 0
         while accepted < count and chance.random() < acceptance_at(step):
             accepted += 1
         taken = (1 + count * cost_per_draft) * chance.uniform(0.95, 1.05)
+        taken += catch_up if paused and count else 0
         policy.record([Work(request, 1 + count, [0] * count)], [[0] * (accepted + 1)], taken)
         tokens, seconds = tokens + accepted + 1, seconds + taken
     return tokens / seconds
@@ -61,6 +63,10 @@ def test_the_policy_comes_near_the_best_fixed_count(acceptance, cost):
 
 def test_drafting_resumes_when_it_pays_again():
     assert simulated_speed(lambda step: 0.0 if step < 300 else 0.95, 0.15) > 2
+
+
+def test_catching_up_after_a_pause_does_not_pass_for_the_cost_of_a_draft():
+    assert simulated_speed(lambda step: 0.0 if step < 100 else 0.75, 0.4, catch_up=3.0) > 1.15
 
 
 def test_verified_pairs_follow_the_targets_distribution():
