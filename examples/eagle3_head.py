@@ -23,7 +23,8 @@ class Eagle3Head(nn.Module):
         super().__init__()
         self.config, self.vocabulary = target_config, vocabulary
         hidden, inner = target_config.hidden_size, target_config.intermediate_size
-        self.head_size = hidden // target_config.num_attention_heads
+        self.head_size = target_config.head_dim
+        query_width = target_config.num_attention_heads * self.head_size
         kv_width = target_config.num_key_value_heads * self.head_size
 
         def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
@@ -35,10 +36,10 @@ class Eagle3Head(nn.Module):
         self.fc = nn.Linear(3 * hidden, hidden, bias=False)
         self.input_layernorm, self.hidden_norm = norm(), norm()
         self.self_attn = linears(
-            q_proj=(2 * hidden, hidden),
+            q_proj=(2 * hidden, query_width),
             k_proj=(2 * hidden, kv_width),
             v_proj=(2 * hidden, kv_width),
-            o_proj=(hidden, hidden),
+            o_proj=(query_width, hidden),
         )
         self.post_attention_layernorm = norm()
         self.mlp = linears(

@@ -92,6 +92,14 @@ def read_group(group: Any) -> CacheGroup:
     )
 
 
+def frees_blocks_behind_window(group: Any) -> bool:
+    if HAS_LAYER_CONFIGS:
+        return group.sliding_window_reach > 0
+    from vllm.v1.kv_cache_interface import SlidingWindowSpec
+
+    return any(isinstance(spec, SlidingWindowSpec) for spec in read_group(group).specs.values())
+
+
 def cache_costs(
     config: VllmConfig, layers: dict[str, Any], stages: Sequence[dict[str, Any]] = ()
 ) -> CacheCosts:

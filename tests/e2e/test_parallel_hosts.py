@@ -1,15 +1,17 @@
 """Ranks under Ray and on two nodes. Both listen on every interface, so they run in namespaces."""
 
+import ctypes
 import os
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
-import httpx
-
+from tests.support.lab import Forked, preload_vllm, run_vllm
 from tests.support.namespaces import in_own_network
-from tests.support.server import BIN, serve, wait_until
+from tests.support.server import wait_until
+from tests.support.split import await_health, complete
 from tests.support.tools import lack, require_tool
 
 ADDRESSES = ("10.0.0.1", "10.0.0.2")
@@ -63,7 +65,7 @@ def test_ray():
 
 
 def _second_node():
-    """A network namespace at the other end of a cable. Returns the command that enters it."""
+    """A network namespace at the other end of a cable. Returns its path."""
     holder = subprocess.Popen(["unshare", "-n", "sleep", "infinity"])
     spaces = [Path(f"/proc/{pid}/ns/net") for pid in ("self", holder.pid)]
     wait_until(lambda: spaces[0].readlink() != spaces[1].readlink(), 10, "the namespace")
@@ -73,35 +75,29 @@ def _second_node():
     for prefix, address in zip(([], enter), ADDRESSES, strict=True):
         for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
             subprocess.run([*prefix, "ip", *command.split()], check=True)
-    return enter
+    return spaces[1]
+
+
+def _run_node(network, address, arguments):
+    if network:
+        assert ctypes.CDLL(None).setns(os.open(network, os.O_RDONLY), 0) == 0
+    os.environ.update(VLLM_HOST_IP=address, GLOO_SOCKET_IFNAME="wire")
+    run_vllm("serve", *arguments)
 
 
 def _on_two_nodes(model, prompts, folder):
-    flags = [
-        "--dtype=float32",
-        "--max-model-len=256",
-        "--skip-tokenizer-init",
-        "--tensor-parallel-size=2",
-        "--nnodes=2",
-        f"--master-addr={ADDRESSES[0]}",
-    ]
-    first, second = ({"VLLM_HOST_IP": ip, "GLOO_SOCKET_IFNAME": "wire"} for ip in ADDRESSES)
-    with (folder / "second").open("w") as log:
-        subprocess.Popen(
-            [*_second_node(), BIN / "vllm", "serve", model, *flags, "--node-rank=1", "--headless"],
-            env={**os.environ, **second},
-            stdout=log,
-            stderr=log,
-        )
+    flags = [model, "--dtype=float32", "--max-model-len=256", "--skip-tokenizer-init"]
+    flags += ["--tensor-parallel-size=2", "--nnodes=2", f"--master-addr={ADDRESSES[0]}"]
+    preload_vllm()
+    second = [*flags, "--node-rank=1", "--headless"]
+    Forked(folder / "second", _run_node, _second_node(), ADDRESSES[1], second)
+    first = Forked(folder / "first", _run_node, None, ADDRESSES[0], [*flags, "--host=127.0.0.1"])
+    server = SimpleNamespace(url="http://127.0.0.1:8000", process=first, log=first.log)
     try:
-        with serve(model, *flags, log=folder / "first", variables=first) as server:
-            request = {"prompt": prompts, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
-            request["return_token_ids"] = True
-            answer = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120)
+        await_health(server)
+        return [complete(server, prompt)[0] for prompt in prompts]
     finally:
         sys.stderr.write((folder / "second").read_text())
-    assert answer.is_success, answer.text
-    return [choice["token_ids"] for choice in answer.json()["choices"]]
 
 
 def test_two_nodes(tmp_path):

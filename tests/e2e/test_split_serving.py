@@ -13,7 +13,7 @@ import openai
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.support import drafters
+from tests.support import drafters, scenarios
 from tests.support.engine import SMOLLM
 from tests.support.lab import laboratory
 from tests.support.server import wait_until
@@ -24,7 +24,8 @@ from tests.support.truth import random_prompts
 from tests.support.vision import SMOLVLM, disc, png_bytes
 
 # All but the last token are sent: less than a tile, whole blocks, and several chunks.
-PROMPTS = random_prompts(2, 33, 65, 100, 150)
+# The tiny draft head was trained on the last.
+PROMPTS = [*random_prompts(2, 33, 65, 100, 150), scenarios.PROMPTS[1]]
 TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 
 
@@ -134,9 +135,8 @@ def chat_with_smollm(model):
         def chat(server, text, **settings):
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
             messages = [{"role": "user", "content": text}]
-            return client.chat.completions.create(
-                model="smol", messages=messages, max_tokens=8, temperature=0, **settings
-            )
+            settings = {"max_tokens": 8, "temperature": 0, **settings}
+            return client.chat.completions.create(model="smol", messages=messages, **settings)
 
         story = "A fox ran through the wood. " * 8
         expected = chat(prefiller, story, logprobs=True, extra_body={"cache_salt": "alone"})
@@ -157,7 +157,7 @@ def chat_with_smollm(model):
         decoder.await_metric("layerwise_bytes_total", whole + tiles * tile_bytes)
 
         choice = {"structured_outputs": {"choice": ["red", "blue"]}, "cache_salt": "new"}
-        both = chat(proxy, "Name a colour.", n=2, extra_body=choice)
+        both = chat(proxy, "Name a colour.", n=2, temperature=1, extra_body=choice)
         assert {one.message.content for one in both.choices} <= {"red", "blue"}
         decoder.await_metric("layerwise_wait_seconds_count", 3)
 

@@ -49,5 +49,7 @@ def _describe(values, tensors):
             value = (value.shape, value.stride(), value.dtype)
         elif isinstance(value, list | tuple):
             value = _describe(value, tensors)
+        elif isinstance(value, float):
+            value = repr(value)  # NaN does not equal itself
         described.append(value)
     return tuple(described)

@@ -142,7 +142,7 @@ def test_the_cache_leaves_room_for_the_measured_peak(monkeypatch, device):
         monkeypatch.setattr(memory, "peak_of_a_pass", peak)
         share = (memory.in_use + 5 * 2**20) / memory.total
         with small_engine(
-            tiny_model("llama"), gpu_memory_utilization=share, max_num_seqs=64, **ONE_BUCKET
+            tiny_model("llama"), gpu_memory_utilization=share, max_num_seqs=56, **ONE_BUCKET
         ) as llm:
             return sum(tensor.nbytes for tensor in runner_of(llm).cache.tensors)
 

@@ -98,16 +98,17 @@ def test_no_op_is_new_in_a_mixed_workload_and_little_is_padding(
 
 
 # Layers of a class share graphs, but the first has its own, since it gets no residual.
-@pytest.mark.parametrize(("name", "kinds_of_layer"), [("eagle3", 3), ("qwen3.5", 3)])
-def test_decoder_layers_compile_whole_and_only_in_warm_up(calls, name, kinds_of_layer):
+# An attention layer has three shapes: a prefill without context, one with it, and a decode. To a
+# recurrent layer, the two prefills are alike.
+@pytest.mark.parametrize(("name", "graphs"), [("eagle3", 3 + 3 + 3), ("qwen3.5", 2 + 2 + 3)])
+def test_decoder_layers_compile_whole_and_only_in_warm_up(calls, name, graphs):
     model, settings = build(name)
     torch.compiler.reset()
     counters.clear()
     options = {"bucket_growth": 1000, "adaptive_drafting": False}
     limits = {"max_model_len": 64, "max_num_batched_tokens": 16, "max_num_seqs": 2}
     with small_engine(model, additional_config=options, **limits, **settings) as llm:
-        # Three shapes: a prefill without context, one with it, and a decode.
-        assert calls["compile"] == 3 * kinds_of_layer
+        assert calls["compile"] == graphs
         with torch.compiler.set_stance("fail_on_recompile"):
             outputs = generate_staggered(llm, [PROMPTS[0][:40], PROMPTS[1], PROMPTS[4]], greedy(6))
     assert not counters["graph_break"]

@@ -73,7 +73,7 @@ def test_smollm(stack, ops, plugin_warnings):
 @SIDES
 def test_a_gated_delta_hybrid(stack, ops):
     """The vendor's delta rule takes only bfloat16, where a random model's tokens nearly tie."""
-    model = tiny_model("qwen3.5", head_dim=128, initializer_range=0.1)
+    model = tiny_model("qwen3-next", head_dim=128, num_experts=2, initializer_range=0.1)
     wanted = expected(model, "bfloat16")
     with ascend(**stack) as (_, runtime), engine(model, dtype="bfloat16", **TINY) as llm:
         runtime.kernels.calls.clear()

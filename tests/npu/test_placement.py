@@ -1,6 +1,7 @@
 """Whole models on fake `npu` tensors, which hold no data but refuse to meet the host's."""
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass, replace
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ NPU = torch.device("npu", 0)
 ON_HOST = {"context_lens", "seq_len"}
 MODELS = {
     "gemma3": {"head_dim": 128},
-    "qwen3.5": {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3-next": {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
 # Each request's cached and new tokens: prefills, decodes and a mix.
 STEPS = [[(0, 30), (0, 2)], [(20, 1), (3, 1)], [(140, 12), (0, 9), (7, 1)]]
@@ -43,9 +44,13 @@ def on_fake_chip(runner):
     """Moves what lives on the device: the weights, the buffers and the cache."""
 
     def moved(value):
-        if isinstance(value, tuple):
+        if type(value) is tuple:
             return tuple(map(moved, value))
-        return torch.empty(value.shape, dtype=value.dtype, device=NPU)
+        if is_dataclass(value) and type(value).__module__.startswith("backend_plugin"):
+            return replace(value, **{name: moved(x) for name, x in vars(value).items()})
+        if isinstance(value, torch.Tensor):
+            return torch.empty(value.shape, dtype=value.dtype, device=NPU)
+        return value
 
     with ExitStack() as undo:
         undo.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
@@ -53,10 +58,12 @@ def on_fake_chip(runner):
             if name.startswith("_"):
                 undo.enter_context(mock.patch.object(torch_npu, name, _atb(name)))
         for module in runner.model.modules():
-            for held in (module._parameters, module._buffers):
-                held.update({name: moved(x) for name, x in held.items() if x is not None})
-            if hasattr(module, "kv_cache"):
-                module.kv_cache = moved(module.kv_cache)
+            helpers = [getattr(module, name, None) for name in ("quant_method", "impl")]
+            owners = map(vars, filter(None, [module, *helpers]))
+            for held in (module._parameters, module._buffers, *owners):
+                held.update({name: moved(x) for name, x in held.items()})
+        # Which tokens an expert gets depends on data, and fake tensors have none.
+        runner.device.ops.mix_experts = lambda x, _, chosen, weights: x * chosen[:, :1]
         runner.device.torch_device = runner.device.ops.device = NPU
         yield
 

@@ -281,7 +281,9 @@ def tiny_eagle3(**changes):
 
     prompts = torch.tensor([PROMPTS[1]])
     text = model.generate(prompts, max_new_tokens=24, min_new_tokens=24, do_sample=False)
-    (embeddings, features), optimizer = inputs(text), torch.optim.Adam(head.parameters(), 3e-3)
+    embeddings, features = inputs(text)
+    # Left to choose `foreach`, torch would ask torch_npu for a chip.
+    optimizer = torch.optim.Adam(head.parameters(), 3e-3, foreach=False)
     labels = torch.searchsorted(vocabulary, text[0, 2:])
     for _ in range(30):
         optimizer.zero_grad()

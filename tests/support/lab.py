@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
+from unittest import mock
 
 from tests.support.namespaces import in_own_network, portable, require_namespaces
 
@@ -110,5 +111,6 @@ def run_vllm(*arguments):
 
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     sys.argv = ["vllm", *arguments]
-    with inspect_in_process():
+    # vLLM has looked for a GPU while it was preloaded, and would take that for having used one.
+    with inspect_in_process(), mock.patch("vllm.utils.system_utils._maybe_force_spawn"):
         main()

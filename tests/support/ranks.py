@@ -29,7 +29,7 @@ def _record_drafts(runner):
 
         def recording(*arguments):
             drafts = draft(*arguments)
-            runner.drafted += drafts.values()
+            runner.drafted += map(list, drafts.values())  # a scheduler in this process edits them
             return drafts
 
         runner.speculator.draft = recording
@@ -59,6 +59,6 @@ def assert_ranks_equal_one(model, layout, speculation=None, draft_ranks=None):
     scores = (out[0].prompt_logprobs[1:] for out in (outputs, their_outputs))
     for one, other in zip(*scores, strict=True):
         assert all(abs(score.logprob - other[token].logprob) < 1e-3 for token, score in one.items())
-    assert (their_drafts, their_accepted) == (drafts, accepted)
+    assert (their_drafts, their_accepted) == (drafts, accepted), (their_drafts, drafts)
     assert (accepted[0] > 0) == bool(speculation)
     return accepted[1]

@@ -53,7 +53,7 @@ class Instance(Server):
         run_vllm(*self.arguments)
 
     def await_health(self):
-        _await_health(self)
+        await_health(self)
         assert "Serving on the" in self.log.read_text(), "our platform is not the active one"
 
     def inject(self, action, target=None, after=2):
@@ -101,10 +101,10 @@ class Proxy:
         command += [f"--prefill={one.url}" for one in prefillers]
         command += [f"--decode={one.url}" for one in decoders]
         self.process = Forked(self.log, os.execv, command[0], command)
-        _await_health(self)
+        await_health(self)
 
 
-def _await_health(server):
+def await_health(server):
     def healthy():
         assert server.process.is_alive(), server.log.read_text()
         with suppress(httpx.TransportError):
@@ -141,7 +141,7 @@ def cluster():
             yield Cluster(Path(folder), stack)
         except BaseException as failure:
             for log in Path(folder).glob("*.log"):
-                lines = [line for line in log.read_text().splitlines() if '"GET /' not in line]
+                lines = [line for line in log.read_text().splitlines() if " INFO " not in line]
                 failure.add_note("\n".join([f"== {log.name}", *lines[-40:]]))
             raise
 

@@ -93,10 +93,12 @@ class Pair(ExitStack):
                 rows = true_rows(name, layer, len(self.source) * view.shape[1])
                 view[self.source] = rows.unflatten(0, (len(self.source), -1))
 
-    def finish(self):
+    def finish(self, preemptions=0):
         for sender in self.senders:
             sender.end_step(no_fence)
-            sender.begin_step([Prefill("p", self.prompt, [self.source], finished=True)], ())
+            sender.begin_step(
+                [Prefill("p", self.prompt, [self.source], preemptions, finished=True)], ()
+            )
 
 
 def outcomes(sides):

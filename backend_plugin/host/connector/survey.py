@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.v1.kv_cache_interface import KVCacheConfig, SlidingWindowSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.cache_layers import cache_layers, is_recurrent
-from backend_plugin.host.cache_planner import read_group
+from backend_plugin.host.cache_planner import frees_blocks_behind_window, read_group
 from backend_plugin.host.connector.heads import total_kv_heads
 from backend_plugin.host.layers.linear import PreparedMethod
 from backend_plugin.transfer.layout import PIECE_BYTES, LayerShard, RankLayout, Section
@@ -64,9 +64,8 @@ def survey_rank(
             total = total_kv_heads(name, spec, architecture, ranks)
             views = [(total, v) for v in device.ops.cache_tiles(module.kv_cache, row_tokens)]
         sections = tuple(_section(name, total, view, ranks) for total, view in views)
-        shard = LayerShard(
-            sections, row_tokens, group.block_size, isinstance(spec, SlidingWindowSpec)
-        )
+        slides = frees_blocks_behind_window(plan.kv_cache_groups[group_of[name]])
+        shard = LayerShard(sections, row_tokens, group.block_size, slides)
         layers[key] = CachedLayer(shard, group_of[name], [view for _, view in views])
 
     layout = RankLayout(

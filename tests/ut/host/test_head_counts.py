@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import get_config, get_hf_text_config
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.cache_planner import read_group
@@ -96,7 +96,7 @@ def architecture(config, folder):
     return model.get_model_arch_config()
 
 
-def spec(held, kind=FullAttentionSpec):
+def spec(held, kind=AttentionSpec):
     return kind(block_size=16, num_kv_heads=held, head_size=64, dtype=torch.bfloat16)
 
 
@@ -104,7 +104,7 @@ def spec(held, kind=FullAttentionSpec):
 def test_published_configs_give_the_true_count_at_every_size(name, tmp_path):
     config, total = MODELS[name]
     read = architecture(config, tmp_path)
-    kind = MLAAttentionSpec if name == "DeepSeek-V3" else FullAttentionSpec
+    kind = MLAAttentionSpec if name == "DeepSeek-V3" else AttentionSpec
     sizes = [n for n in (1, 2, 3, 4, 8, 12, 16) if total % n == 0 or n % total == 0]
     found = [total_kv_heads(name, spec(max(1, total // n), kind), read, n) for n in sizes]
     assert found == [total] * len(sizes)

@@ -122,7 +122,7 @@ def survive_preemption():
         assert rows_held(target["a"], pair) == 0
         pair.source.reverse()
         pair.begin(TOKENS, preemptions=1)
-        pair.finish()
+        pair.finish(preemptions=1)
         assert outcomes(pair.receivers)[0].failure is None
         assert_landed(target, pair)
 
