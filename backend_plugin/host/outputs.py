@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput

@@ -27,10 +27,7 @@ def build(folder):
     for part in ("opp", "runtime", "compiler"):  # torch_npu checks that they exist
         (folder / part).mkdir(parents=True, exist_ok=True)
     # CANN's calls return 0 for success, so each of these fails.
-    failing = undefined_symbols() - {*_STRINGS, "aclrtGetDevice"}
-    lines = [f"int {name}(void) {{ return 1; }}" for name in failing]
-    # Even on a fake tensor, indexing first asks which chip is current.
-    lines += ["int aclrtGetDevice(int* index) { return *index = 0; }"]
+    lines = [f"int {name}(void) {{ return 1; }}" for name in undefined_symbols() - set(_STRINGS)]
     lines += [f'const char* {name}(void) {{ return "{text}"; }}' for name, text in _STRINGS.items()]
     compile_library(folder / "libascendcl.so", "\n".join(sorted(lines)))
     for name in _EMPTY_LIBRARIES:

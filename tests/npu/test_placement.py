@@ -1,7 +1,9 @@
 """Whole models on fake `npu` tensors, which hold no data but refuse to meet the host's."""
 
+import ctypes
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass, replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -40,6 +42,19 @@ def _atb(name):
 
 
 @contextmanager
+def _without_device_guard():
+    """Even on a fake tensor, indexing makes its chip current. The CPU's guard does nothing."""
+    library = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libc10.so")
+    cpu, npu = 0, 20  # in c10::DeviceType
+    guards = (ctypes.c_void_p * 21).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    own, guards[npu] = guards[npu], guards[cpu]
+    try:
+        yield
+    finally:
+        guards[npu] = own
+
+
+@contextmanager
 def on_fake_chip(runner):
     """Moves what lives on the device: the weights, the buffers and the cache."""
 
@@ -53,6 +68,7 @@ def on_fake_chip(runner):
         return value
 
     with ExitStack() as undo:
+        undo.enter_context(_without_device_guard())
         undo.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         for name in OPS:
             if name.startswith("_"):

@@ -29,7 +29,7 @@ def _record_drafts(runner):
 
         def recording(*arguments):
             drafts = draft(*arguments)
-            runner.drafted += map(list, drafts.values())  # a scheduler in this process edits them
+            runner.drafted += drafts.values()
             return drafts
 
         runner.speculator.draft = recording
@@ -45,7 +45,7 @@ def _exercise(model, speculation, **settings):
     with start as llm:
         on_ranks(llm, _record_drafts)
         scored = generate(llm, PROMPTS[1:2], greedy(24, prompt_logprobs=0))
-        drafts, accepted = on_ranks(llm, lambda runner: runner.drafted)[-1], acceptance(llm)
+        drafts, accepted = on_ranks(llm, lambda runner: runner.drafted[:])[-1], acceptance(llm)
         return drafts, accepted, [*scored, *press(llm, greedy(16))]
 
 

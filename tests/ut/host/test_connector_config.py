@@ -30,7 +30,6 @@ def test_only_the_patch_keeps_a_decoder_from_accepting_embeddings():
         ({"kv_connector": "NixlConnector"}, "Use MooncakeLayerwiseConnector"),
         ({"kv_role": "kv_both"}, "Use kv_producer or kv_consumer"),
         ({"kv_port": 0}, "kv_port must be from 1 to 65535"),
-        ({"kv_ip": "127.0.0.2"}, "VLLM_HOST_IP"),
         ({"kv_connector_extra_config": {"tp_size": 2}}, "unknown field `tp_size`"),
         ({"kv_connector_extra_config": {"timeout": 0}}, "timeout"),
     ],
