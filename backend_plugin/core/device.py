@@ -26,7 +26,7 @@ class Capabilities:
     # True where an attention layer's cache is a pair of tensors, keys and values, each
     # [blocks, block_size, kv_heads, size]. It needs `separate_state_storage`.
     separate_keys_and_values: bool = False
-    # True where each new shape is compiled, so that the runner pads steps to buckets.
+    # True where each new shape is compiled. The runner must then be a `PaddedModelRunner`.
     static_shapes: bool = False
 
 

@@ -14,12 +14,15 @@ class HeldTicket:
     channel: Channel
     background: Background
     closed: str | None = None  # why
+    settled: bool = False
 
     def decide(self, prefill_needed: bool) -> None:
         self.background.soon(self.channel.send, Decision(prefill_needed))
 
-    def fail(self, reason: str) -> None:
-        self.background.soon(self.channel.send, Failed(reason))
+    def settle(self, failure: str | None) -> None:
+        self.settled = True
+        if failure:
+            self.background.soon(self.channel.send, Failed(failure))
 
 
 class TicketDesk:
@@ -48,3 +51,5 @@ class TicketDesk:
             if closed
             else f"the cache did not arrive within request_timeout, {self._lifetime:g} s"
         )
+        if not (closed or ticket.settled):  # the channel closes before the load can fail
+            channel.send(Failed(ticket.closed))

@@ -55,15 +55,18 @@ class Receiver:
         ranks: int,
         transport: Transport,
         background: Background,
+        fence: Callable[[], Callable[[], None]],
     ) -> None:
         self._layout, self._layers, self._rank, self._ranks = layout, layers, rank, ranks
         self._transport, self._background = transport, background
+        self._fence = fence
         self._staging = Staging(transport)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._finished: deque[Outcome] = deque()
 
-    def start(self, load: Load, fence: Callable[[], None]) -> None:
-        self._background.soon(self._start, load, fence)
+    def start(self, load: Load) -> None:
+        """After the device was told to zero the load's blocks."""
+        self._background.soon(self._start, load, self._fence())
 
     def cancel(self, request_id: str, reason: str) -> None:
         self._background.soon(self._cancel, request_id, reason)
@@ -147,6 +150,7 @@ class Receiver:
             pairs = layer.pair_rows(share, rows, load.blocks, load.prompt.tokens, buffer.bytes)
             for cached, staged in pairs:
                 cached.copy_(staged)
+            self._fence()()  # a lazy device has yet to read the buffer
         return size
 
 

@@ -3,11 +3,12 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from backend_plugin.transfer.background import Background
-from backend_plugin.transfer.channel import Address, Channel, TransferError
+from backend_plugin.transfer.channel import MAX_CONNECTIONS, Address, Channel, TransferError
 from backend_plugin.transfer.exchange import (
     HEARTBEAT_SECONDS,
     Heartbeat,
@@ -44,6 +45,7 @@ class Sender:
         # Also held while blocks are read, so that none is given away under a copy.
         self._lock = threading.Lock()
         self._by_ticket: dict[str, Outgoing] = {}
+        self._expired: deque[str] = deque(maxlen=MAX_CONNECTIONS)  # tickets
         self._computing: list[tuple[Outgoing, int]] = []
         self.address = background.listen(host, 0, self._serve)
 
@@ -95,6 +97,7 @@ class Sender:
                     continue
                 if not outgoing.complete and time.monotonic() - outgoing.idle_since > timeout:
                     outcome.failure = outcome.failure or f"no decoder asked within {timeout:g} s"
+                    self._expired.append(ticket)
                 if outgoing.complete or outcome.failure:
                     finished.append(self._by_ticket.pop(ticket).outcome)
         return finished
@@ -106,6 +109,8 @@ class Sender:
             self._check(want, pull.prompt.tokens)
         news, ticket, failure = asyncio.Event(), pull.prompt.ticket, "the prefiller had an error"
         with self._lock:
+            if ticket in self._expired:
+                raise TransferError("the decoder asked too late, and the cache is gone")
             outgoing = self._by_ticket.setdefault(ticket, Outgoing())
             outgoing.pulls.add(news)
         try:

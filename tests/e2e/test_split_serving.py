@@ -157,7 +157,9 @@ def chat_with_smollm(model):
         decoder.await_metric("layerwise_bytes_total", whole + tiles * tile_bytes)
 
         choice = {"structured_outputs": {"choice": ["red", "blue"]}, "cache_salt": "new"}
-        both = chat(proxy, "Name a colour.", n=2, temperature=1, extra_body=choice)
+        hits = decoder.metric("prefix_cache_hits_total")
+        both = chat(proxy, story, n=2, temperature=1, extra_body=choice)
+        decoder.await_metric("prefix_cache_hits_total", hits + 64)  # the second one waited
         assert {one.message.content for one in both.choices} <= {"red", "blue"}
         decoder.await_metric("layerwise_wait_seconds_count", 3)
 

@@ -16,6 +16,7 @@ from backend_plugin.core.log import logger
 from backend_plugin.devices.catalog import choose_device
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.placement import place_rank
+from tests.support.conformance import conformance_failures
 from tests.support.engine import runner_of
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model
@@ -124,6 +125,16 @@ def test_a_rank_gets_its_card(variables, rank, ranks, assigned, module):
 def test_a_rank_without_a_card_of_its_own_is_refused(variables, message):
     with mock.patch.dict(os.environ, variables), pytest.raises(PluginError, match=message):
         place_rank(1, 2, 2)
+
+
+def test_an_assigned_card_that_is_hidden_is_refused(monkeypatch):
+    monkeypatch.setenv(vendor.VISIBLE_MODULES, "3")
+    with pytest.raises(PluginError, match="hides it"):
+        place_rank(0, 2, 2, (2, 3))
+
+
+def test_the_conformance_suite_passes(device):
+    assert conformance_failures(device) == {}
 
 
 def test_a_fence_submits_pending_work_and_any_thread_can_wait_for_it(lazy, device, calls):

@@ -9,25 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from backend_plugin.conformance.suite import all_cases, run_case
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.npu import vendor
 from backend_plugin.devices.npu.placement import chip_index
 from backend_plugin.host.patching import patch_is_active
 from tests.npu.serving import AS_SHIPPED, LENIENT_CANN, OLD_CANN, PLATFORM
 from tests.npu.stand_in import pretend_chip
+from tests.support.conformance import conformance_failures
 
 
 @pytest.mark.parametrize("stack", [OLD_CANN, LENIENT_CANN], ids=["8.2", "9.0"])
 def test_the_conformance_suite_passes(start, stack):
     device, _ = start(**stack)
-    failures = {
-        (case.op, case.name, dtype): outcome.detail
-        for case in all_cases(device.capabilities)
-        for dtype in device.capabilities.dtypes
-        if not (outcome := run_case(case, device, dtype)).passed
-    }
-    assert failures == {}
+    assert conformance_failures(device) == {}
 
 
 @pytest.mark.parametrize(
@@ -97,7 +91,10 @@ def test_a_rank_gets_its_chip(monkeypatch):
 
 def test_memory_outside_torch_and_the_largest_step_are_not_free(start):
     device, runtime = start()
+    with pytest.raises(RuntimeError, match="Only a worker"):
+        PLATFORM.get_device_total_memory()
     device.start(1)
+    assert PLATFORM.get_device_total_memory() == runtime.total
     runtime.outside_torch, device.step_bytes = 300, 20
     memory = device.memory()
     assert (memory.free, memory.own) == (runtime.total - 320, 320)
@@ -106,7 +103,6 @@ def test_memory_outside_torch_and_the_largest_step_are_not_free(start):
 def test_another_thread_waits_for_a_fence_on_the_ranks_chip(start):
     device, runtime = start()
     device.choose_chip(1)
-    runtime.set_device(1)
     wait = device.fence()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(wait).result()

@@ -66,7 +66,9 @@ class Pair(ExitStack):
         ]
         ranks = len(decoder_layers)
         self.receivers = [
-            Receiver(rank_layout(layers), layers, rank, ranks, transport_of("decoder"), here)
+            Receiver(
+                rank_layout(layers), layers, rank, ranks, transport_of("decoder"), here, no_fence
+            )
             for rank, layers in enumerate(decoder_layers)
         ]
         self._prefiller_layers = prefiller_layers
@@ -82,7 +84,7 @@ class Pair(ExitStack):
     def load(self, cached_tokens=0, prompt=None):
         load = Load("d", prompt or self.prompt, self._producer, cached_tokens, [self.target])
         for receiver in self.receivers:
-            receiver.start(load, no_fence())
+            receiver.start(load)
 
     def begin(self, end, preemptions=0):
         """Start a step, with the whole prompt's cache in place."""

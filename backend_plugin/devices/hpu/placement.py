@@ -18,6 +18,10 @@ def place_rank(local_rank: int, world_size: int, cards: int, assigned: Sequence[
             f"Rank {local_rank} of this machine needs a Gaudi card, but only {len(modules)} can be "
             f"seen. Lower the parallel sizes, or list more modules in {VISIBLE_MODULES}."
         )
+    if visible and modules[local_rank] not in visible:
+        raise PluginError(
+            f"Module {modules[local_rank]} is assigned, but {VISIBLE_MODULES} hides it."
+        )
     if (given := os.environ.setdefault(MODULE_ID, modules[local_rank])) != modules[local_rank]:
         raise PluginError(
             f"{MODULE_ID}={given} would keep this rank from its card, {modules[local_rank]}. "

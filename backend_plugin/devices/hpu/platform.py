@@ -15,6 +15,7 @@ class HpuPlatform(PluginPlatform):
     dist_backend = vendor.COLLECTIVE_BACKEND
     device_control_env_var = vendor.VISIBLE_MODULES
     ray_device_key = "HPU"
+    ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{vendor.VISIBLE_MODULES}"]  # noqa: RUF012
     worker_class = "backend_plugin.devices.hpu.worker.HpuWorker"
     attention_backend_class = "backend_plugin.devices.hpu.backend.HpuAttentionBackend"
 

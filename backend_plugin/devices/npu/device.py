@@ -37,7 +37,7 @@ class NpuDevice(ReferenceDevice):
         self.patches = (stack.FLOAT32_PREFILL_STATE,)
         self.step_bytes = 0  # kept free for a step's temporaries, once they are measured
         self._runtime = self._torch_npu.npu
-        self._free_at_start = 0
+        self.started, self._free_at_start = False, 0
 
     def chip_count(self) -> int:
         return self._runtime.device_count()
@@ -49,7 +49,7 @@ class NpuDevice(ReferenceDevice):
     def start(self, threads: int | None) -> None:
         super().start(threads)
         self._runtime.set_device(self.torch_device.index)
-        self._free_at_start = self.memory().free
+        self.started, self._free_at_start = True, self.memory().free
 
     def memory(self) -> Memory:
         self._runtime.empty_cache()
@@ -70,10 +70,11 @@ class NpuDevice(ReferenceDevice):
 
     def fence(self) -> Callable[[], None]:
         event, index = self._runtime.Event(), self.torch_device.index
+        self._runtime.set_device(index)  # each thread has a current chip of its own
         event.record()
 
         def wait() -> None:
-            self._runtime.set_device(index)  # each thread has a current chip of its own
+            self._runtime.set_device(index)
             event.synchronize()
 
         return wait

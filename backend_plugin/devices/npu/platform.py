@@ -1,6 +1,6 @@
 """The Ascend device's platform."""
 
-from typing import Any
+from typing import Any, cast
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.npu import vendor
@@ -22,6 +22,13 @@ class NpuPlatform(PluginPlatform):
     @classmethod
     def create_device(cls) -> Device:
         return NpuDevice(cls.device_type)
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        """vLLM's front end asks, to choose defaults. Chip 0 may be another server's."""
+        if not cast(NpuDevice, cls.plugin_device()).started:
+            raise RuntimeError("Only a worker may ask an NPU for its memory.")
+        return super().get_device_total_memory(device_id)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -50,9 +50,11 @@ class MooncakeLayerwiseConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         if isinstance(self._side, Producer):
             return 0, False
+        if self._side.awaits_sibling(request):
+            return None, False  # the scheduler asks again
         tokens = self._side.tokens_to_load(request, num_computed_tokens)
         return tokens, tokens > 0
 

@@ -25,6 +25,7 @@ class Consumer:
         # By request id. A request is in each once, so one that is recomputed stays local.
         self._undecided: dict[str, HeldTicket] = {}
         self._loading: dict[str, HeldTicket] = {}
+        self._loading_tickets: set[str] = set()
         self._orders = StepOrders()
 
     def admit(self, request: Request) -> None:
@@ -34,6 +35,10 @@ class Consumer:
                 self._undecided[request.request_id] = ticket
             else:
                 ticket.decide(prefill_needed=False)
+
+    def awaits_sibling(self, request: Request) -> bool:
+        """With `n` above 1, the first answer loads the prompt, and the others then hit it."""
+        return ticket_in(request.kv_transfer_params) in self._loading_tickets
 
     def tokens_to_load(self, request: Request, cached: int) -> int:
         ticket, missing = self._undecided.get(request.request_id), request.num_tokens - 1 - cached
@@ -47,6 +52,7 @@ class Consumer:
         ticket.decide(prefill_needed=to_load > 0)
         if to_load:
             self._loading[request.request_id] = ticket
+            self._loading_tickets.add(ticket.id)
             prompt = Prompt.of(ticket.id, request.prompt_token_ids)
             self._orders.loads.append(
                 Load(request.request_id, prompt, ticket.producer, prompt.tokens - to_load, blocks)
@@ -68,6 +74,6 @@ class Consumer:
         return orders
 
     def settle(self, outcome: Outcome) -> None:
-        ticket = self._loading.pop(outcome.request_id, None)
-        if ticket and outcome.failure:
-            ticket.fail(outcome.failure)
+        if ticket := self._loading.pop(outcome.request_id, None):
+            self._loading_tickets.remove(ticket.id)
+            ticket.settle(outcome.failure)

@@ -31,9 +31,9 @@ class WorkerTransfer:
         self._layout, self._fence = survey.layout, device.fence
         self._background = background = start_background(config)
         if not config.kv_transfer_config.is_kv_producer:
-            world = get_world_group()
+            place = get_world_group().rank, get_world_group().world_size
             self.receiver = Receiver(
-                survey.layout, survey.layers, world.rank, world.world_size, transport, background
+                survey.layout, survey.layers, *place, transport, background, device.fence
             )
             return
         self.sender = Sender(survey.layers, own_host(), transport, background, options.layerwise)
@@ -59,7 +59,7 @@ class WorkerTransfer:
         orders: StepOrders = step.kv_connector_metadata
         if self.receiver:
             for load in orders.loads:
-                self.receiver.start(load, self._fence())
+                self.receiver.start(load)
             for request_id, reason in orders.cancelled.items():
                 self.receiver.cancel(request_id, reason)
 

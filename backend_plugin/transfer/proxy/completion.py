@@ -1,11 +1,11 @@
 """A client's completion or chat request, and what each side is sent of it.
 
-Values stay raw JSON: a long prompt is never parsed, and reaches both sides byte for byte.
-Judging them is left to the decoder.
+Values stay raw JSON, and reach both sides byte for byte. Judging them is left to the decoder,
+except where they could name a host.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from msgspec import Raw
@@ -30,6 +30,7 @@ _DECODER_ONLY = frozenset(
         "top_logprobs",
     }
 )
+_MEDIA_KEYS = ("image_url", "audio_url", "video_url")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _NULL = Raw(b"null")
 
@@ -44,6 +45,9 @@ class Completion:
         for name in _RESERVED:
             if self._fields.pop(name, _NULL) != _NULL or name in nested:
                 raise ProxyError(400, f"A client cannot set {name}. Leave it out.", name)
+        # Each side would fetch the URL for itself, and the two might get different images.
+        if not all(url.startswith("data:") for url in _media_urls(self._fields.get("messages"))):
+            raise ProxyError(400, "Send media as data: URLs. No server fetches any.", "messages")
 
     @property
     def splits(self) -> bool:
@@ -88,6 +92,22 @@ class Completion:
         except msgspec.ValidationError:
             return True
         return False
+
+
+def _media_urls(text: Raw | None) -> Iterator[str]:
+    try:
+        messages = msgspec.json.decode(text or _NULL)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ProxyError(400, f"messages is not valid JSON: {error}", "messages") from None
+    for message in _objects(messages):
+        for part in _objects(message.get("content")):
+            for media in filter(None, map(part.get, _MEDIA_KEYS)):
+                if url := media.get("url") if isinstance(media, dict) else media:
+                    yield str(url)
+
+
+def _objects(values: object) -> list[dict[str, object]]:
+    return [x for x in values if isinstance(x, dict)] if isinstance(values, list) else []
 
 
 def _parse_object(text: bytes | Raw, subject: str) -> dict[str, Raw]:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 import aiohttp
 
 from backend_plugin.core.log import logger
-from backend_plugin.transfer.channel import TransferError
+from backend_plugin.transfer.channel import MAX_CONNECTIONS, TransferError
 from backend_plugin.transfer.proxy.answer import Answer, Call
 from backend_plugin.transfer.proxy.completion import Completion
 from backend_plugin.transfer.proxy.errors import ProxyError
@@ -24,6 +24,8 @@ from backend_plugin.transfer.proxy.options import ProxyOptions
 from backend_plugin.transfer.tickets import Ticket, open_ticket
 
 _LOGGED_BYTES = 300  # of a prefiller's refusal
+# Each holds a connection to its decoder, which must keep some for health checks.
+MAX_REQUESTS = MAX_CONNECTIONS - 96
 
 
 class Dispatcher:
@@ -40,6 +42,8 @@ class Dispatcher:
         failed: set[Instance] = set()
         failure = ProxyError(503, "The proxy's /health says why.")
         while decoder := self.decoders.choose(failed):
+            if decoder.load >= MAX_REQUESTS:
+                raise ProxyError(429, f"Each decoder has {MAX_REQUESTS} requests. Try again later.")
             async with AsyncExitStack() as stack:
                 stack.enter_context(decoder.busy())
                 answer = Answer(self._session, decoder, self._options.request_timeout)

@@ -10,7 +10,9 @@ import pytest
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.transfer import channel
+from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import Address, Hello, TransferError, connect, listen
+from backend_plugin.transfer.desk import TicketDesk
 from backend_plugin.transfer.layout import (
     Describe,
     LayerShard,
@@ -21,7 +23,8 @@ from backend_plugin.transfer.layout import (
 )
 from backend_plugin.transfer.mooncake import import_mooncake
 from backend_plugin.transfer.options import TransferOptions
-from backend_plugin.transfer.tickets import ticket_in
+from backend_plugin.transfer.tickets import open_ticket, ticket_in
+from tests.support.server import free_port
 
 
 def layout(model="a", dtype="bfloat16", mark=1, heads=4, block_size=16, name="layer", ranks=1):
@@ -136,3 +139,20 @@ def test_a_missing_mooncake_names_the_extra_and_the_libraries():
     absent = mock.patch.dict(sys.modules, {"mooncake.engine": None})
     with absent, pytest.raises(PluginError, match=r"\[mooncake\].*libibverbs1"):
         import_mooncake()
+
+
+def test_an_expired_ticket_tells_the_proxy_why():
+    background, address = Background("", 20), Address("127.0.0.1", free_port())
+    desk = TicketDesk(address, background, lifetime=1)
+
+    async def wait():
+        async with open_ticket(address, address, "", 20) as ticket:
+            desk.claim(ticket_in(ticket.kv_transfer_params)).decide(prefill_needed=True)
+            assert await ticket.prefill_needed(20)
+            await asyncio.sleep(1.5)
+            return await ticket.failure()
+
+    try:
+        assert "within request_timeout" in asyncio.run(wait())
+    finally:
+        background.close()

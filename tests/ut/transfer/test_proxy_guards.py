@@ -43,6 +43,28 @@ async def test_bad_bodies_reach_no_server():
 
 
 @asynchronous
+async def test_media_must_come_in_the_request():
+    def chat(part):
+        return {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": [part]}]}
+
+    async with cluster() as c:
+        url = f"{c.prefiller.url}/picture"
+        for part in ({"image_url": url}, {"image_url": {"url": url}}, {"video_url": {"url": url}}):
+            assert "data: URLs" in await c.error(400, **chat(part))
+        assert not c.decoder.requests
+        for part in ({"image_url": {"url": "data:image/png;base64,AA=="}}, {"text": url}):
+            assert (await c.complete(**chat(part)))["cache_from"] == c.prefiller.url
+
+
+@asynchronous
+async def test_a_full_decoder_gets_no_more(monkeypatch):
+    async with cluster() as c:
+        monkeypatch.setattr("backend_plugin.transfer.proxy.dispatch.MAX_REQUESTS", 0)
+        assert "Try again later" in await c.error(429)
+    assert not c.decoder.requests
+
+
+@asynchronous
 async def test_of_a_repeated_field_only_the_one_that_was_checked_goes_on():
     body = b'{"kv_transfer_params": {"a": 1}, "kv_transfer_params": null, "prompt_logprobs": 1}'
     async with cluster() as c:

@@ -165,6 +165,20 @@ def test_a_write_that_lands_after_its_deadline_harms_no_later_request(lab):
     lab(write_late)
 
 
+def ask_too_late():
+    pair, _, _ = simple_pair(timeout=2)
+    with pair:
+        pair.begin(TOKENS)
+        pair.finish()
+        assert "no decoder asked" in outcomes(pair.senders)[0].failure
+        pair.load()
+        assert "the cache is gone" in outcomes(pair.receivers)[0].failure
+
+
+def test_a_decoder_that_asks_too_late_is_told_at_once(lab):
+    lab(ask_too_late)
+
+
 def end_early(how):
     pair, _, target = simple_pair()
     with pair:
