@@ -9,7 +9,16 @@ import pytest
 
 from scripts.lanes import Lanes
 
-_NEEDS_NO_VLLM = ("tests/ut/core", "tests/ut/ops", "tests/ut/runner")
+_SAME_ON_EVERY_RELEASE = (
+    "tests/ut/cli/test_broken_stack.py",
+    "tests/ut/cli/test_missing_stacks.py",
+    "tests/ut/conformance",
+    "tests/ut/core",
+    "tests/ut/ops",
+    "tests/ut/runner",
+    "tests/ut/test_namespaces.py",
+    "tests/ut/transfer",
+)
 
 
 def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, wheel: bool) -> bool:
@@ -27,7 +36,7 @@ def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, whee
         return True
     if path.is_relative_to("tests/e2e"):
         return "smoke" in marks or ("version_sensitive" in marks and lane == lanes.releases[0])
-    return lane in lanes.one_per_torch or not any(map(path.is_relative_to, _NEEDS_NO_VLLM))
+    return lane in lanes.one_per_torch or not any(map(path.is_relative_to, _SAME_ON_EVERY_RELEASE))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

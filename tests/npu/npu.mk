@@ -5,12 +5,14 @@ NPU_ENV := $(VENVS)/npu
 NPU_CANN := $(CURDIR)/$(NPU_ENV)/cann
 NPU_INSTALL := $(UV) pip install -q -p $(NPU_ENV)
 
-.PHONY: test-npu packages-npu
+.PHONY: test-npu env-npu packages-npu
 
-test-npu: $(NPU_ENV)/.editable $(NPU_ENV)/.cann ## Test the Ascend device on CPU kernels; also takes PYTEST_ARGS
+test-npu: env-npu ## Test the Ascend device on CPU kernels; also takes PYTEST_ARGS
 	ASCEND_HOME_PATH="$(NPU_CANN)" ASCEND_OPP_PATH="$(NPU_CANN)/opp" LD_LIBRARY_PATH="$(NPU_CANN)" \
 		BACKEND_PLUGIN_DEVICE=npu OMP_NUM_THREADS=1 $(NPU_ENV)/bin/python -m pytest tests/npu \
 		--numprocesses=$(JOBS) $(PYTEST_ARGS)
+
+env-npu: $(NPU_ENV)/.editable $(NPU_ENV)/.cann
 
 packages-npu: $(NPU_ENV)/.packages
 

@@ -15,6 +15,7 @@ _MEMORY = 0.9  # the weight that a running average keeps at each update
 _PRIOR_DRAFTS = 4.0  # how much other requests' acceptance counts for a new one, in drafts
 _PROBE_BUDGET = 0.015  # the share of time spent on asking whether drafts pay again
 _STEPS_PER_BASELINE = 48
+_FAR_QUICKER = 0.7
 _MARGIN = 1.03  # the least predicted gain worth having
 
 
@@ -62,9 +63,11 @@ class DraftPolicy:
         cost = self._cost(len(batch))
         drafts = sum(len(work.drafts) for work in batch) / len(batch)
         if not drafts:
-            # Noise only ever adds time, so a quicker step is believed at once.
+            # A mean, as the drafts' cost is: against the quickest step, noise would pass for cost.
+            # Only a far quicker one is believed at once, since the first may include a warm-up.
             known = cost.plain_seconds or seconds
-            cost.plain_seconds = min(seconds, _blend(known, min(seconds, 2 * known)))
+            mean = _blend(known, min(seconds, 2 * known))
+            cost.plain_seconds = seconds if seconds < _FAR_QUICKER * known else mean
             cost.steps_since_plain = 0
         elif cost.plain_seconds and not self._caught_up(batch):
             measured = (seconds / cost.plain_seconds - 1) / drafts

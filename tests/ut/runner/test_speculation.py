@@ -36,7 +36,7 @@ def test_ngram_continues_the_latest_longest_match(tokens, shortest):
     assert NgramProposer(shortest, 3).continuation(tokens, 3) == expected
 
 
-def simulated_speed(acceptance_at, cost_per_draft, steps=1500, catch_up=0.0):
+def simulated_speed(acceptance_at, cost_per_draft, steps=1500, catch_up=0.0, noise=0.05):
     """Tokens per plain step, on a clock that the test keeps. `catch_up` follows each pause."""
     policy, chance = DraftPolicy(), random.Random(0)
     request = Request("id", [0, 0], 1, SamplingSettings(), [], computed=1)
@@ -47,7 +47,7 @@ def simulated_speed(acceptance_at, cost_per_draft, steps=1500, catch_up=0.0):
         accepted = 0
         while accepted < count and chance.random() < acceptance_at(step):
             accepted += 1
-        taken = (1 + count * cost_per_draft) * chance.uniform(0.95, 1.05)
+        taken = (1 + count * cost_per_draft) * chance.uniform(1 - noise, 1 + noise)
         taken += catch_up if paused and count else 0
         policy.record([Work(request, 1 + count, [0] * count)], [[0] * (accepted + 1)], taken)
         tokens, seconds = tokens + accepted + 1, seconds + taken
@@ -67,6 +67,10 @@ def test_drafting_resumes_when_it_pays_again():
 
 def test_catching_up_after_a_pause_does_not_pass_for_the_cost_of_a_draft():
     assert simulated_speed(lambda step: 0.0 if step < 100 else 0.75, 0.4, catch_up=3.0) > 1.15
+
+
+def test_noise_does_not_pass_for_the_cost_of_a_draft():
+    assert simulated_speed(lambda _: 0.8, 0.55, noise=0.2) > 1.12
 
 
 def test_verified_pairs_follow_the_targets_distribution():
