@@ -26,10 +26,11 @@ def activate() -> None:
         from backend_plugin.devices.catalog import choose_device
 
         if entry := choose_device():
-            from backend_plugin.host.activation import activate_platform
+            from backend_plugin.host.activation import activate_platform, let_vllm_choose
             from backend_plugin.host.support import require_usable_vllm
 
             try:
+                let_vllm_choose()
                 entry.load_platform()
             except Exception:
                 require_usable_vllm()  # an unsupported vLLM would be the cause

@@ -39,6 +39,13 @@ def activate_platform(platform_path: str) -> None:
     _make_forks_safe()
 
 
+def let_vllm_choose() -> object:
+    """Call this before importing a platform: vLLM would ask for it while it is half imported."""
+    from vllm import platforms
+
+    return platforms.current_platform
+
+
 def _register_native_llama() -> None:
     """vLLM's Transformers backend spends twice the time in Python, and bypasses our RoPE op."""
     from vllm.model_executor.models.registry import ModelRegistry

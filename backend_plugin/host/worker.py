@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -13,6 +14,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.host.cache_planner import describe_layers
@@ -59,6 +61,11 @@ class PluginWorker(WorkerBase):
             return describe_layers(self.vllm_config)
 
     get_kv_cache_spec = get_kv_cache_layer_configs  # its name before vLLM 0.35
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """All ranks must agree, even a pipeline stage that has no attention layer to ask."""
+        backend = import_class(current_platform.attention_backend_class)
+        return [layout.name for layout in backend.supported_kv_cache_layouts()]
 
     def determine_available_memory(self) -> int:
         with set_current_vllm_config(self.vllm_config):

@@ -40,4 +40,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
 }
 
 # Our methods that only some supported releases call, by name.
-HOOKS_OF_SOME_RELEASES: dict[str, str] = {}
+HOOKS_OF_SOME_RELEASES: dict[str, str] = {
+    "may_load_async": "From 0.34, it lets loads start while the running batch is full.",
+}

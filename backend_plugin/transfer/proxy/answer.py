@@ -13,6 +13,7 @@ from backend_plugin.transfer.tickets import Ticket
 END_OF_STREAM = b"data: [DONE]\n\n"
 _END_OF_EVENT = b"\n\n"
 _ERROR_EVENT = b'data: {"error"'  # generated text cannot match: its quotes are escaped
+_FINISH_REASON = b'"finish_reason":"'
 _RELAYED_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
 
 
@@ -37,7 +38,7 @@ class Answer:
         self._session, self._instance, self._timeout = session, instance, timeout
         self._response: aiohttp.ClientResponse | None = None
         self._partial_event = bytearray()
-        self.finished = False
+        self.finished = self._has_finish_reason = False
 
     async def begin(self, call: Call, body: bytes | None) -> None:
         """Waits for `first`, as vLLM sends a stream's headers before it has done any work."""
@@ -77,7 +78,9 @@ class Answer:
                     end = found + len(_END_OF_EVENT)
         events = bytes(pending[: end or None])
         del pending[: len(events)]
-        if _ERROR_EVENT in events:
+        self._has_finish_reason |= _FINISH_REASON in events
+        # Older releases end a stream whose transfer failed without a word.
+        if _ERROR_EVENT in events or (END_OF_STREAM in events and not self._has_finish_reason):
             await self._blame_failed_transfer()
         # Clients hang up on reading the last event, without waiting for the body's end.
         self.finished = not end or events.endswith(END_OF_STREAM)

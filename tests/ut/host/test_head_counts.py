@@ -61,7 +61,10 @@ MODELS = {
         heads("falcon", 128, num_kv_heads=8, new_decoder_architecture=True, **FALCON),
         8,
     ),
-    "Falcon-40B (legacy)": ({"model_type": "RefinedWeb", "n_head": 128, "n_head_kv": 8}, 8),
+    "Falcon-40B (legacy)": (
+        {"model_type": "RefinedWeb", "n_head": 128, "n_head_kv": 8, "hidden_size": 8192},
+        8,
+    ),
     "ChatGLM": (heads("chatglm", 32, multi_query_attention=True, multi_query_group_num=2), 2),
     "GPT-2": ({"model_type": "gpt2", "n_head": 12}, 12),
     "GPTBigCode": ({"model_type": "gpt_bigcode", "n_head": 16, "multi_query": True}, 1),
