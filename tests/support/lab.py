@@ -112,5 +112,5 @@ def run_vllm(*arguments):
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     sys.argv = ["vllm", *arguments]
     # vLLM has looked for a GPU while it was preloaded, and would take that for having used one.
-    with inspect_in_process(), mock.patch("vllm.utils.system_utils._maybe_force_spawn"):
+    with inspect_in_process(), mock.patch("torch.cuda._is_in_bad_fork", return_value=False):
         main()
