@@ -21,6 +21,7 @@ add_library(ops STATIC
   csrc/common/scratch.cpp
   csrc/common/tensor.cpp
   csrc/experts/op.cpp
+  csrc/integer/op.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp
   csrc/linear/multiply.cpp
@@ -32,12 +33,13 @@ add_library(ops STATIC
   csrc/rope/op.cpp
 )
 
-# Compiles the kernels for one instruction set, with the compiler flags that follow its name.
+# Compiles a table of kernels, `kernel` or `integer`, for one instruction set, with the compiler
+# flags that follow its name.
 # Only an explicit fma() may fuse: a compiler that fused one copy of a loop and not another would
 # make results depend on the batch.
-function(add_kernels target isa)
+function(add_kernels target table isa)
   set(csrc ${backend_plugin_SOURCE_DIR}/csrc)
-  add_library(${target} OBJECT ${csrc}/dispatch/kernel_table.cpp)
+  add_library(${target} OBJECT ${csrc}/dispatch/${table}_table.cpp)
   target_include_directories(${target} PRIVATE ${csrc})
   target_compile_definitions(${target} PRIVATE ISA=${isa} ISA_HEADER="simd/${isa}.h")
   # GCC 12 warns about the undefined operands inside its own intrinsics.
@@ -47,26 +49,29 @@ endfunction()
 
 # All of them, and the choice among them. csrc/dispatch/isa.cpp lists the same names.
 add_library(dispatch STATIC csrc/dispatch/isa.cpp)
-function(add_isa isa)
-  add_kernels(kernels_${isa} ${isa} ${ARGN})
-  target_sources(dispatch PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+function(add_isa isa tables)
+  foreach(table ${tables})
+    add_kernels(${table}_${isa} ${table} ${isa} ${ARGN})
+    target_sources(dispatch PRIVATE $<TARGET_OBJECTS:${table}_${isa}>)
+  endforeach()
 endfunction()
 
-add_isa(portable)
+add_isa(portable "kernel;integer")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_isa(avx2 ${avx2})
-  add_isa(avx512 ${avx512})
-  add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+  add_isa(avx2 "kernel;integer" ${avx2})
+  add_isa(avx512 kernel ${avx512})
+  add_isa(avx512_vnni integer ${avx512} -mavx512vnni)
+  add_isa(avx512_bf16 kernel ${avx512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
+  add_isa(neon "kernel;integer")
 endif()
 
 add_library(torch_stub SHARED csrc/bindings/torch_stub.cpp)
 set_target_properties(torch_stub PROPERTIES OUTPUT_NAME torch_cpu)
 
-add_library(extension MODULE csrc/bindings/torch_library.cpp)
+add_library(extension MODULE csrc/bindings/torch_library.cpp csrc/replay/replay.cpp)
 target_link_libraries(extension PRIVATE ops dispatch -Wl,--no-as-needed torch_stub)
 # Without an rpath the stub can never be loaded in place of torch.
 set_target_properties(extension PROPERTIES

@@ -39,6 +39,7 @@ class Options:
     threads: int | None = None
     adaptive_drafting: bool = True
     bucket_growth: float | None = None
+    replay: bool = True
 
     def __post_init__(self) -> None:
         growth = self.bucket_growth
@@ -46,11 +47,11 @@ class Options:
             raise PluginError(
                 f"--additional-config: bucket_growth must be from 1.1 to 1000, not {growth!r}."
             )
-        if not isinstance(self.adaptive_drafting, bool):
-            raise PluginError(
-                "--additional-config: adaptive_drafting must be true or false, "
-                f"not {self.adaptive_drafting!r}."
-            )
+        for name in ("adaptive_drafting", "replay"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise PluginError(
+                    f"--additional-config: {name} must be true or false, not {value!r}."
+                )
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise PluginError(
                 f"--additional-config: threads must be a positive integer, not {self.threads!r}."

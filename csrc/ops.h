@@ -31,17 +31,21 @@ void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
 
 void pack_weight(const Tensor& packed, const Tensor& weight);
 
-void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices, int64_t outputs);
+void quantize_weight(const Tensor& codes, const Tensor& scales, const OptionalTensor& block_scales,
+                     const Tensor& weight, const OptionalTensor& levels);
+
+void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices, int64_t outputs,
+                 const OptionalTensor& format);
 
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
-            int64_t inputs);
+            int64_t inputs, const OptionalTensor& format);
 
 void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs);
 
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up, const Tensor& down,
                  const OptionalTensor& up_bias, const OptionalTensor& down_bias,
                  const Tensor& chosen, const Tensor& weights, int64_t hidden, int64_t inner,
-                 int64_t activation);
+                 int64_t activation, const OptionalTensor& format);
 
 void causal_conv1d(const Tensor& out, const Tensor& x, const Tensor& weight,
                    const OptionalTensor& bias, const Tensor& state, const Tensor& query_starts,
@@ -84,15 +88,23 @@ void for_each_op(Visitor&& visit) {
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
   visit("pack_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<pack_weight>{});
-  visit("weight_rows", "(Tensor(a!) out, Tensor packed, Tensor indices, int outputs) -> ()",
+  visit("quantize_weight",
+        "(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? block_scales, Tensor weight, "
+        "Tensor? levels) -> ()",
+        Op<quantize_weight>{});
+  visit("weight_rows",
+        "(Tensor(a!) out, Tensor packed, Tensor indices, int outputs, Tensor? format=None) -> ()",
         Op<weight_rows>{});
-  visit("linear", "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs) -> ()",
+  visit("linear",
+        "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs, Tensor? format=None) "
+        "-> ()",
         Op<linear>{});
   visit("head_linear", "(Tensor(a!) out, Tensor x, Tensor packed, int inputs) -> ()",
         Op<head_linear>{});
   visit("mix_experts",
         "(Tensor(a!) out, Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
-        "Tensor chosen, Tensor weights, int hidden, int inner, int activation) -> ()",
+        "Tensor chosen, Tensor weights, int hidden, int inner, int activation, Tensor? "
+        "format=None) -> ()",
         Op<mix_experts>{});
   visit("causal_conv1d",
         "(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, Tensor(b!) state, "

@@ -1,8 +1,8 @@
 """What shared code may ask of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -28,6 +28,22 @@ class Capabilities:
     separate_keys_and_values: bool = False
     # True where each new shape is compiled. The runner must then be a `PaddedModelRunner`.
     static_shapes: bool = False
+    # True where `--quantization` and quantized checkpoints are taken.
+    integer_weights: bool = False
+    # True where the attention ops take an int8 cache, with 8 more bytes for each token and head.
+    integer_cache: bool = False
+
+
+class Replayer(Protocol):
+    """Runs one model's passes, and may repeat a pass's ops without calling the model."""
+
+    def run(
+        self,
+        forward: Callable[[Mapping[str, Any]], Any],
+        inputs: Mapping[str, Any],
+        plans: Sequence[Any],
+    ) -> Any:
+        """What `forward(inputs)` returns. `plans` are those that its layers would be given."""
 
 
 class Device(Protocol):
@@ -46,6 +62,9 @@ class Device(Protocol):
 
     def finish_loading(self) -> None:
         """The weights are in place, and steps follow."""
+
+    def create_replayer(self) -> Replayer | None:
+        """None where every pass calls the model."""
 
     def memory(self) -> Memory: ...
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
 
 
@@ -115,6 +116,12 @@ class Ops(Protocol):
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
         """Take `weight`, [outputs, inputs], into the device's own form. The caller drops it."""
 
+    def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
+        """Round `weight` to 8 bits, with a scale for each output, or to 4, with one for each 32."""
+
+    def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
+        """As `prepare_linear`. The device may round what it multiplies with to 8 bits too."""
+
     def linear(self, x: Tensor, prepared: Any) -> Tensor: ...
 
     def weight_rows(self, prepared: Any, indices: Tensor) -> Tensor:
@@ -127,6 +134,9 @@ class Ops(Protocol):
         """From [tokens, heads, inputs] to [tokens, heads, outputs]."""
 
     def prepare_experts(self, experts: Experts) -> Any: ...
+
+    def prepare_integer_experts(self, experts: Experts, bits: int) -> Any:
+        """As `prepare_experts`, with each matrix rounded by `quantize`."""
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum of experts. `chosen` (int64) and `weights` (float32) are

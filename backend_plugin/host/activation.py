@@ -19,6 +19,8 @@ def activate_platform(platform_path: str) -> None:
     require_usable_vllm()
     from vllm import platforms
 
+    from backend_plugin.host.quantization.on_load import register_roundings
+
     platform_class = import_class(platform_path)
     if not isinstance(platforms.current_platform, platform_class):
         active = type(platforms.current_platform).__name__
@@ -36,6 +38,7 @@ def activate_platform(platform_path: str) -> None:
         warn_once(f"{name} is not a variable of vllm-backend-plugin, and has no effect.")
     REGISTRY.apply([*declared_patches(), *platform_class.plugin_device().patches])
     _register_native_llama()
+    register_roundings()
     _make_forks_safe()
 
 

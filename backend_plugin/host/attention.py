@@ -14,6 +14,7 @@ from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.platform import current_device
 
 _PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
+_SCALE_BYTES = 8  # of an int8 key and value
 
 
 class PluginAttention(ReportsCache, AttentionImpl):
@@ -102,6 +103,12 @@ class PluginAttentionBackend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
         """Those that keep one head's share of a block contiguous."""
         return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if spec.dtype != torch.int8:
+            return spec
+        return replace(spec, state_content_bytes=spec.head_size + spec.head_size_v + _SCALE_BYTES)
 
     @classmethod
     def supports_sink(cls) -> bool:

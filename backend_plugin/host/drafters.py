@@ -24,9 +24,11 @@ from backend_plugin.host.draft_heads import (
 )
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model
+from backend_plugin.host.passes import ModelPasses
 from backend_plugin.host.patching import patch_is_active
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.process_groups import as_whole_model, lone_group
+from backend_plugin.host.quantization.registry import admit_quantization
 
 
 def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) -> "Drafter | None":
@@ -61,12 +63,15 @@ class Drafter:
         sharded = speculation.draft_parallel_config.tensor_parallel_size > 1
         self._group = ranks if sharded else lone_group()
 
+        if self.model_config.quantization:
+            admit_quantization(self.model_config.quantization, device)
         target_layers, own = set(cache_layers(config)), _config_for(config, self._group.world_size)
         if self.is_head:
             _restore_module_layer_types(config.model_config, self.model_config)
         prefix = "" if self.is_head else "draft_model"
         with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
             self.model = load_model(own, self.model_config, device, ranks, prefix)
+        self.passes = ModelPasses(self.model, config, device)
         shares_output = self.is_head and share_output_layer(self.model, target)
         self._output_group = ranks if shares_output else self._group
         self.layer_names = set(cache_layers(config)) - target_layers
@@ -88,14 +93,14 @@ class Drafter:
         return self.model.combine_hidden_states(features) if self._method == "eagle3" else features
 
     def run(self, plan: StepPlan, hidden: Tensor | None, module: int) -> tuple[Tensor, Tensor]:
-        inputs = {"hidden_states": hidden} if self.is_head else {}
-        with self.cache.forward_context(plan), as_whole_model(self._group):
-            out = self.model(
-                input_ids=torch.from_numpy(plan.token_ids).to(self._device),
-                positions=torch.from_numpy(plan.positions).to(self._device),
-                **inputs,
-                **self._module_choice(module),
-            )
+        inputs = {
+            "input_ids": torch.from_numpy(plan.token_ids).to(self._device),
+            "positions": torch.from_numpy(plan.positions).to(self._device),
+            **({"hidden_states": hidden} if self.is_head else {}),
+            **self._module_choice(module),
+        }
+        with as_whole_model(self._group):
+            out = self.passes.run(self.cache, plan, inputs)
         return out if isinstance(out, tuple) else (out, out)
 
     def predict(self, hidden: Tensor, module: int) -> list[int]:
@@ -122,6 +127,7 @@ def _config_for(config: VllmConfig, ranks: int) -> VllmConfig:
         # A whole model reads its shape from the config, where it must not find the target's.
         model = speculation.draft_model_config
         own.model_config, own.cache_config = model, copy.copy(config.cache_config)
+        own.quant_config = VllmConfig.get_quantization_config(model, config.load_config)
         kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
         # This window applies to every layer. Models with several kinds of layer set their own.
         own.cache_config.sliding_window = model.get_sliding_window() if len(kinds) < 2 else None

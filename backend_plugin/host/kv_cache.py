@@ -1,8 +1,9 @@
 """Allocates the cache that vLLM planned, and binds it to the layers."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -63,15 +64,20 @@ class KVCache:
         indices = sorted({self._group_of[name] for name in layer_names})
         return {index: self._groups[index] for index in indices}
 
-    def forward_context(self, step: StepPlan) -> AbstractContextManager[None]:
-        """Within it, each layer of the step's groups finds its plan as `attn_metadata`."""
+    def plan_groups(self, step: StepPlan) -> dict[int, Any]:
+        """What the device prepares for the layers of each of the step's groups."""
         ops = self._device.ops
-        plans = {
+        return {
             index: ops.plan_recurrence(step, group)
             if isinstance(group, StatePlan)
             else ops.plan_attention(step, group)
             for index, group in step.groups.items()
         }
+
+    def forward_context(
+        self, step: StepPlan, plans: Mapping[int, Any]
+    ) -> AbstractContextManager[None]:
+        """Within it, each layer finds its group's plan as `attn_metadata`."""
         by_layer = {name: plans[index] for name, index in self._group_of.items() if index in plans}
         return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
 

@@ -7,12 +7,16 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.file_pages import without_mapped_pages
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.cache_layers import refuse_foreign_layers
 from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.neighbours import pool_needs
+from backend_plugin.host.quantization.on_load import ROUNDINGS
+
+_HEAD_BITS = 8  # under int4 too: its errors go straight into the logits
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -37,6 +41,10 @@ def load_model(
         return read_weights(model, model_config)
 
     loader.load_weights = check_and_read
+    if read_checkpoint := getattr(loader, "get_all_weights", None):
+        loader.get_all_weights = lambda *args: without_mapped_pages(read_checkpoint(*args))
+    if model_config.quantization in ROUNDINGS:
+        loader.enable_weights_track = True  # vLLM stops looking for missing weights when it rounds
     return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
 
 
@@ -47,5 +55,8 @@ def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -
             layer.prepare_weights()
     # For a head of another dtype, vLLM multiplies with the weight itself.
     prepare_linear_layers(
-        model, device.ops, with_head=model_config.head_dtype == model_config.dtype
+        model,
+        device.ops,
+        with_head=model_config.head_dtype == model_config.dtype,
+        head_bits=_HEAD_BITS if model_config.quantization in ROUNDINGS else None,
     )

@@ -14,7 +14,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunne
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.core.plan import StepPlan
+from backend_plugin.core.plan import Phase, StepPlan
 from backend_plugin.host.cache_layers import cache_layers
 from backend_plugin.host.connector.worker import WorkerTransfer
 from backend_plugin.host.drafters import load_drafter
@@ -22,6 +22,7 @@ from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model, prepare_model
 from backend_plugin.host.media import Media
 from backend_plugin.host.outputs import runner_output
+from backend_plugin.host.passes import ModelPasses
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.requests import RequestTable, grammar_masks
 from backend_plugin.runner.batch import plan_step
@@ -58,6 +59,7 @@ class PluginModelRunner:
         prepare_model(self.model, model_config, device)
         if self.drafter:
             prepare_model(self.drafter.model, self.drafter.model_config, device)
+        self.passes = ModelPasses(self.model, config, device)
 
         self.requests = RequestTable(model_config.get_vocab_size(), model_config.seed)
         self.media = None
@@ -164,13 +166,15 @@ class PluginModelRunner:
             if self.media.embeds:
                 embeddings = self.media.embed(batch, plan, token_ids)
         received = self.stage.receive()
-        with self.cache.forward_context(plan):
-            out = self.model(
-                input_ids=token_ids,
-                positions=positions.to(self.device.torch_device),
-                intermediate_tensors=received,
-                inputs_embeds=embeddings,
-            )
+        inputs = {
+            "input_ids": token_ids,
+            "positions": positions.to(self.device.torch_device),
+            "intermediate_tensors": received,
+            "inputs_embeds": embeddings,
+        }
+        # With prompt tokens, layers report to the KV connector and models keep state for images.
+        generates = Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases
+        out = self.passes.run(self.cache, plan, inputs, replayable=generates)
         return self.stage.finish(received, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

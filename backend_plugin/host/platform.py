@@ -75,9 +75,9 @@ class PluginPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from backend_plugin.host.refusals import refuse_quantization
+        from backend_plugin.host.quantization.registry import admit_quantization
 
-        refuse_quantization(quant)
+        admit_quantization(quant, cls.plugin_device())
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

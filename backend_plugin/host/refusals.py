@@ -11,6 +11,8 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 
+INTEGER_CACHE = "int8_per_token_head"
+
 _LEAVE_OUT = "Leave it out."
 _OTHER_MODEL = "docs/models.md lists the models that run."
 
@@ -66,7 +68,8 @@ _SPECULATION_FIELDS = frozenset({
     "draft_model_config", "draft_parallel_config", "draft_tensor_parallel_size",
     "draft_decode_context_parallel_size", "enforce_eager", "max_model_len", "method", "model",
     "num_speculative_tokens", "num_speculative_tokens_per_batch_size", "prompt_lookup_max",
-    "prompt_lookup_min", "revision", "subfolder", "target_model_config", "target_parallel_config",
+    "prompt_lookup_min", "quantization", "revision", "subfolder", "target_model_config",
+    "target_parallel_config",
 })  # fmt: skip
 
 _SIZES_KEPT_AT_ONE = (
@@ -87,12 +90,6 @@ _UNSUPPORTED_ATTENTION = {
 def refuse_unsupported_config(config: VllmConfig, device: Device) -> None:
     for subject, way_out in _problems(config, device):
         raise UnsupportedError(subject, way_out)
-
-
-def refuse_quantization(method: str) -> None:
-    raise UnsupportedError(
-        f"{method} quantization", "Use an unquantized checkpoint, without --quantization."
-    )
 
 
 def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device) -> None:
@@ -125,10 +122,12 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     cache = config.cache_config
     if config.model_config is not None:
         dtype = str(config.model_config.dtype).removeprefix("torch.")
-        if cache.cache_dtype not in ("auto", dtype):
+        rounded = [INTEGER_CACHE] if device.capabilities.integer_cache else []
+        if cache.cache_dtype not in ("auto", dtype, *rounded):
             yield (
                 f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model",
-                "Leave it out: the cache takes the model's dtype.",
+                "Leave it out: the cache takes the model's dtype."
+                + "".join(f" For a smaller one, use {name}." for name in rounded),
             )
         if cache.mamba_cache_dtype not in ("auto", dtype):
             yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT

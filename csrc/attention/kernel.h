@@ -7,9 +7,12 @@
 
 namespace backend_plugin::ISA {
 
-template <typename T>
+// The cache holds `Stored`: T, or int8_t. The scales of 8-bit keys go on the scores and those of
+// values on the weights, so the cache is never rounded a second time.
+template <typename T, typename Stored>
 class BlockAttention {
-  using RowElement = typename Dot<T>::RowElement;
+  using RowElement = typename Dot<Stored>::RowElement;
+  static constexpr bool kScaled = sizeof(Stored) == 1;
 
  public:
   BlockAttention(const AttentionProblem& problem, const RowBlock& block)
@@ -36,8 +39,8 @@ class BlockAttention {
     for (int row = 0; row < block_.rows; ++row) {
       const T* query = head_of(problem_.query, row);
       for (int at = 0; at < head_size; at += kChunkSize) {
-        stage_row<T>(queries_ + at * block_.rows + row * kChunkSize, query + at,
-                     lesser(kChunkSize, head_size - at));
+        stage_row(queries_ + at * block_.rows + row * kChunkSize, query + at,
+                  lesser(kChunkSize, head_size - at));
       }
     }
     const Span seen = visible(0, block_.rows);
@@ -107,10 +110,10 @@ class BlockAttention {
   void attend_tile(float* states, int tile, const TilePanels& panels) {
     const PagedCache& cache = problem_.cache;
     for_each_row_group(tile, [&](auto rows, int row, Span span) {
-      score_keys<T, decltype(rows)::value>(scores_, queries_ + row * kChunkSize,
-                                           block_.rows * kChunkSize, cache, panels, span,
-                                           prefetcher_);
-      weigh_rows(states, tile, row, rows.value);
+      score_keys<Stored, decltype(rows)::value>(scores_, queries_ + row * kChunkSize,
+                                                block_.rows * kChunkSize, cache, panels, span,
+                                                prefetcher_);
+      weigh_rows(states, tile, panels, row, rows.value);
     });
     const Span seen = visible(0, block_.rows).within(tile);
     const TilePanels values =
@@ -120,7 +123,7 @@ class BlockAttention {
       for (int column = 0; column < cache.value_size; column += kTileVectors * kLanes) {
         const int remaining = round_up(cache.value_size - column, kLanes) / kLanes;
         with_constant<kTileVectors>(remaining, [&](auto vectors) {
-          add_values<T, decltype(rows)::value, decltype(vectors)::value>(
+          add_values<Stored, decltype(rows)::value, decltype(vectors)::value>(
               state(states, row).values, problem_.state_size, weights_ + row * kTileTokens,
               value_stride, column, values, span, prefetcher_);
         });
@@ -128,17 +131,29 @@ class BlockAttention {
     });
   }
 
-  [[gnu::noinline, gnu::flatten]] void weigh_rows(float* states, int tile, int first, int count) {
+  [[gnu::noinline, gnu::flatten]] void weigh_rows(float* states, int tile, const TilePanels& panels,
+                                                  int first, int count) {
     for (int row = first; row < first + count; ++row) {
       RowInTile place{visible(row, 1).within(tile), tile - positions_[row], 0.0f};
       RowElement* weights = weights_ + row * kTileTokens;
-      const float* scores = scores_ + (row - first) * kTileTokens;
+      float* scores = scores_ + (row - first) * kTileTokens;
+      if constexpr (kScaled) scale_tokens(scores, panels, 0);
       if (place.visible.end - place.visible.begin == kTileTokens && !modified_scores_) {
-        weigh_row<T, true>(weights, scores, problem_, place, state(states, row));
+        weigh_row<Stored, true>(weights, scores, problem_, place, state(states, row));
       } else {
         if (problem_.alibi_slopes) place.slope = problem_.alibi_slopes[head(row)] * kLog2E;
-        weigh_row<T, false>(weights, scores, problem_, place, state(states, row));
+        weigh_row<Stored, false>(weights, scores, problem_, place, state(states, row));
       }
+      if constexpr (kScaled) scale_tokens(weights, panels, 1);
+    }
+  }
+
+  // By the scales of the keys, which are part 0, or of the values.
+  SIMD_INLINE void scale_tokens(float* row, const TilePanels& panels, int part) const {
+    SIMD_UNROLL for (int token = 0; token < kTileTokens; token += kLanes) {
+      const char* scales = panels.panels[token / kPanelTokens] + problem_.cache.scales_offset +
+                           (part * kPanelTokens + token % kPanelTokens) * sizeof(float);
+      store(row + token, load(row + token) * load_bits<Vec>(scales));
     }
   }
 
@@ -176,12 +191,15 @@ class BlockAttention {
 
 template <typename T>
 void attend(const AttentionProblem& problem, const AttentionTask& task) {
-  BlockAttention<T>(problem, *task.block).attend(task);
+  if (problem.cache.scales_offset != 0) {
+    return BlockAttention<T, int8_t>(problem, *task.block).attend(task);
+  }
+  BlockAttention<T, T>(problem, *task.block).attend(task);
 }
 
 template <typename T>
 void merge_attention(const AttentionProblem& problem, const RowBlock& block) {
-  BlockAttention<T>(problem, block).merge_partials();
+  BlockAttention<T, T>(problem, block).merge_partials();
 }
 
 }  // namespace backend_plugin::ISA

@@ -16,8 +16,8 @@ void check(int32_t status, const char* action) {
 DType to_dtype(int32_t code) {
   // In the order of DType.
   static const int32_t kCodes[] = {aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
-                                   aoti_torch_dtype_float32(), aoti_torch_dtype_int32(),
-                                   aoti_torch_dtype_int64()};
+                                   aoti_torch_dtype_float32(),  aoti_torch_dtype_int32(),
+                                   aoti_torch_dtype_int64(),    aoti_torch_dtype_int8()};
   return static_cast<DType>(std::find(std::begin(kCodes), std::end(kCodes), code) - kCodes);
 }
 

@@ -6,7 +6,7 @@
 namespace backend_plugin {
 
 // The floating types come first: their values index the kernel tables.
-enum class DType { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kOther };
+enum class DType { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kInt8, kOther };
 constexpr int kFloatingDTypes = 3;
 
 // Storage only. Arithmetic happens in float vectors (simd/vec.h).

@@ -29,6 +29,7 @@ int64_t Tensor::rows() const {
 
 int64_t Tensor::element_bytes() const {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  if (dtype == DType::kInt8) return 1;
   return dtype == DType::kInt64 ? 8 : 4;
 }
 
@@ -46,8 +47,8 @@ HeadTensor heads_of(const Tensor& tensor) {
 }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  static const char* const kNames[] = {"bfloat16", "float16", "float32",
-                                       "int32",    "int64",   "an unsupported dtype"};
+  static const char* const kNames[] = {
+      "bfloat16", "float16", "float32", "int32", "int64", "int8", "an unsupported dtype"};
   return stream << kNames[static_cast<int>(dtype)];
 }
 

@@ -11,9 +11,10 @@ namespace backend_plugin {
 // clang-format off
 namespace avx512_bf16 { extern const KernelTable kTable; }
 namespace avx512 { extern const KernelTable kTable; }
-namespace avx2 { extern const KernelTable kTable; }
-namespace neon { extern const KernelTable kTable; }
-namespace portable { extern const KernelTable kTable; }
+namespace avx512_vnni { extern const IntegerTable kIntegerTable; }
+namespace avx2 { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
+namespace neon { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
+namespace portable { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
 // clang-format on
 
 namespace {
@@ -22,6 +23,7 @@ struct Isa {
   const char* name;
   bool (*runs_here)();
   const KernelTable* table;
+  const IntegerTable* integer_table;
 };
 
 bool always() { return true; }
@@ -33,18 +35,20 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
-bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
 #endif
 
 constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
-    {"avx512_bf16", has_avx512_bf16, &avx512_bf16::kTable},
-    {"avx512", has_avx512, &avx512::kTable},
-    {"avx2", has_avx2, &avx2::kTable},
+    {"avx512_bf16", has_avx512_bf16, &avx512_bf16::kTable, &avx512_vnni::kIntegerTable},
+    {"avx512_vnni", has_avx512_vnni, &avx512::kTable, &avx512_vnni::kIntegerTable},
+    {"avx512", has_avx512, &avx512::kTable, &avx2::kIntegerTable},
+    {"avx2", has_avx2, &avx2::kTable, &avx2::kIntegerTable},
 #elif defined(__aarch64__)
-    {"neon", always, &neon::kTable},
+    {"neon", always, &neon::kTable, &neon::kIntegerTable},
 #endif
-    {"portable", always, &portable::kTable},
+    {"portable", always, &portable::kTable, &portable::kIntegerTable},
 };
 
 // The best runnable instruction set of that name, or of any name if it is null.
@@ -64,6 +68,10 @@ std::atomic<const Isa*>& selected() {
 
 const Kernels& kernels_for(DType dtype) {
   return selected().load()->table->by_dtype[static_cast<int>(dtype)];
+}
+
+const IntegerKernels& integer_kernels_for(DType dtype) {
+  return selected().load()->integer_table->by_dtype[static_cast<int>(dtype)];
 }
 
 }  // namespace backend_plugin

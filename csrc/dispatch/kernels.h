@@ -33,7 +33,22 @@ struct KernelTable {
   Kernels by_dtype[kFloatingDTypes];
 };
 
+// Apart from the others, because a CPU's byte products do not go with its floating ones.
+struct IntegerKernels {
+  void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
+  // These two return the row's scale.
+  float (*quantize_to_bytes)(int8_t* codes, const void* row, int64_t size);
+  float (*quantize_to_nibbles)(int8_t* codes, int8_t* block_scales, const void* row, int64_t size,
+                               const int8_t* levels);
+  void (*dequantize_row)(void* out, const char* panel, int output, const MatrixShape&);
+};
+
+struct IntegerTable {
+  IntegerKernels by_dtype[kFloatingDTypes];
+};
+
 // The kernels of the selected instruction set. `dtype` is a floating type.
 const Kernels& kernels_for(DType dtype);
+const IntegerKernels& integer_kernels_for(DType dtype);
 
 }  // namespace backend_plugin

@@ -20,12 +20,12 @@ struct Projection {
 };
 
 // A pair is a token with one of its experts. Pairs are numbered token by token.
-struct Grouping {
+struct ExpertPairs {
   std::vector<int64_t> starts;  // of each expert in `pairs`, then the total
   std::vector<int64_t> pairs;
 };
 
-Grouping group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens, int64_t experts) {
+ExpertPairs group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens, int64_t experts) {
   const int64_t choices = chosen.sizes[1];
   const auto for_each_pair = [&](const auto& body) {
     for (int64_t token = 0; token < tokens; ++token) {
@@ -34,7 +34,7 @@ Grouping group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens, in
         body(token * choices + choice, ids[choice]);
     }
   };
-  Grouping grouping{std::vector<int64_t>(experts + 1), std::vector<int64_t>(tokens * choices)};
+  ExpertPairs grouping{std::vector<int64_t>(experts + 1), std::vector<int64_t>(tokens * choices)};
   for_each_pair([&](int64_t, int64_t expert) { ++grouping.starts[expert + 1]; });
   std::partial_sum(grouping.starts.begin(), grouping.starts.end(), grouping.starts.begin());
   std::vector<int64_t> next = grouping.starts;
@@ -43,8 +43,8 @@ Grouping group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens, in
 }
 
 // The rows of `x` and `out` are in the order of grouping.pairs.
-void project(const Projection& projection, const Grouping& grouping, const std::vector<char*>& x,
-             const std::vector<char*>& out) {
+void project(DType dtype, const Projection& projection, const ExpertPairs& grouping,
+             const std::vector<char*>& x, const std::vector<char*>& out) {
   const Tensor& packed = projection.packed;
   std::vector<Product> products;
   for (int64_t expert = 0; expert < packed.sizes[0]; ++expert) {
@@ -57,7 +57,7 @@ void project(const Projection& projection, const Grouping& grouping, const std::
   // Busy experts go first, so that the others fill the gaps at the end.
   std::sort(products.begin(), products.end(),
             [](const Product& a, const Product& b) { return a.rows > b.rows; });
-  multiply(packed.dtype, projection.shape, products);
+  multiply(dtype, projection.shape, products);
 }
 
 void require_experts(const Tensor& chosen, int64_t experts) {
@@ -75,18 +75,19 @@ void require_experts(const Tensor& chosen, int64_t experts) {
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
                  const Tensor& down_packed, const OptionalTensor& up_bias,
                  const OptionalTensor& down_bias, const Tensor& chosen, const Tensor& weights,
-                 int64_t hidden, int64_t inner, int64_t activation) {
+                 int64_t hidden, int64_t inner, int64_t activation, const OptionalTensor& format) {
   require_floating("x", x);
   require_tensor("x", x, x.dtype, {kAnySize, hidden});
   require_like("out", out, x, hidden);
   require(activation >= 0 && activation < kExpertActivations, "unknown activation ", activation);
   const auto kind = static_cast<ExpertActivation>(activation);
-  const Projection down{down_packed, down_bias,
-                        describe_packed("down", down_packed, x.dtype, kAnySize, hidden, inner)};
+  const Projection down{
+      down_packed, down_bias,
+      describe_packed("down", down_packed, x.dtype, kAnySize, hidden, inner, format)};
   const int64_t tokens = x.sizes[0], experts = down_packed.sizes[0];
   const int64_t up_size = kind == ExpertActivation::kReluSquared ? inner : 2 * inner;
   const Projection up{up_packed, up_bias,
-                      describe_packed("up", up_packed, x.dtype, experts, up_size, hidden)};
+                      describe_packed("up", up_packed, x.dtype, experts, up_size, hidden, format)};
   if (up_bias) require_tensor("up_bias", *up_bias, x.dtype, {experts, up_size});
   if (down_bias) require_tensor("down_bias", *down_bias, x.dtype, {experts, hidden});
   require_tensor("chosen", chosen, DType::kInt64, {tokens, kAnySize});
@@ -101,7 +102,7 @@ void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
   for (int64_t round = 0; round < rounds; ++round) {
     const int64_t first = tokens * round / rounds, count = tokens * (round + 1) / rounds - first;
     const int64_t pairs = count * choices;
-    const Grouping grouping = group_by_expert(chosen, first, count, experts);
+    const ExpertPairs grouping = group_by_expert(chosen, first, count, experts);
     char* ups =
         static_cast<char*>(thread_scratch(Scratch::kShared, pairs * (up_bytes + down_bytes)));
     char* downs = ups + pairs * up_bytes;
@@ -111,10 +112,10 @@ void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
       up_rows[index] = ups + index * up_bytes;
       down_rows[index] = downs + grouping.pairs[index] * down_bytes;
     }
-    project(up, grouping, x_rows, up_rows);
+    project(x.dtype, up, grouping, x_rows, up_rows);
     parallel_for(pairs, up_size,
                  [&](int64_t index) { kernels.activate_expert_row(up_rows[index], inner, kind); });
-    project(down, grouping, up_rows, down_rows);
+    project(x.dtype, down, grouping, up_rows, down_rows);
     parallel_for(count, choices * hidden, [&](int64_t token) {
       kernels.mix_rows(out.row(first + token), downs + token * choices * down_bytes,
                        weights.as<float>() + (first + token) * weights.strides[0], choices, hidden);

@@ -12,8 +12,11 @@ PagedCache describe(const Tensor& cache, DType dtype, int64_t head_size, int64_t
           "the head size must be even and at most ", kMaxHeadSize, ", not ", head_size);
   require(value_size > 0 && value_size <= kMaxHeadSize, "the value size must be from 1 to ",
           kMaxHeadSize, ", not ", value_size);
-  const int64_t token_size = head_size + stored_value_size;
-  require_tensor("cache", cache, dtype, {kAnySize, kAnySize, kAnySize, token_size});
+  const bool rounded = cache.dtype == DType::kInt8;
+  const int64_t elements = head_size + stored_value_size;
+  const int64_t token_size = elements + (rounded ? 2 * sizeof(float) : 0);
+  require_tensor("cache", cache, rounded ? DType::kInt8 : dtype,
+                 {kAnySize, kAnySize, kAnySize, token_size});
   const int64_t kv_heads = cache.sizes[1], block_size = cache.sizes[2];
   require(kv_heads > 0 && kv_heads <= kMaxCount, "cache must have from 1 to ", kMaxCount,
           " heads, not ", kv_heads);
@@ -31,7 +34,8 @@ PagedCache describe(const Tensor& cache, DType dtype, int64_t head_size, int64_t
           static_cast<int>(block_size),
           static_cast<int>(head_size),
           static_cast<int>(value_size),
-          static_cast<int>(stored_value_size)};
+          static_cast<int>(stored_value_size),
+          rounded ? static_cast<int>(kPanelTokens * elements) : 0};
 }
 
 }  // namespace

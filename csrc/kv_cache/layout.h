@@ -9,6 +9,9 @@
 // products the summed index is outermost, so a vector holds results and needs no horizontal add.
 // Values come first so that a vector read past their end stays inside the panel.
 //
+// An 8-bit cache has a float32 scale for each token's key, and one for its value. The 16 key scales
+// and then the 16 value scales follow the keys.
+//
 // A latent cache stores keys only. A token's values are the first elements of its key.
 #pragma once
 
@@ -29,11 +32,13 @@ struct PagedCache {
   int head_size;
   int value_size;
   int stored_value_size;  // 0 in a latent cache
+  int scales_offset;      // in a panel; 0 unless the cache has 8 bits
 };
 
 struct Tensor;
 
-// Checks `cache`, of shape [blocks, kv_heads, block_size, head_size + value_size].
+// Checks `cache`, of shape [blocks, kv_heads, block_size, head_size + value_size], or int8 with 8
+// more in its last dimension.
 PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size);
 
 // Checks `cache`, of shape [blocks, 1, block_size, head_size].

@@ -2,6 +2,8 @@
 #include <cstring>
 
 #include "common/parallel.h"
+#include "common/scratch.h"
+#include "dispatch/kernels.h"
 #include "kv_cache/layout.h"
 #include "ops.h"
 
@@ -21,6 +23,22 @@ void write_token(const PagedCache& cache, char* panel, int token, const char* ke
   char* keys = panel + (kPanelTokens * value_size + token * kPack) * kBytes;
   for (int index = 0; index < head_size; index += kPack) {
     std::memcpy(keys + index * kPanelTokens * kBytes, key + index * kBytes, kPack * kBytes);
+  }
+}
+
+void write_rounded_token(const PagedCache& cache, DType dtype, char* panel, int token,
+                         const char* key, const char* value) {
+  const auto round = integer_kernels_for(dtype).quantize_to_bytes;
+  auto* keys = static_cast<int8_t*>(
+      thread_scratch(Scratch::kKernel, cache.head_size + cache.stored_value_size));
+  int8_t* values = keys + cache.head_size;
+  const float scales[] = {round(keys, key, cache.head_size),
+                          round(values, value, cache.stored_value_size)};
+  write_token<1, 1>(cache, panel, token, reinterpret_cast<char*>(keys),
+                    reinterpret_cast<char*>(values));
+  for (int part = 0; part < 2; ++part) {
+    std::memcpy(panel + cache.scales_offset + (part * kPanelTokens + token) * sizeof(float),
+                &scales[part], sizeof(float));
   }
 }
 
@@ -50,7 +68,10 @@ void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const He
                    return static_cast<const char*>(tensor.data) +
                           (token * tensor.token_stride + head * tensor.head_stride) * bytes;
                  };
-                 write(cache, panel, offset % kPanelTokens, source(key), source(value));
+                 const int within = offset % kPanelTokens;
+                 if (cache.scales_offset == 0)
+                   return write(cache, panel, within, source(key), source(value));
+                 write_rounded_token(cache, dtype, panel, within, source(key), source(value));
                });
 }
 

@@ -2,9 +2,6 @@
 //
 // A slab is as many chunks of the inputs as the L2 cache holds for all rows. Within a slab, each
 // chunk of a strip meets every group of rows while the next chunk arrives from memory.
-//
-// A strip's panels are neighbours, except when streaming. Then each comes from its own share of
-// the range, so that every stream runs on unbroken from one strip to the next.
 #pragma once
 
 #include "common/scratch.h"
@@ -17,7 +14,6 @@ class BlockProduct {
   using RowElement = typename Dot<T>::RowElement;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
   static constexpr int kSlabBytes = 256 * 1024;
-  static constexpr int kStreamLeadBytes = 768;
   // With this many rows, converting a chunk once beats converting it in every tile.
   static constexpr int kRowsToWiden = 48;
   static constexpr bool kCanWiden =
@@ -27,10 +23,8 @@ class BlockProduct {
   BlockProduct(const MatrixShape& shape, const Product& product, int first_panel, int end_panel)
       : shape_(shape),
         product_(product),
-        first_panel_(first_panel),
-        end_panel_(end_panel),
-        strips_(ceil_div(end_panel - first_panel, kPanels)),
         rows_(static_cast<int>(product.rows)),
+        strips_(first_panel, end_panel, streaming()),
         groups_(ceil_div(rows_, kGroupRows)),
         chunk_depth_(round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
     const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
@@ -39,7 +33,7 @@ class BlockProduct {
     slab_depth_ = slab_chunks * chunk_depth_;
     // Sums outlive a strip only if another slab follows.
     sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
-    const size_t sums = size_t{1} * sums_per_strip_ * (strips_ - 1) + rows_ * kStripOutputs;
+    const size_t sums = size_t{1} * sums_per_strip_ * (strips_.count() - 1) + rows_ * kStripOutputs;
     const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
     const size_t staged = size_t{1} * slab_chunks * row_elements;
     sums_ = static_cast<float*>(thread_scratch(
@@ -52,13 +46,13 @@ class BlockProduct {
     for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
       const int end = lesser(slab + slab_depth_, shape_.depth);
       stage(slab, end);
-      for (int strip = 0; strip < strips_; ++strip) {
+      for (int strip = 0; strip < strips_.count(); ++strip) {
         const RowElement* rows = staged_;
         for (int input = slab; input < end; input += chunk_depth_, rows += rows_ * kChunk) {
           const Place here{strip, input};
           Place next{strip, input + chunk_depth_};
           if (next.input >= end) next = {strip + 1, slab};
-          if (next.strip == strips_) next = end < shape_.depth ? Place{0, end} : here;
+          if (next.strip == strips_.count()) next = end < shape_.depth ? Place{0, end} : here;
           multiply_groups(rows, here, next);
         }
       }
@@ -72,20 +66,13 @@ class BlockProduct {
   };
 
   bool streaming() const { return rows_ <= kStreamingRows; }
-  int panel_of(int strip, int index) const {
-    return first_panel_ + (streaming() ? index * strips_ + strip : strip * kPanels + index);
-  }
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
-  // The last panel stands in for those past the end, whose sums are dropped.
   Strip strip_at(Place place) const {
-    Strip strip{};
-    for (int index = 0; index < kPanels; ++index) {
-      const int64_t panel = lesser(panel_of(place.strip, index), end_panel_ - 1);
-      strip.panels[index] = static_cast<const char*>(product_.weight) +
-                            (panel * shape_.depth + place.input) * kPanelOutputs * sizeof(T);
-    }
-    return strip;
+    constexpr int64_t kInputBytes = kPanelOutputs * sizeof(T);
+    return strips_.at(place.strip,
+                      static_cast<const char*>(product_.weight) + place.input * kInputBytes,
+                      shape_.depth * kInputBytes);
   }
 
   // As [chunk][row][kChunk].
@@ -95,7 +82,7 @@ class BlockProduct {
       RowElement* target = staged_ + row * kChunk;
       for (int input = begin; input < end; input += chunk_depth_, target += rows_ * kChunk) {
         const int count = lesser(chunk_depth_, shape_.inputs - input);
-        stage_row<T>(target, x + input, count);
+        stage_row(target, x + input, count);
         if (count % 2) target[count] = RowElement{};
       }
     }
@@ -135,34 +122,18 @@ class BlockProduct {
         multiply_chunk<Weight, decltype(constant)::value, kPanels>(
             sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);
       });
-      if (here.input + depth == shape_.depth) write(sums, here.strip, row, row + count);
-      row += count;
-    }
-  }
-
-  [[gnu::noinline, gnu::flatten]] void write(const float* sums, int strip, int first_row,
-                                             int end_row) {
-    const T* bias = static_cast<const T*>(product_.bias);
-    for (int index = 0; index < kPanels && panel_of(strip, index) < end_panel_; ++index) {
-      const int first = panel_of(strip, index) * kPanelOutputs;
-      const int size = lesser(kPanelOutputs, shape_.outputs - first);
-      for (int row = first_row; row < end_row; ++row) {
-        T* out = reinterpret_cast<T*>(product_.out[row]) + first;
-        for_each_vector(size, [&](int64_t at, int count) {
-          Vec sum = load(sums + row * kStripOutputs + index * kPanelOutputs + at);
-          if (bias != nullptr) sum += load(bias + first + at, count);
-          store(out + at, sum, count);
-        });
+      if (here.input + depth == shape_.depth) {
+        strips_.template write<T>(shape_, product_, here.strip, sums + row * kStripOutputs, row,
+                                  row + count);
       }
+      row += count;
     }
   }
 
   const MatrixShape& shape_;
   const Product& product_;
-  const int first_panel_;
-  const int end_panel_;
-  const int strips_;
   const int rows_;
+  const Strips<kPanels> strips_;
   const int groups_;
   const int chunk_depth_;
   int slab_depth_;

@@ -8,9 +8,10 @@
 
 namespace backend_plugin {
 
-// Checks `packed`, of shape [matrices, panels, depth, 16].
+// Checks `packed`, of shape [matrices, panels, depth, 16]. With a `format`, it holds integers and
+// is int8 [matrices, panels, bytes].
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
-                            int64_t outputs, int64_t inputs);
+                            int64_t outputs, int64_t inputs, const OptionalTensor& format = {});
 
 // Runs products of one shape on all threads.
 void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products);

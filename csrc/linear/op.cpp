@@ -5,13 +5,13 @@
 namespace backend_plugin {
 
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
-            int64_t inputs) {
+            int64_t inputs, const OptionalTensor& format) {
   require_floating("x", x);
   require_floating("out", out);
   require(x.row_size() == inputs, "x must have ", inputs, " in its last dimension, not ", x);
   const int64_t outputs = out.row_size(), rows = x.rows();
   require_like("out", out, x, outputs);
-  const MatrixShape shape = describe_packed("packed", packed, x.dtype, 1, outputs, inputs);
+  const MatrixShape shape = describe_packed("packed", packed, x.dtype, 1, outputs, inputs, format);
   if (bias) require_tensor("bias", *bias, x.dtype, {outputs});
 
   std::vector<char*> addresses(2 * rows);

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "common/parallel.h"
+#include "dispatch/kernels.h"
 #include "linear/multiply.h"
 #include "ops.h"
 
@@ -60,11 +61,11 @@ void pack_weight(const Tensor& packed, const Tensor& weight) {
 }
 
 void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& index_tensor,
-                 int64_t outputs) {
+                 int64_t outputs, const OptionalTensor& format) {
   require_floating("out", out);
   require_tensor("indices", index_tensor, DType::kInt64, {out.rows()});
   const MatrixShape shape =
-      describe_packed("packed", packed, out.dtype, 1, outputs, out.row_size());
+      describe_packed("packed", packed, out.dtype, 1, outputs, out.row_size(), format);
   const int64_t* indices = index_tensor.as<int64_t>();
   for (int64_t row = 0; row < index_tensor.sizes[0]; ++row) {
     require(indices[row] >= 0 && indices[row] < outputs, "index ", indices[row],
@@ -73,6 +74,10 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& index_te
   const auto unpack = unit_bytes(out.dtype) == 2 ? unpack_row<2> : unpack_row<4>;
   parallel_for(out.rows(), shape.inputs, [&](int64_t row) {
     const int within = static_cast<int>(indices[row] % kPanelOutputs);
+    if (format) {
+      const char* panel = packed.at(indices[row] / kPanelOutputs * shape.integers.panel_bytes);
+      return integer_kernels_for(out.dtype).dequantize_row(out.row(row), panel, within, shape);
+    }
     unpack(out.row(row), packed.at((indices[row] - within) * shape.depth), within,
            shape.inputs * out.element_bytes());
   });

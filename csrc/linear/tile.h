@@ -1,36 +1,20 @@
 // The inner loop of a linear layer: a group of rows times a strip of panels, over one chunk.
 #pragma once
 
-#include "linear/problem.h"
+#include "linear/strip.h"
 #include "simd/tile.h"
 
 namespace backend_plugin::ISA {
 
-constexpr int kPanelVectors = kPanelOutputs / kLanes;
 constexpr int kGroupRows = lesser(kMaxGroupRows, kSumRegisters / kPanelVectors);
 
 // Fewer rows leave registers for more panels, and each panel is a stream from memory.
 template <int kRows>
 constexpr int kStripPanels = lesser(kMaxStripPanels, kSumRegisters / kPanelVectors / kRows);
 
-// With so few rows, the arithmetic only waits for memory.
-constexpr int kStreamingRows = 2;
-
 // The inputs in a chunk. Staged rows are this far apart, so that one register addresses them all.
 template <typename T>
 constexpr int kChunkInputs = 1024 / sizeof(typename Dot<T>::RowElement);
-
-// One chunk of each panel of a strip.
-struct Strip {
-  const char* panels[kMaxStripPanels];
-};
-
-// What to fetch during the arithmetic: `step` more bytes of each panel at each step of the sum.
-struct Lookahead {
-  const Strip& strip;
-  int64_t offset;
-  int64_t step;
-};
 
 // Continues sums[row][panel][16] over `depth` more inputs, from zero if `fresh`.
 template <typename T, int kRows, int kPanels>

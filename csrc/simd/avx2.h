@@ -31,5 +31,28 @@ SIMD_INLINE Halves narrow(Words x) {
 }
 SIMD_INLINE Vec from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 SIMD_INLINE Halves to_float16(Vec x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_NO_EXC); }
+SIMD_INLINE Ints widen_bytes(Bytes x) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x));
+}
+SIMD_INLINE Bytes low_bytes(Words x) {
+  const auto halves = (__m128i)narrow(x & 0xff);
+  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+}
+
+constexpr int kQuadSums = 8;
+constexpr bool kSignedQuads = true;
+
+// The instruction wants one side unsigned, and saturates if that exceeds 128. So the weights' signs
+// move to the inputs.
+SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                                             _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sum));  // or GCC reorders the additions, and spills their terms
+  return sum;
+}
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
 
 }  // namespace backend_plugin::ISA

@@ -22,5 +22,7 @@ SIMD_INLINE Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i
 SIMD_INLINE Halves narrow(Words x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
 SIMD_INLINE Vec from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 SIMD_INLINE Halves to_float16(Vec x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_NO_EXC); }
+SIMD_INLINE Ints widen_bytes(Bytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
+SIMD_INLINE Bytes low_bytes(Words x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
 
 }  // namespace backend_plugin::ISA

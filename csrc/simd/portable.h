@@ -61,4 +61,31 @@ SIMD_INLINE Halves to_float16(Vec x) {
   return narrow(result | ((Words)x >> 16 & 0x8000));
 }
 
+SIMD_INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
+SIMD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+
+// The rest is needed only where the integer kernels are compiled.
+
+// As kSumRegisters, for dot_quads.
+constexpr int kQuadSums = 8;
+// Whether dot_quads reads the weights' bytes as signed. It always reads the inputs' so.
+constexpr bool kSignedQuads = false;
+
+// Adds the four products of each lane's bytes to that lane of `sum`. No input is -128.
+SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
+  SIMD_UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    sum += (Ints)(weights >> shift & 0xff) * ((Ints)(inputs << (24 - shift)) >> 24);
+  }
+  return sum;
+}
+
+// Each byte of `indices`, below 16, picks a byte of `table`, which repeats every 16 bytes.
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  uint8_t entries[16], bytes[16];
+  store_bits(entries, table);
+  store_bits(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load_bits<Words>(bytes);
+}
+
 }  // namespace backend_plugin::ISA

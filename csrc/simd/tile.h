@@ -49,9 +49,9 @@ struct Dot<BFloat16> {
 #endif
 };
 
-// Copies a row into the form that Dot<T> multiplies.
-template <typename T>
-SIMD_INLINE void stage_row(typename Dot<T>::RowElement* target, const T* source, int64_t size) {
+// Copies a row into the form that a Dot multiplies.
+template <typename RowElement, typename T>
+SIMD_INLINE void stage_row(RowElement* target, const T* source, int64_t size) {
   if constexpr (sizeof *target == sizeof *source) {
     __builtin_memcpy(target, source, size * sizeof(T));
   } else {

@@ -23,6 +23,9 @@ SIMD_INLINE Vec load(const Float16* source) { return from_float16(load_bits<Halv
 SIMD_INLINE Vec load(const BFloat16* source) {
   return (Vec)(widen(load_bits<Halves>(source)) << 16);
 }
+SIMD_INLINE Vec load(const int8_t* source) {
+  return __builtin_convertvector(widen_bytes(load_bits<Bytes>(source)), Vec);
+}
 
 SIMD_INLINE void store(float* target, Vec value) { store_bits(target, value); }
 SIMD_INLINE void store(Float16* target, Vec value) { store_bits(target, to_float16(value)); }

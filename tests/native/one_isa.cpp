@@ -5,6 +5,13 @@ namespace backend_plugin {
 namespace ISA {
 extern const KernelTable kTable;
 }
+namespace INTEGER_ISA {
+extern const IntegerTable kIntegerTable;
+}
+
+const IntegerKernels& integer_kernels_for(DType dtype) {
+  return INTEGER_ISA::kIntegerTable.by_dtype[static_cast<int>(dtype)];
+}
 
 const Kernels& kernels_for(DType dtype) { return ISA::kTable.by_dtype[static_cast<int>(dtype)]; }
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from tests.support.tools import ROOT, require_tool
 
-_DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64]
+_DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.int8]
 _SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 _BUILDS = {
     "sanitized": ["-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={_SANITIZE}"],
@@ -57,6 +57,9 @@ class RemoteLibrary:
     def _call(self, name, *arguments):
         storages, encoded = {}, []
         schema = getattr(torch.ops.backend_plugin, name).default._schema
+        arguments += tuple(
+            left_out.default_value for left_out in schema.arguments[len(arguments) :]
+        )
         for parameter, value in zip(schema.arguments, arguments, strict=True):
             if isinstance(parameter.type, torch.OptionalType):
                 encoded.append(_integers(value is not None))

@@ -8,6 +8,7 @@ from backend_plugin.core.machine import Machine
 from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.ops import CpuOps
+from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
 
@@ -22,7 +23,11 @@ class CpuDevice(ReferenceDevice):
             self._extension.select_isa(isa)
         self.ops = CpuOps(torch.ops.backend_plugin)
         self.capabilities = Capabilities(
-            block_size_multiple=16, head_size_multiple=2, shares_host_memory=True
+            block_size_multiple=16,
+            head_size_multiple=2,
+            shares_host_memory=True,
+            integer_weights=True,
+            integer_cache=True,
         )
 
     def start(self, threads: int | None) -> None:
@@ -35,6 +40,9 @@ class CpuDevice(ReferenceDevice):
     def finish_loading(self) -> None:
         with optional_step("tune the memory allocator"):
             tuning.keep_freed_memory()
+
+    def create_replayer(self) -> CpuReplayer:
+        return CpuReplayer(self._extension)
 
     def describe(self) -> dict[str, str | int]:
         return {

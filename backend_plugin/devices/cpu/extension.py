@@ -2,10 +2,13 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch  # noqa: F401  (the library links against the copy that this loads)
+from numpy.typing import NDArray
 
 from backend_plugin.core.errors import PluginError
 
@@ -21,7 +24,7 @@ class Extension:
                 f"The C++ extension cannot be loaded: {error}. Reinstall vllm-backend-plugin on "
                 "this machine, beside torch 2.10 or newer."
             ) from error
-        for name in ("isa_name", "selected_isa"):
+        for name in ("isa_name", "selected_isa", "op_name", "replay"):
             getattr(self._library, f"backend_plugin_{name}").restype = ctypes.c_char_p
         for name in ("register_ops", "isa_runs_here", "select_isa"):
             getattr(self._library, f"backend_plugin_{name}").restype = ctypes.c_bool
@@ -30,11 +33,11 @@ class Extension:
                 "torch refused to register torch.ops.backend_plugin. "
                 "Remove any second copy of vllm-backend-plugin from this environment."
             )
+        self.op_numbers = {name: number for number, name in enumerate(self._list("op_name"))}
 
     def built_isas(self) -> list[str]:
         """The instruction sets in this build, best first."""
-        names = map(self._library.backend_plugin_isa_name, itertools.count())
-        return [name.decode() for name in itertools.takewhile(bool, names)]
+        return self._list("isa_name")
 
     def runnable_isas(self) -> list[str]:
         runs_here = self._library.backend_plugin_isa_runs_here
@@ -53,6 +56,21 @@ class Extension:
                 f"BACKEND_PLUGIN_ISA={name} cannot be used: {cause}. Unset it, or use one of: "
                 f"{', '.join(self.runnable_isas())}."
             )
+
+    def replay_function(self, words: NDArray[np.int64]) -> Callable[[], None]:
+        """A function that makes the calls in `words`, and raises as the ops themselves do."""
+        replay = self._library.backend_plugin_replay
+        address, count = words.ctypes.data_as(ctypes.c_void_p), ctypes.c_int64(len(words))
+
+        def make_calls() -> None:
+            if error := replay(address, count):
+                raise ValueError(error.decode())
+
+        return make_calls
+
+    def _list(self, function: str) -> list[str]:
+        names = map(getattr(self._library, f"backend_plugin_{function}"), itertools.count())
+        return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 @cache

@@ -1,22 +1,26 @@
 """The CPU's linear layers and experts. csrc/linear/problem.h describes a packed weight."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from backend_plugin.core.integers import GROUP_MULTIPLE, NORMAL_LEVELS, IntegerWeight
 from backend_plugin.core.ops import ExpertActivation, Experts
 from backend_plugin.devices.cpu.huge_pages import HugePages
-
-_PANEL_OUTPUTS = 16
+from backend_plugin.devices.cpu.integer_packing import PANEL_OUTPUTS, format_of, panel_parts
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    panels: Tensor  # [matrices, panels, inputs rounded up to a pair, 16]
+    panels: Tensor  # [matrices, panels, inputs rounded up to a pair, 16], or [..., bytes]
     bias: Tensor | None
     outputs: int
     inputs: int
+    dtype: torch.dtype
+    format: Tensor | None = None  # of integers
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class CpuLinearOps:
     def __init__(self, library: Any) -> None:
         self._pages = HugePages()
         self._pack_weight = library.pack_weight.default
+        self._quantize_weight = library.quantize_weight.default
         self._linear = library.linear.default
         self._weight_rows = library.weight_rows.default
         self._head_linear = library.head_linear.default
@@ -38,14 +43,30 @@ class CpuLinearOps:
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
         return self._pack(weight[None], bias)
 
+    def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
+        weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
+        codes = torch.empty(outputs, inputs, dtype=torch.int8)
+        scales = torch.empty(outputs, dtype=torch.float32)
+        if bits == 8:
+            self._quantize_weight(codes, scales, None, weight, None)
+            return IntegerWeight(weight.dtype, codes, scales)
+        steps = codes.new_empty(outputs, -(-inputs // GROUP_MULTIPLE))
+        self._quantize_weight(codes, scales, steps, weight, codes.new_tensor(NORMAL_LEVELS))
+        return IntegerWeight(weight.dtype, codes, scales, NORMAL_LEVELS, group_scales=steps)
+
+    def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> PackedWeight:
+        return self._pack_integers([weight], 1, bias)
+
     def linear(self, x: Tensor, prepared: PackedWeight) -> Tensor:
         out = x.new_empty(*x.shape[:-1], prepared.outputs)
-        self._linear(out, x, prepared.panels, prepared.bias, prepared.inputs)
+        self._linear(out, x, prepared.panels, prepared.bias, prepared.inputs, prepared.format)
         return out
 
     def weight_rows(self, prepared: PackedWeight, indices: Tensor) -> Tensor:
-        out = prepared.panels.new_empty(*indices.shape, prepared.inputs)
-        self._weight_rows(out, prepared.panels, indices.long().ravel(), prepared.outputs)
+        out = prepared.panels.new_empty(*indices.shape, prepared.inputs, dtype=prepared.dtype)
+        self._weight_rows(
+            out, prepared.panels, indices.long().ravel(), prepared.outputs, prepared.format
+        )
         return out
 
     def prepare_head_linear(self, weight: Tensor) -> PackedWeight:
@@ -60,6 +81,13 @@ class CpuLinearOps:
         up, down = (
             self._pack(experts.up, experts.up_bias),
             self._pack(experts.down, experts.down_bias),
+        )
+        return PackedExperts(up, down, experts.activation)
+
+    def prepare_integer_experts(self, experts: Experts, bits: int) -> PackedExperts:
+        up, down = (
+            self._pack_integers((self.quantize(each, bits) for each in stack), len(stack), bias)
+            for stack, bias in ((experts.up, experts.up_bias), (experts.down, experts.down_bias))
         )
         return PackedExperts(up, down, experts.activation)
 
@@ -79,13 +107,30 @@ class CpuLinearOps:
             up.inputs,
             down.inputs,
             prepared.activation.value,
+            up.format,
         )
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
         weight, (matrices, outputs, inputs) = weight.detach(), weight.shape
-        shape = (matrices, -(-outputs // _PANEL_OUTPUTS), inputs + inputs % 2, _PANEL_OUTPUTS)
+        shape = (matrices, -(-outputs // PANEL_OUTPUTS), inputs + inputs % 2, PANEL_OUTPUTS)
         panels = self._pages.empty(shape, weight.dtype)
         self._pack_weight(panels, weight if weight.stride(2) == 1 else weight.contiguous())
-        bias = None if bias is None else bias.detach().contiguous()
-        return PackedWeight(panels, bias, outputs, inputs)
+        return PackedWeight(panels, _plain(bias), outputs, inputs, weight.dtype)
+
+    def _pack_integers(
+        self, weights: Iterable[IntegerWeight], count: int, bias: Tensor | None
+    ) -> PackedWeight:
+        """The weights are alike in shape and format, and only one need exist at a time."""
+        for index, weight in enumerate(weights):
+            parts = panel_parts(weight)
+            if index == 0:
+                shape = (count, len(parts[0]), sum(part.shape[1] for part in parts))
+                panels = self._pages.empty(shape, torch.int8)
+            torch.cat(parts, 1, out=panels[index])
+        outputs, inputs = weight.codes.shape
+        return PackedWeight(panels, _plain(bias), outputs, inputs, weight.dtype, format_of(weight))
+
+
+def _plain(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.detach().contiguous()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from backend_plugin.core.device import Capabilities
+from backend_plugin.core.device import Capabilities, Replayer
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import optional_step
 from backend_plugin.core.machine import Machine
@@ -22,7 +22,9 @@ class ReferenceDevice:
     def __init__(self, torch_device: torch.device, machine: Machine | None = None) -> None:
         self.torch_device = torch_device
         self.machine = machine or Machine()
-        self.capabilities = Capabilities(shares_host_memory=torch_device.type == "cpu")
+        self.capabilities = Capabilities(
+            shares_host_memory=torch_device.type == "cpu", integer_weights=True
+        )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()
 
@@ -48,6 +50,9 @@ class ReferenceDevice:
 
     def finish_loading(self) -> None:
         pass
+
+    def create_replayer(self) -> Replayer | None:
+        return None
 
     def memory(self) -> Memory:
         if self.capabilities.shares_host_memory:

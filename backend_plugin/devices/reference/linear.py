@@ -1,11 +1,13 @@
 """The definition of linear layers and experts."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from backend_plugin.core.integers import GROUP_MULTIPLE, NORMAL_LEVELS, IntegerWeight
 from backend_plugin.core.ops import Activation, ExpertActivation, Experts
 from backend_plugin.devices.reference.elementwise import ElementwiseOps
 
@@ -15,6 +17,25 @@ _CLAMP = 7.0
 class LinearOps:
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
         return weight, bias
+
+    def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
+        """A block's largest weight sets its scale. A device may search for a better one."""
+        x, tiny = weight.float(), torch.finfo(torch.float32).tiny
+        scales = (x.abs().amax(1) / (127 if bits == 8 else 127**2)).clamp(min=tiny)
+        x = x / scales[:, None]
+        if bits == 8:
+            return IntegerWeight(weight.dtype, x.round().to(torch.int8), scales)
+        levels = x.new_tensor(NORMAL_LEVELS)
+        blocks = functional.pad(x, (0, -x.shape[1] % GROUP_MULTIPLE))
+        blocks = blocks.unflatten(1, (-1, GROUP_MULTIPLE))
+        exact = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / levels[0]
+        steps = exact.abs().round().clamp(min=1).copysign(exact)
+        codes = torch.bucketize(blocks / steps, (levels[1:] + levels[:-1]) / 2).to(torch.int8)
+        codes, steps = codes.flatten(1)[:, : x.shape[1]], steps[..., 0].to(torch.int8)
+        return IntegerWeight(weight.dtype, codes, scales, NORMAL_LEVELS, group_scales=steps)
+
+    def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
+        return self.prepare_linear(weight.dense(), bias)
 
     def linear(self, x: Tensor, prepared: Any) -> Tensor:
         return functional.linear(x, *prepared)
@@ -30,6 +51,13 @@ class LinearOps:
 
     def prepare_experts(self, experts: Experts) -> Any:
         return experts
+
+    def prepare_integer_experts(self, experts: Experts, bits: int) -> Any:
+        up, down = (
+            torch.stack([self.quantize(matrix, bits).dense() for matrix in matrices])
+            for matrices in (experts.up, experts.down)
+        )
+        return self.prepare_experts(replace(experts, up=up, down=down))
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         experts: Experts = prepared

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -19,6 +19,7 @@ from backend_plugin.host.cache_layers import cache_layers, is_recurrent
 from backend_plugin.host.cache_planner import frees_blocks_behind_window, read_group
 from backend_plugin.host.connector.heads import total_kv_heads
 from backend_plugin.host.layers.linear import PreparedMethod
+from backend_plugin.host.refusals import INTEGER_CACHE
 from backend_plugin.transfer.layout import PIECE_BYTES, LayerShard, RankLayout, Section
 from backend_plugin.transfer.rank_cache import CachedLayer
 
@@ -70,7 +71,7 @@ def survey_rank(
 
     layout = RankLayout(
         config.model_config.model,
-        _facts(config.model_config, device),
+        _facts(config, device),
         dict(_weight_marks(models, device)) if get_tensor_model_parallel_rank() == 0 else {},
         {key: layer.shard for key, layer in layers.items()},
     )
@@ -93,13 +94,15 @@ def _section(name: str, total_heads: int, view: Tensor, ranks: int) -> Section:
     return section
 
 
-def _facts(model: ModelConfig, device: Device) -> dict[str, str]:
-    text = model.hf_text_config
+def _facts(config: VllmConfig, device: Device) -> dict[str, str]:
+    model = config.model_config
+    text, rounded = model.hf_text_config, config.cache_config.cache_dtype == INTEGER_CACHE
     rope = getattr(text, "rope_parameters", None) or {}
     return {
         "number of layers": str(model.get_total_num_hidden_layers()),
         "hidden size": str(model.get_hidden_size()),
         "dtype": str(model.dtype).removeprefix("torch."),
+        "cache dtype": INTEGER_CACHE if rounded else "the model's",
         "device": device.name,  # each arranges a tile in its own way
         "RoPE base and factor": str(
             [float(rope.get(key) or 0) for key in ("rope_theta", "factor")]

@@ -13,6 +13,7 @@ from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import ExpertActivation, Experts
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
+from backend_plugin.host.quantization.on_load import bits_on_load
 
 _ACTIVATIONS = {
     "silu": ExpertActivation.SILU,
@@ -47,15 +48,17 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
             value = getattr(layer, name, None)
             if isinstance(value, Tensor) or value not in allowed:
                 raise UnsupportedError(f"experts with this {name}", way_out)
-        self._experts = self.ops.prepare_experts(
-            Experts(
-                layer.w13_weight.data,
-                layer.w2_weight.data,
-                layer.w13_bias.data if self.moe.has_bias else None,
-                layer.w2_bias.data if self.moe.has_bias else None,
-                _ACTIVATIONS[layer.activation.value],
-            )
+        experts = Experts(
+            layer.w13_weight.data,
+            layer.w2_weight.data,
+            layer.w13_bias.data if self.moe.has_bias else None,
+            layer.w2_bias.data if self.moe.has_bias else None,
+            _ACTIVATIONS[layer.activation.value],
         )
+        if bits := bits_on_load(layer):
+            self._experts = self.ops.prepare_integer_experts(experts, bits)
+        else:
+            self._experts = self.ops.prepare_experts(experts)
         release(layer.w13_weight)
         release(layer.w2_weight)
 

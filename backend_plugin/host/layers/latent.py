@@ -19,8 +19,9 @@ from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
-from backend_plugin.host.layers.linear import release
+from backend_plugin.host.layers.linear import take_dense_weight
 from backend_plugin.host.platform import current_device
+from backend_plugin.host.refusals import INTEGER_CACHE
 
 
 class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
@@ -79,6 +80,11 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
                 "sparse, gated or non-causal latent attention",
                 "docs/models.md lists the models that run.",
             )
+        if cache_config is not None and cache_config.cache_dtype == INTEGER_CACHE:
+            raise UnsupportedError(
+                f"--kv-cache-dtype {INTEGER_CACHE} with latent attention",
+                "Leave it out: a latent cache is already small.",
+            )
         self.ops = current_device().ops
         self._parts = mla_modules  # the model owns them
         self._heads, self._scale = num_heads, float(scale)
@@ -87,13 +93,12 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         self.mla_attn = LatentCache(kv_lora_rank + qk_rope_head_dim, f"{prefix}.attn")
 
     def prepare_weights(self) -> None:
-        weight = self._parts.kv_b_proj.weight
-        key_up, value_up = weight.data.unflatten(0, (self._heads, -1)).tensor_split(
+        weight = take_dense_weight(self._parts.kv_b_proj)
+        key_up, value_up = weight.unflatten(0, (self._heads, -1)).tensor_split(
             [self._plain_size], 1
         )
         self._into_latent = self.ops.prepare_head_linear(key_up.transpose(1, 2).contiguous())
         self._out_of_latent = self.ops.prepare_head_linear(value_up.contiguous())
-        release(weight)
 
     def forward(
         self,

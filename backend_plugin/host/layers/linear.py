@@ -10,14 +10,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from backend_plugin.core.ops import Ops
+from backend_plugin.host.quantization.method import CheckpointMethod
+from backend_plugin.host.quantization.on_load import bits_on_load
 
 
 class PreparedMethod(UnquantizedLinearMethod):
     """Takes the place of a layer's `quant_method`, so vLLM still shards and reduces around it."""
 
-    def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None) -> None:
-        self._ops, self._has_bias = ops, bias is not None
-        self._prepared = ops.prepare_linear(weight.data, None if bias is None else bias.data)
+    def __init__(self, ops: Ops, prepared: Any, *, has_bias: bool) -> None:
+        self._ops, self._prepared, self._has_bias = ops, prepared, has_bias
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._ops.linear(x if x.stride(-1) == 1 else x.contiguous(), self._prepared)
@@ -32,15 +33,32 @@ def release(weight: Tensor) -> None:
     weight.data = weight.new_empty(0)
 
 
-def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool) -> None:
+def take_dense_weight(layer: Any) -> Tensor:
+    """For a layer that is never called, because its owner multiplies in another way."""
+    if isinstance(layer.quant_method, CheckpointMethod):
+        weight = layer.quant_method.take_weight(layer).dense()
+    else:
+        weight = layer.weight.data
+        release(layer.weight)
+    layer.quant_method = UnquantizedLinearMethod()
+    return weight
+
+
+def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: int | None) -> None:
     """One at a time, so that memory never holds more than one weight twice."""
     for layer in model.modules():
-        if _is_plain_linear(layer):
-            adds_bias = not layer.skip_bias_add and getattr(layer, "tp_size", 1) == 1
-            layer.quant_method = PreparedMethod(
-                ops, layer.weight, layer.bias if adds_bias else None
-            )
+        if not isinstance(layer, LinearBase):
+            continue
+        adds_bias = not layer.skip_bias_add and getattr(layer, "tp_size", 1) == 1
+        bias = layer.bias.data if adds_bias and layer.bias is not None else None
+        if isinstance(layer.quant_method, CheckpointMethod):
+            prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
+        elif _is_plain(layer):
+            prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
             release(layer.weight)
+        else:
+            continue
+        layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
     # A model without a head of its own scores tokens with its embedding.
     heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)] or [
@@ -48,18 +66,26 @@ def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool) -> None:
     ]
     for head in heads:
         if with_head and head.weight.numel():
-            weight, method = head.weight, PreparedMethod(ops, head.weight, None)
-            address = weight.data_ptr()
+            address, prepared = (
+                head.weight.data_ptr(),
+                _prepare(ops, head.weight.data, None, head_bits),
+            )
+            method = PreparedMethod(ops, prepared, has_bias=False)
             for tied in [table for table in tables if table.weight.data_ptr() == address]:
                 tied.quant_method = method
                 release(tied.weight)
 
 
-def _is_plain_linear(layer: Any) -> bool:
+def _prepare(ops: Ops, weight: Tensor, bias: Tensor | None, bits: int | None) -> Any:
+    if bits is None:
+        return ops.prepare_linear(weight, bias)
+    return ops.prepare_integer_linear(ops.quantize(weight, bits), bias)
+
+
+def _is_plain(layer: Any) -> bool:
     """A subclass with a `forward` of its own, such as a router's, may read the weight itself."""
     return (
-        isinstance(layer, LinearBase)
-        and type(layer.quant_method) is UnquantizedLinearMethod
+        type(layer.quant_method) is UnquantizedLinearMethod
         and type(layer).forward.__module__ == LinearBase.__module__
         and layer.weight.dim() == 2
     )

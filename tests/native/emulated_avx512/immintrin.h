@@ -10,6 +10,7 @@ typedef float __m512 __attribute__((vector_size(64)));
 typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
+typedef int8_t __m128i __attribute__((vector_size(16)));
 
 enum { _MM_FROUND_NO_EXC = 8, _CMP_GT_OQ = 30 };
 
@@ -63,6 +64,8 @@ INTRINSIC uint16_t _mm512_cmp_ps_mask(__m512 a, __m512 b, int) {
 
 INTRINSIC __m512i _mm512_cvtepu16_epi32(__m256i x) { LANEWISE(__m512i, x[i]); }
 INTRINSIC __m256i _mm512_cvtepi32_epi16(__m512i x) { LANEWISE(__m256i, x[i]); }
+INTRINSIC __m512i _mm512_cvtepi8_epi32(__m128i x) { LANEWISE(__m512i, x[i]); }
+INTRINSIC __m128i _mm512_cvtepi32_epi8(__m512i x) { LANEWISE(__m128i, x[i]); }
 INTRINSIC __m512 _mm512_cvtph_ps(__m256i x) {
   LANEWISE(__m512, emulated::reinterpret<_Float16>(x[i]));
 }
@@ -81,4 +84,20 @@ INTRINSIC __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
   __m512bh result;
   for (int i = 0; i < 32; ++i) result[i] = emulated::to_bfloat16(i < 16 ? low[i] : high[i - 16]);
   return result;
+}
+
+INTRINSIC __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  for (int i = 0; i < 64; ++i) {
+    const int shift = i % 4 * 8;
+    sum[i / 4] += static_cast<uint8_t>(a[i / 4] >> shift) * static_cast<int8_t>(b[i / 4] >> shift);
+  }
+  return sum;
+}
+// Each 16 bytes have a table of their own.
+INTRINSIC __m512i _mm512_shuffle_epi8(__m512i tables, __m512i indices) {
+  typedef uint8_t Bytes __attribute__((vector_size(64)));
+  const auto from = (Bytes)tables, picks = (Bytes)indices;
+  Bytes result;
+  for (int i = 0; i < 64; ++i) result[i] = picks[i] & 0x80 ? 0 : from[(i & 48) + (picks[i] & 15)];
+  return (__m512i)result;
 }

@@ -1,0 +1,204 @@
+"""Watches one ordinary forward pass, and notes each op and where its tensors live."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+OUR_NAMESPACE = "backend_plugin"
+# Ops that are Python functions, whose own ops can be recorded in their place.
+_PYTHON_NAMESPACE = "vllm"
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_UNREPEATABLE = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.nondeterministic_seeded,
+}
+# These hand values to Python without calling an op.
+_SILENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+
+
+class Temporary(NamedTuple):
+    """A view of memory that the pass allocates, or of one of its inputs."""
+
+    buffer: int
+    offset: int  # in elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class PlanTensor(NamedTuple):
+    """One of the tensors that each step brings anew, in any shape."""
+
+    number: int
+
+
+@dataclass
+class Call:
+    """Any argument that is still a tensor outlives the pass, as weights and caches do."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: list[Temporary | None]  # those that the op allocates
+    buffers: set[int]  # all that it touches
+
+
+@dataclass
+class Recording:
+    calls: list[Call] = field(default_factory=list)
+    buffer_bytes: list[int] = field(default_factory=list)
+    inputs: list[Temporary] = field(default_factory=list)
+    output: Any = None
+    output_buffers: set[int] = field(default_factory=set)
+    obstacle: str | None = None  # why it cannot be replayed
+
+
+def record(
+    forward: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], plan: Sequence[Tensor]
+) -> tuple[Any, Recording]:
+    """The pass runs to its end and returns its output, whatever obstacle it meets."""
+    recorder = _Recorder(plan)
+    recording = recorder.recording
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    recording.inputs = [recorder.adopt(tensor) for tensor in inputs]
+    with _SilentReads(recording), recorder:
+        output = forward(inputs)
+    recording.output = recorder.refer(output, recording.output_buffers)
+    if not all(isinstance(leaf, Tensor) for leaf in leaves(output)):
+        recording.obstacle = "it returns more than tensors"
+    return output, recording
+
+
+def leaves(value: Any) -> list[Any]:
+    if type(value) in (Temporary, PlanTensor) or not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in leaves(item)]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    return function(value)
+
+
+class _SilentReads(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SILENT_READS:
+            self._recording.obstacle = f"it reads a tensor with {func.__name__}"
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, plan: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self._plan_numbers = {id(tensor): number for number, tensor in enumerate(plan)}
+        self._plan_storages = set(map(_storage, plan))
+        self._buffers: dict[StorageWeakRef, int] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which takes seconds, at the first op."""
+        return False
+
+    def adopt(self, tensor: Tensor) -> Temporary:
+        """Start a buffer with a new tensor."""
+        buffer = self._buffers[_storage(tensor)] = len(self.recording.buffer_bytes)
+        self.recording.buffer_bytes.append(tensor.untyped_storage().nbytes())
+        return _view_of(buffer, tensor)
+
+    def refer(self, value: Any, buffers: set[int]) -> Any:
+        """`value` with each tensor in the form that a `Call` keeps. Adds to `buffers`."""
+
+        def refer_to(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if (number := self._plan_numbers.get(id(leaf))) is not None:
+                return PlanTensor(number)
+            if (buffer := self._buffers.get(_storage(leaf))) is None:
+                return leaf.data  # keeps today's memory and shape, whatever becomes of `leaf`
+            buffers.add(buffer)
+            return _view_of(buffer, leaf)
+
+        return map_leaves(refer_to, value)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recording = kwargs or {}, self.recording
+        if recording.obstacle:
+            return op(*args, **kwargs)
+        if op.namespace == OUR_NAMESPACE:
+            self._note(op, args, kwargs)
+            return op(*args, **kwargs)
+        if op.namespace == _PYTHON_NAMESPACE or _is_composite(op):
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        if op is torch.ops.aten.lift_fresh.default:  # a literal, which the pass may overwrite
+            op = torch.ops.aten.clone.default
+        return self._run_torch_op(op, args, kwargs)
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+        buffers = set[int]()
+        named = {name: self.refer(value, buffers) for name, value in kwargs.items()}
+        call = Call(op, self.refer(args, buffers), named, [], buffers)
+        self.recording.calls.append(call)
+        return call
+
+    def _run_torch_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = [leaf for leaf in leaves([args, [*kwargs.values()]]) if isinstance(leaf, Tensor)]
+        storages = set(map(_storage, given))
+        if op.namespace != "aten" or _is_unrepeatable(op, given):
+            self.recording.obstacle = f"it calls {op}"
+        elif storages & self._plan_storages:
+            self.recording.obstacle = f"it calls {op} on the step's plan"
+        result = op(*args, **kwargs)
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return result
+        outputs = leaves(result)
+        if not all(output is None or isinstance(output, Tensor) for output in outputs):
+            self.recording.obstacle = f"it calls {op}"
+            return result
+        results = [
+            None if output is None or _storage(output) in storages else self.adopt(output)
+            for output in outputs
+        ]
+        computes = op._schema.is_mutable or any(results)
+        if computes and op.overloadpacket.__name__ not in _ALLOCATIONS:
+            call = self._note(op, args, kwargs)
+            call.results = results
+            call.buffers.update(fresh.buffer for fresh in results if fresh)
+        return result
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Made of other ops, which alone say whether it is a view, a copy or a read of a value."""
+    has_kernel = op.has_kernel_for_dispatch_key
+    keys = torch.DispatchKey
+    return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
+
+
+def _is_unrepeatable(op: Any, tensors: Sequence[Tensor]) -> bool:
+    if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
+    return not _UNREPEATABLE.isdisjoint(op.tags)
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    """Unlike an address, it is never reused while we hold it, and it keeps no memory alive."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _view_of(buffer: int, tensor: Tensor) -> Temporary:
+    offset = int(tensor.storage_offset())
+    return Temporary(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)

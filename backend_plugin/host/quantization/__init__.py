@@ -1,0 +1,1 @@
+"""Integer weights: rounded while a model loads, or read from a quantized checkpoint."""

@@ -1,0 +1,91 @@
+"""Gives a linear layer the parameters of a checkpoint format, for vLLM's loaders to fill."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor import parameter
+from vllm.model_executor.layers.linear import (
+    LinearMethodBase,
+    register_weight_loader_v2_supported_method,
+)
+
+from backend_plugin.core.errors import PluginError, UnsupportedError
+from backend_plugin.core.integers import GROUP_MULTIPLE, IntegerWeight
+from backend_plugin.host.quantization.formats import Format, Stored
+
+
+@register_weight_loader_v2_supported_method
+class CheckpointMethod(LinearMethodBase):
+    """It lasts until the layer is packed."""
+
+    def __init__(self, checkpoint_format: Format, layer_name: str) -> None:
+        bits, group_size = checkpoint_format.bits, checkpoint_format.group_size
+        if bits not in (4, 8) or group_size % GROUP_MULTIPLE:
+            raise UnsupportedError(
+                f"{bits}-bit weights in groups of {group_size or 'a whole row'}",
+                f"Use a checkpoint with 4 or 8 bits, in groups of a multiple of {GROUP_MULTIPLE}.",
+            )
+        self._format, self._layer_name = checkpoint_format, layer_name
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._inputs, self._parts = input_size_per_partition, output_partition_sizes
+        self._dtype, unit = params_dtype, self._format.group_size or self._format.codes_per_word
+        if self._inputs != input_size and self._inputs % unit:
+            raise UnsupportedError(
+                f"a split of {self._layer_name} into {self._inputs} inputs for each rank",
+                f"The checkpoint groups them by {unit}: lower --tensor-parallel-size.",
+            )
+        self._stored = self._format.stored(self._parts, self._inputs)
+        for name, stored in self._stored.items():
+            weight_loader = extra_weight_attrs["weight_loader"]
+            layer.register_parameter(name, self._parameter(stored, weight_loader))
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        raise RuntimeError(f"{self._layer_name} was called before its weight was packed")
+
+    def take_weight(self, layer: Any) -> IntegerWeight:
+        """The layer keeps only an empty `weight`, whose dtype and device models may read."""
+        tensors = {name: getattr(layer, name).data for name in self._stored}
+        values, scales, zeros = self._format.unpack(tensors, self._parts, self._inputs)
+        if not scales.isfinite().all():
+            raise PluginError(
+                f"The checkpoint's quantization_config covers {self._layer_name}, but its scales "
+                "are missing or not finite. Download or write the checkpoint again."
+            )
+        for name in tensors:
+            delattr(layer, name)
+        layer.weight = torch.nn.Parameter(values.new_empty(0, dtype=self._dtype), False)
+        return IntegerWeight.evenly_spaced(
+            self._dtype, self._format.bits, values, scales, zeros, self._format.group_size
+        )
+
+    def _parameter(self, stored: Stored, weight_loader: Any) -> Any:
+        data = torch.empty(stored.shape, dtype=stored.dtype)
+        if data.is_floating_point():
+            data.fill_(math.nan)  # vLLM does not notice a tensor that a quantized checkpoint lacks
+        settings: dict[str, Any] = {"data": data, "weight_loader": weight_loader}
+        if stored.output_dim is None:
+            if data.is_floating_point():
+                return parameter.PerTensorScaleParameter(**settings)
+            return parameter.BasevLLMParameter(**settings)
+        settings["output_dim"] = stored.output_dim
+        if stored.packed_dim is not None:
+            settings.update(packed_dim=stored.packed_dim, packed_factor=self._format.codes_per_word)
+        if stored.input_dim is None:
+            if stored.packed_dim is None:
+                return parameter.ChannelQuantScaleParameter(**settings)
+            return parameter.PackedColumnParameter(**settings)
+        if stored.packed_dim is None:
+            return parameter.ModelWeightParameter(input_dim=stored.input_dim, **settings)
+        return parameter.PackedvLLMParameter(input_dim=stored.input_dim, **settings)

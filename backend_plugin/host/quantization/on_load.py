@@ -1,0 +1,60 @@
+"""`--quantization int8` and `int4`. Layers load as floats, and are rounded as they are packed."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+FLOATING_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+class RoundOnLoad(QuantizationConfig):
+    """Models withhold it from the layers that must stay exact, such as routers."""
+
+    bits: ClassVar[int]
+
+    def get_name(self) -> Any:
+        return f"int{self.bits}"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return FLOATING_DTYPES
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "RoundOnLoad":
+        return cls()
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        # Only workers need these, and every process imports this module.
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+class RoundToInt8(RoundOnLoad):
+    bits = 8
+
+
+class RoundToInt4(RoundOnLoad):
+    bits = 4
+
+
+ROUNDINGS = {"int8": RoundToInt8, "int4": RoundToInt4}
+
+
+def register_roundings() -> None:
+    for name, config in ROUNDINGS.items():
+        register_quantization_config(name)(config)
+
+
+def bits_on_load(layer: Any) -> int | None:
+    config = getattr(layer, "quant_config", None)
+    return config.bits if isinstance(config, RoundOnLoad) else None

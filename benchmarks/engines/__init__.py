@@ -1,0 +1,1 @@
+"""Whole engines side by side: ours, vLLM's CPU build and llama.cpp."""

@@ -1,0 +1,19 @@
+// Compiled once per instruction set that multiplies bytes in its own way. See kernel_table.cpp.
+#include "dispatch/kernels.h"
+#include "integer/kernel.h"
+#include "integer/rows.h"
+
+namespace backend_plugin::ISA {
+
+template <typename T>
+constexpr IntegerKernels kKernels = {
+    multiply_integer_block<T>,
+    quantize_to_bytes<T>,
+    quantize_to_nibbles<T>,
+    dequantize_row<T>,
+};
+
+extern const IntegerTable kIntegerTable = {
+    {kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};
+
+}  // namespace backend_plugin::ISA
