@@ -11,14 +11,28 @@ namespace backend_plugin::ISA {
 
 constexpr int kIntegerGroupRows = lesser(kMaxGroupRows, kQuadSums / kPanelVectors);
 
+// Calls body(first row, rows) for each group. They are of nearly one size, because a small tile
+// cannot hide an instruction's latency.
+template <typename Body>
+SIMD_INLINE void for_each_group(int rows, const Body& body) {
+  const int groups = ceil_div(rows, kIntegerGroupRows);
+  for (int group = 0, row = 0; group < groups; ++group) {
+    const int count = rows / groups + (group < rows % groups);
+    body(row, count);
+    row += count;
+  }
+}
+
 template <typename T>
-[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, const T* x, int inputs) {
+[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, int stride, const T* x,
+                                               int inputs) {
   const auto round = [&](const T* source) {
     const Rounding rounding = round_to_bytes(block->codes, source, kBlockInputs);
     block->scale = rounding.scale;
     block->offset = -128 * rounding.sum;
   };
-  for (; inputs >= kBlockInputs; inputs -= kBlockInputs, x += kBlockInputs, ++block) round(x);
+  for (; inputs >= kBlockInputs; inputs -= kBlockInputs, x += kBlockInputs, block += stride)
+    round(x);
   if (inputs > 0) {
     T padded[kBlockInputs] = {};
     __builtin_memcpy(padded, x, inputs * sizeof(T));
@@ -30,9 +44,12 @@ template <typename T, int kBits, int kPanels>
 void multiply_strips(const MatrixShape& shape, const Product& product, const RoundedBlock* rounded,
                      int first_panel, int end_panel) {
   constexpr int kMostRows = lesser(kIntegerGroupRows, kQuadSums / kPanelVectors / kPanels);
+  // A line of narrower codes takes longer to multiply, in which memory can get further ahead.
+  constexpr int kLead = kStreamLeadBytes * 16 / kBits;
   const IntegerLayout& layout = shape.integers;
   const int rows = static_cast<int>(product.rows), groups = ceil_div(rows, kIntegerGroupRows);
-  const Strips<kPanels> strips(first_panel, end_panel, groups == 1);
+  const bool streaming = rows <= kStreamingRows;
+  const Strips<kPanels> strips(first_panel, end_panel, streaming);
   const int64_t share = layout.panel_bytes / groups;
   const int64_t step = (share + layout.blocks - 1) / layout.blocks;
   alignas(kCacheLineBytes) float sums[kMostRows * kPanels * kPanelOutputs];
@@ -40,16 +57,16 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
     const Strip strip = strips.at(index, product.weight, layout.panel_bytes);
     const Strip next = strips.at(index + 1, product.weight, layout.panel_bytes);
     // A stream's fetches run on into the next panel, and cover its scales before they are needed.
-    Lookahead ahead = groups == 1 ? Lookahead{strip, layout.codes_offset + kStreamLeadBytes, step}
-                                  : Lookahead{next, 0, step};
-    for (int group = 0; group < groups; ++group, ahead.offset += share) {
-      const int row = rows * group / groups, count = rows * (group + 1) / groups - row;
+    Lookahead ahead =
+        streaming ? Lookahead{strip, layout.codes_offset + kLead, step} : Lookahead{next, 0, step};
+    for_each_group(rows, [&](int row, int count) {
       with_constant<kMostRows>(count, [&](auto constant) {
         IntegerTile<kBits, decltype(constant)::value, kPanels>::multiply(
             sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead);
       });
       strips.template write<T>(shape, product, index, sums, row, row + count, &strip);
-    }
+      ahead.offset += share;
+    });
   }
 }
 
@@ -59,12 +76,14 @@ void multiply_integer_block(const MatrixShape& shape, const Product& product, in
   const int64_t blocks = shape.integers.blocks;
   auto* rounded = static_cast<RoundedBlock*>(
       thread_scratch(Scratch::kKernel, product.rows * blocks * sizeof(RoundedBlock)));
-  for (int64_t row = 0; row < product.rows; ++row) {
-    round_row(rounded + row * blocks, reinterpret_cast<const T*>(product.x[row]), shape.inputs);
-  }
+  for_each_group(static_cast<int>(product.rows), [&](int first, int count) {
+    for (int row = 0; row < count; ++row) {
+      round_row(rounded + first * blocks + row, count,
+                reinterpret_cast<const T*>(product.x[first + row]), shape.inputs);
+    }
+  });
   with_constant<kIntegerGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
-    constexpr int kPanels =
-        lesser(kMaxStripPanels, kQuadSums / kPanelVectors / decltype(rows)::value);
+    constexpr int kPanels = strip_panels(kQuadSums, decltype(rows)::value);
     const auto multiply =
         shape.integers.bits == 8 ? multiply_strips<T, 8, kPanels> : multiply_strips<T, 4, kPanels>;
     multiply(shape, product, rounded, first_panel, end_panel);

@@ -14,28 +14,27 @@ template <int kBits, int kRows, int kPanels>
 class IntegerTile {
   static constexpr int kVectors = kPanels * kPanelVectors;
   static constexpr int kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
+  static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
 
  public:
-  // Sets sums[row][panel][16], leaving out each output's own scale. `rows` is [row][block].
-  [[gnu::noinline, gnu::flatten]] static void multiply(float* sums, const RoundedBlock* rows,
-                                                       const Strip& strip,
+  // Sets sums[row][panel][16], leaving out each output's own scale. `rows` is [block][row].
+  [[gnu::noinline, gnu::flatten]] static void multiply(float* __restrict sums,
+                                                       const RoundedBlock* rows, const Strip& strip,
                                                        const IntegerLayout& layout,
                                                        const Lookahead& ahead) {
-    constexpr int kIntoL1 = 3, kIntoL2 = 2;
     const Words levels = level_table(layout);
     const int blocks = layout.blocks;
     const Strip own = strip, next = ahead.strip;
+    const int64_t fetch_step = ahead.step;
     int64_t fetched = ahead.offset, wanted = fetched;
     int64_t codes = layout.codes_offset, group = kScalesBytes;
     for_each([&](int row, int vector) { store(sum_at(sums, row, vector), Vec{}); });
     for (int block = 0, left = layout.group_blocks; block < blocks; ++block, codes += kBlockBytes) {
-      for (wanted += ahead.step; fetched < wanted; fetched += kCacheLineBytes) {
-        SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          __builtin_prefetch(next.panels[panel] + fetched, 0,
-                             kRows <= kStreamingRows ? kIntoL1 : kIntoL2);
-        }
+      for (wanted += fetch_step; fetched < wanted; fetched += kCacheLineBytes) {
+        SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel)
+            fetch_into_l2(next.panels[panel] + fetched);
       }
-      IntegerTile tile(rows + block, blocks);
+      IntegerTile tile(rows + block * kRows);
       tile.add_block(own, codes, levels);
       tile.add_scaled(sums, own, group, layout.grouping);
       if (--left == 0) left = layout.group_blocks, group += layout.group_bytes;
@@ -43,9 +42,9 @@ class IntegerTile {
   }
 
  private:
-  SIMD_INLINE IntegerTile(const RoundedBlock* rows, int64_t stride) : rows_(rows), stride_(stride) {
+  SIMD_INLINE explicit IntegerTile(const RoundedBlock* rows) : rows_(rows) {
     for_each([&](int row, int vector) {
-      dots_[row][vector] = Ints{} + (kSignedQuads ? 0 : block_of(row).offset);
+      dots_[row][vector] = Ints{} + (kSignedQuads ? 0 : rows_[row].offset);
     });
   }
 
@@ -62,7 +61,6 @@ class IntegerTile {
     return reinterpret_cast<const T*>(strip.panels[vector / kPanelVectors] + offset) +
            vector % kPanelVectors * kLanes;
   }
-  SIMD_INLINE const RoundedBlock& block_of(int row) const { return rows_[row * stride_]; }
 
   SIMD_INLINE static Words level_table(const IntegerLayout& layout) {
     Words table{};
@@ -85,16 +83,19 @@ class IntegerTile {
         }
       }
       for_each([&](int row, int vector) {
-        const auto quad = load_bits<uint32_t>(block_of(row).codes + step * kQuadInputs);
+        const auto quad = load_bits<uint32_t>(rows_[row].codes + step * kQuadInputs);
         dots_[row][vector] = dot_quads(columns[vector], Words{} + quad, dots_[row][vector]);
       });
-      // Reading an operand again is cheaper than the register that the compiler would keep it in.
-      if constexpr (kRows > kStreamingRows) asm volatile("" ::: "memory");
+      // Reading 4-bit codes again is cheaper than the registers that the compiler would keep them
+      // in.
+      if constexpr (kBits == 4 && kCrowded) asm("" : "+r"(codes));
     }
   }
 
   SIMD_INLINE void add_scaled(float* sums, const Strip& strip, int64_t group, Grouping grouping) {
     const auto add = [&](int row, int vector, Vec dot, Vec scale) {
+      // Or the compiler would read every sum before it branches, and run out of registers.
+      if constexpr (kCrowded) asm volatile("" : "+r"(sums));
       float* sum = sum_at(sums, row, vector);
       store(sum, fma(dot, scale, load(sum)));
     };
@@ -103,7 +104,7 @@ class IntegerTile {
     };
     if (grouping == Grouping::kNone) {
       return for_each([&](int row, int vector) {
-        add(row, vector, dot(row, vector), splat(block_of(row).scale));
+        add(row, vector, dot(row, vector), splat(rows_[row].scale));
       });
     }
     SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
@@ -114,19 +115,18 @@ class IntegerTile {
         const int64_t zeros = group + kPanelOutputs * sizeof(Float16);
         const Vec zero = load(lanes_at<int8_t>(strip, vector, zeros)) * 0x1p-7f;
         SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Vec offset = splat(static_cast<float>(block_of(row).offset));
-          add(row, vector, fma(zero, offset, dot(row, vector)), scale * block_of(row).scale);
+          const Vec offset = splat(static_cast<float>(rows_[row].offset));
+          add(row, vector, fma(zero, offset, dot(row, vector)), scale * rows_[row].scale);
         }
       } else {
         SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-          add(row, vector, dot(row, vector), scale * block_of(row).scale);
+          add(row, vector, dot(row, vector), scale * rows_[row].scale);
         }
       }
     }
   }
 
   const RoundedBlock* const rows_;
-  const int64_t stride_;
   Ints dots_[kRows][kVectors];
 };
 

@@ -17,7 +17,7 @@ class BlockProduct {
   // With this many rows, converting a chunk once beats converting it in every tile.
   static constexpr int kRowsToWiden = 48;
   static constexpr bool kCanWiden =
-      sizeof(T) < sizeof(RowElement) && kPanels == kStripPanels<kGroupRows>;
+      sizeof(T) < sizeof(RowElement) && kPanels == strip_panels(kSumRegisters, kGroupRows);
 
  public:
   BlockProduct(const MatrixShape& shape, const Product& product, int first_panel, int end_panel)
@@ -147,8 +147,8 @@ template <typename T>
 void multiply_block(const MatrixShape& shape, const Product& product, int first_panel,
                     int end_panel) {
   with_constant<kGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
-    BlockProduct<T, kStripPanels<decltype(rows)::value>>(shape, product, first_panel, end_panel)
-        .run();
+    constexpr int kPanels = strip_panels(kSumRegisters, decltype(rows)::value);
+    BlockProduct<T, kPanels>(shape, product, first_panel, end_panel).run();
   });
 }
 

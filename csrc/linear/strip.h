@@ -9,9 +9,19 @@ namespace backend_plugin::ISA {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
-// With so few rows, the arithmetic only waits for memory.
+// So few rows stream: they only wait for memory, and each panel of their strip is a stream. More
+// streams than these, or fetches into the L1 cache, compete for the core's few miss buffers.
 constexpr int kStreamingRows = 2;
-constexpr int kStreamLeadBytes = 768;
+constexpr int kStreamingPanels = 2;
+constexpr int kStreamLeadBytes = 1024;
+
+SIMD_INLINE void fetch_into_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
+
+// The panels of a strip, if `sums` registers hold a group of `rows`.
+SIMD_INLINE constexpr int strip_panels(int sums, int rows) {
+  return lesser(rows <= kStreamingRows ? kStreamingPanels : kMaxStripPanels,
+                sums / kPanelVectors / rows);
+}
 
 // The same place in each panel of a strip.
 struct Strip {

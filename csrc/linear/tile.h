@@ -8,10 +8,6 @@ namespace backend_plugin::ISA {
 
 constexpr int kGroupRows = lesser(kMaxGroupRows, kSumRegisters / kPanelVectors);
 
-// Fewer rows leave registers for more panels, and each panel is a stream from memory.
-template <int kRows>
-constexpr int kStripPanels = lesser(kMaxStripPanels, kSumRegisters / kPanelVectors / kRows);
-
 // The inputs in a chunk. Staged rows are this far apart, so that one register addresses them all.
 template <typename T>
 constexpr int kChunkInputs = 1024 / sizeof(typename Dot<T>::RowElement);
@@ -23,7 +19,6 @@ template <typename T, int kRows, int kPanels>
                                                     const Strip& strip, int depth,
                                                     const Lookahead& ahead) {
   constexpr int kPack = Dot<T>::kPack, kVectors = kPanels * kPanelVectors;
-  constexpr int kIntoL1 = 3, kIntoL2 = 2;
   const auto sum_at = [&](int row, int vector) {
     return sums + (row * kVectors + vector) * kLanes;
   };
@@ -37,8 +32,7 @@ template <typename T, int kRows, int kPanels>
   int64_t fetched = ahead.offset, at = 0;
   do {
     SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      __builtin_prefetch(next.panels[panel] + fetched, 0,
-                         kRows <= kStreamingRows ? kIntoL1 : kIntoL2);
+      fetch_into_l2(next.panels[panel] + fetched);
     }
     tile.step(rows, kChunkInputs<T>, [&](int vector) {
       const T* panel = reinterpret_cast<const T*>(own.panels[vector / kPanelVectors]);

@@ -9,7 +9,13 @@ constexpr int kQuadSums = 24;
 constexpr bool kSignedQuads = false;
 
 SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
+#ifdef __AVX512VNNI__
+  // With the intrinsic, GCC keeps every sum on the stack.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+#else  // beside a stand-in for <immintrin.h>
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+#endif
 }
 SIMD_INLINE Words look_up(Words table, Words indices) {
   return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
