@@ -12,7 +12,7 @@ LLAMA := $(VENVS)/peer-llama-cpp
 LLAMA_RELEASE := 0.3.38
 LLAMA_TOOLS := llama-bench llama-batched-bench llama-quantize llama-perplexity
 
-bench: env $(PEER)/.packages $(LLAMA)/.built ## Time whole engines against vLLM's CPU build and llama.cpp
+bench: env $(ENV)/.charts $(PEER)/.packages $(LLAMA)/.built ## Time whole engines against vLLM's CPU build and llama.cpp
 	$(ENV)/bin/python -m benchmarks.engines --vllm-cpu $(PEER)/bin/python --llama-cpp $(LLAMA) $(ARGS)
 
 bench-attention: env $(PEER)/.packages ## Time our attention against vLLM's CPU op
@@ -25,6 +25,10 @@ bench-split: env ## Time split serving against one engine, in a network with no 
 	$(ENV)/bin/python -m benchmarks.split_serving --download $(ARGS)
 	HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 unshare -rn \
 		sh -c 'ip link set lo up && exec "$$@"' sh $(ENV)/bin/python -m benchmarks.split_serving $(ARGS)
+
+$(ENV)/.charts: $(ENV)/.packages
+	$(INSTALL) --group bench
+	@touch $@
 
 # PyPI's media packages are built for CUDA torch, and fail to import beside the CPU build.
 $(PEER)/.packages: | $(UV)
@@ -43,7 +47,7 @@ $(LLAMA)/.built: | $(ENV)/.packages
 	tar -xf $(LLAMA)/*.tar.gz -C $(LLAMA)/source --strip-components=3 --exclude=.git \
 		llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
 	PATH="$(BIN):$$PATH" cmake -S $(LLAMA)/source -B $(LLAMA)/build -G Ninja --log-level=WARNING \
-		-DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_CCACHE=OFF -DLLAMA_OPENSSL=OFF \
+		-DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS=-w -DGGML_NATIVE=ON -DGGML_CCACHE=OFF -DLLAMA_OPENSSL=OFF \
 		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
 	PATH="$(BIN):$$PATH" cmake --build $(LLAMA)/build -j "$$(nproc)" --target $(LLAMA_TOOLS)
 	@touch $@

@@ -32,31 +32,36 @@ Vec multiply_add(Vec sum, Vec x) { return sum * x + x; }
 
 volatile float sink;
 
-// The best of several runs of body(thread) on all threads.
+// The median of several runs of body(thread) on all threads.
 template <typename Body>
-double best_seconds(int threads, const Body& body) {
-  double best = 1e9;
-  for (int run = 0; run < 5; ++run) {
+double median_seconds(int threads, const Body& body) {
+  double seconds[5];
+  for (double& run : seconds) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> pool;
     for (int thread = 0; thread < threads; ++thread) pool.emplace_back(body, thread);
     for (std::thread& thread : pool) thread.join();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best = std::min(best, taken.count());
+    run = taken.count();
   }
-  return best;
+  std::sort(std::begin(seconds), std::end(seconds));
+  return seconds[std::size(seconds) / 2];
 }
 
 // Several streams per thread can keep more reads in flight than one does.
-template <int kStreams>
+template <int kStreams, bool kFetchAhead = false>
 double read_bandwidth(const Words* data, size_t bytes, int threads) {
   const size_t run = bytes / sizeof(Words) / threads / kStreams - 67;  // off the same cache sets
-  const double seconds = best_seconds(threads, [&](int thread) {
+  const double seconds = median_seconds(threads, [&](int thread) {
     const Words* own = data + thread * kStreams * run;
     Words total{};
     for (size_t index = 0; index < run; ++index) {
 #pragma GCC unroll 8
-      for (int stream = 0; stream < kStreams; ++stream) total ^= own[stream * run + index];
+      for (int stream = 0; stream < kStreams; ++stream) {
+        if (kFetchAhead)
+          __builtin_prefetch(own + stream * run + index + 2048 / sizeof(Words), 0, 2);
+        total ^= own[stream * run + index];
+      }
     }
     sink = total[0];
   });
@@ -66,7 +71,7 @@ double read_bandwidth(const Words* data, size_t bytes, int threads) {
 double multiply_rate(int threads) {
   constexpr int kChains = kLanes == 8 ? 12 : 16;
   constexpr long kSteps = 10'000'000;
-  const double seconds = best_seconds(threads, [](int) {
+  const double seconds = median_seconds(threads, [](int) {
     const Vec x = Vec{} + (0.5f + sink * 0);
     Vec sums[kChains];
 #pragma GCC unroll 16
@@ -89,8 +94,9 @@ int main(int argc, char** argv) {
   if (memory == MAP_FAILED) return std::perror("mmap"), 1;
   madvise(memory, kBytes, MADV_HUGEPAGE);
   const auto* data = static_cast<const Words*>(std::memset(memory, 1, kBytes));
-  const double bandwidth = std::max(
-      {read_bandwidth<1>(data, kBytes, threads), read_bandwidth<2>(data, kBytes, threads),
-       read_bandwidth<4>(data, kBytes, threads), read_bandwidth<8>(data, kBytes, threads)});
+  const double bandwidth =
+      std::max({read_bandwidth<1>(data, kBytes, threads), read_bandwidth<2>(data, kBytes, threads),
+                read_bandwidth<4>(data, kBytes, threads), read_bandwidth<8>(data, kBytes, threads),
+                read_bandwidth<2, true>(data, kBytes, threads)});
   std::printf("%.2f %.2f\n", bandwidth, multiply_rate(threads));
 }

@@ -1,0 +1,94 @@
+"""Starts the engines, and lets them take turns."""
+
+import itertools
+import json
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contender import Contender, vllm_cpu_variables
+from benchmarks.engines.llama_cpp import LlamaCpp
+from benchmarks.engines.work import Work, model_folder
+from benchmarks.limits import Limits, measure_limits
+
+# Its default is most of the machine's memory, which it touches at the start.
+_PEER_CACHE_BYTES = 2**30
+_seeds = itertools.count(1)
+
+
+class Engine(AbstractContextManager["Engine"]):
+    """Ours or vLLM's CPU build, in a process of its own."""
+
+    def __init__(
+        self, python: Path, variables: Mapping[str, str], model: Path, settings: dict[str, Any]
+    ) -> None:
+        module = "benchmarks.engines.vllm_contender"
+        variables = {**variables, "VLLM_LOGGING_LEVEL": "WARNING"}
+        self._process = Contender([python, "-m", module, model, json.dumps(settings)], variables)
+        self.generate(Work(1, 16, 1))
+
+    def __exit__(self, *_: object) -> None:
+        self._process.close()
+
+    def ask(self, action: str, **arguments: Any) -> Any:
+        return self._process.ask(action=action, **arguments)
+
+    def generate(self, work: Work, clients: int | None = None) -> tuple[float, float]:
+        """Seconds to the first token and to the last."""
+        # A prompt whose time is left out may as well come from the prefix cache.
+        seed = -work.prompt if work.is_decode else next(_seeds) + 2**20
+        seconds = self.ask("generate", **vars(work), seed=seed, clients=clients)
+        return seconds["first"], seconds["last"]
+
+    def speed(self, work: Work) -> float:
+        return work.speed(*self.generate(work))
+
+    def warmed(self) -> "Engine":
+        """Past the first steps of each kind, in which engines compile or record."""
+        self.generate(Work(1, 16, 16))
+        self.generate(Work(16, 16, 8))
+        return self
+
+    def perplexity(self, text: Path, chunks: int, size: int) -> float:
+        return math.exp(self.ask("mean_surprise", text=str(text), chunks=chunks, size=size))
+
+
+@dataclass
+class Lab:
+    vllm_cpu: Path  # a Python that has it
+    llama_cpp: Path
+    threads: int
+    rounds: int
+    text: Path | None
+    questions: Path | None
+    limits: list[Limits] = field(default_factory=list)
+
+    @property
+    def our_variables(self) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": str(self.threads)}
+
+    def ours(self, size: str, isa: str = "", **settings: Any) -> Engine:
+        in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "BACKEND_PLUGIN_ISA": isa}
+        variables = {**self.our_variables, **in_process}
+        return Engine(Path(sys.executable), variables, model_folder(size), settings)
+
+    def vllm(self, model: Path, **settings: Any) -> Engine:
+        variables = vllm_cpu_variables(self.vllm_cpu, self.threads)
+        settings = {"kv_cache_memory_bytes": _PEER_CACHE_BYTES, **settings}
+        return Engine(self.vllm_cpu, variables, model, settings)
+
+    def llama(self, size: str, kind: str = "BF16") -> LlamaCpp:
+        return LlamaCpp(self.llama_cpp, self.threads, size, kind)
+
+    def measure_limits(self) -> Limits:
+        self.limits.append(measure_limits(self.threads))
+        return self.limits[-1]
+
+    def in_turns(self, *measures: Callable[[], float], times: int = 1) -> list[list[float]]:
+        """Each one's figure in every round. Short work takes several `times` as many rounds."""
+        rounds = [[measure() for measure in measures] for _ in range(self.rounds * times)]
+        return [list(figures) for figures in zip(*rounds, strict=True)]

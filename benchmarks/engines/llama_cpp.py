@@ -1,0 +1,57 @@
+"""llama.cpp, through its own benchmark programs. They neither sample nor detokenize."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.engines.work import Work, model_folder
+
+
+class LlamaCpp:
+    def __init__(self, folder: Path, threads: int, size: str, kind: str = "BF16") -> None:
+        """`folder` has the source and the build, and keeps the converted models."""
+        self._folder, self._size, self._threads = folder, size, str(threads)
+        self._model = self._convert(kind)
+
+    def speed(self, work: Work) -> float:
+        if work.requests > 1:
+            sizes = ["-npl", work.requests, "-npp", work.prompt, "-ntg", work.output]
+            report = self._run("llama-batched-bench", *sizes, "--output-format", "jsonl")
+            return work.speed(0, json.loads(report.stdout)["t"])
+        if work.is_decode:
+            sizes = ["-d", work.prompt, "-p", 0, "-n", work.output]
+        else:
+            sizes = ["-p", work.prompt, "-n", 0]
+        return json.loads(self._run("llama-bench", *sizes, "-r", 1, "-o", "jsonl").stdout)["avg_ts"]
+
+    def perplexity(self, text: Path, chunks: int, size: int) -> float:
+        report = self._run("llama-perplexity", "-f", text, "--chunks", chunks, "-c", size)
+        return float(re.findall(r"PPL = ([\d.]+)", report.stdout + report.stderr)[-1])
+
+    def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+        settings = ["-m", self._model, "-t", self._threads, "-fa", "on"]
+        return _call(self._folder / "build/bin" / program, *settings, *arguments)
+
+    def _convert(self, kind: str) -> Path:
+        model = self._folder / f"{self._size}-{kind}.gguf"
+        if not model.exists():
+            partial = model.with_suffix(".partial")
+            if kind == "BF16":
+                script = self._folder / "source/convert_hf_to_gguf.py"
+                source = model_folder(self._size)
+                _call(sys.executable, script, source, "--outtype", "bf16", "--outfile", partial)
+            else:
+                _call(
+                    self._folder / "build/bin/llama-quantize", self._convert("BF16"), partial, kind
+                )
+            partial.rename(model)
+        return model
+
+
+def _call(*command: object) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done

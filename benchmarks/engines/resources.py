@@ -1,0 +1,72 @@
+"""Start-up time, peak memory, and how time and memory grow with the work."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchmarks.engines.lab import Engine, Lab
+from benchmarks.engines.report import Comparison
+from benchmarks.engines.work import Work, cache_bytes_per_token, model_folder, weight_bytes
+
+_compare = partial(Comparison, less_is_better=True)
+
+
+def start(lab: Lab) -> Iterator[Comparison]:
+    def seconds(create: Callable[[], Engine]) -> float:
+        begin = time.perf_counter()
+        with create():
+            return time.perf_counter() - begin
+
+    creators = (
+        partial(lab.ours, "360M"),
+        partial(lab.vllm, model_folder("360M"), enforce_eager=True),
+    )
+    for create in creators:  # fills the caches on disk
+        seconds(create)
+    own, theirs = lab.in_turns(*(partial(seconds, create) for create in creators))
+    yield _compare("Start to first token", "s", own, "vLLM CPU, eager", theirs, 1)
+
+
+def memory(lab: Lab) -> Iterator[Comparison]:
+    """An idle engine is what the 135M's holds beside its weights."""
+    with lab.ours("135M") as small:
+        idle = small.ask("memory")["now"] - weight_bytes("135M")
+    work = Work(1, 2048, 16)
+    with lab.ours("1.7B") as large:
+        large.generate(work)
+        peak = large.ask("memory")["peak"]
+    beyond = peak - idle - (work.prompt + work.output) * cache_bytes_per_token("1.7B")
+    yield _compare(
+        f"Peak memory, 1.7B: {peak / 1e9:.2f} GB, less the cache and {idle / 1e9:.2f} GB idle",
+        "GB",
+        [beyond / 1e9],
+        "Its weights",
+        [weight_bytes("1.7B") / 1e9],
+        1.15,
+    )
+
+
+def growth(lab: Lab) -> Iterator[Comparison]:
+    """Ten times the work, on the 135M. Added memory is beyond a warm engine's."""
+    for subject, small, large in (
+        ("tokens of context", Work(1, 800, 64), Work(1, 8000, 64)),
+        ("requests", Work(6, 256, 64), Work(60, 256, 64)),
+    ):
+        sizes = [work.prompt if work.is_decode else work.requests for work in (small, large)]
+        title, baseline = f"{sizes[1]} {subject}", f"{sizes[0]} {subject}"
+        with lab.ours("135M", enable_prefix_caching=False) as engine:
+            before, rises = engine.warmed().ask("memory")["now"], []
+            turns: list[list[tuple[float, float]]] = [[], []]
+            for _ in range(lab.rounds):
+                for work, figures in zip((small, large), turns, strict=True):
+                    figures.append(engine.generate(work))
+                    rises.append((engine.ask("memory")["now"] - before) / 1e6)
+        if large.is_decode:
+            firsts = [[first for first, _ in figures] for figures in turns]
+            steps = [[1e3 / large.speed(*each) for each in figures] for figures in turns]
+            yield _compare(f"Prefill, {title}", "s", firsts[1], baseline, firsts[0])
+            yield _compare(f"Decode step, {title}", "ms", steps[1], baseline, steps[0])
+        else:
+            totals = [[last for _, last in figures] for figures in turns]
+            yield _compare(f"Time, {title}", "s", totals[1], baseline, totals[0])
+        yield _compare(f"Added memory, {title}", "MB", [rises[1]], baseline, [rises[0]])

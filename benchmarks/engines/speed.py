@@ -1,0 +1,101 @@
+"""Tokens per second, against the peers."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.compressed_checkpoint import W8A8, write_compressed
+from benchmarks.engines.lab import Lab
+from benchmarks.engines.report import Comparison
+from benchmarks.engines.work import (
+    BATCH,
+    DECODE,
+    LONG_DECODE,
+    PREFILL,
+    model_folder,
+    weight_bytes,
+)
+from benchmarks.speculation import read_questions
+
+_DECODE_TIMES = 3
+_EVERY_QUESTION, _ANSWER_TOKENS = 10, 128  # one of each of MT-Bench's eight categories
+_VLLM, _LLAMA = "vLLM CPU, compiled", "llama.cpp BF16"
+
+
+def _speeds(
+    work: str, ours: list[float], baseline: str, theirs: list[float], target: float | None = None
+) -> Comparison:
+    return Comparison(work, "tok/s", ours, baseline, theirs, target, charted=target is not None)
+
+
+def bfloat16(lab: Lab) -> Iterator[Comparison]:
+    llama = lab.llama("360M")
+    with lab.ours("360M") as ours, lab.vllm(model_folder("360M")) as vllm:
+        engines = (ours.warmed(), vllm.warmed(), llama)
+        limit, own, *others = lab.in_turns(
+            lambda: lab.measure_limits().bytes_per_second / weight_bytes("360M"),
+            *(partial(each.speed, DECODE) for each in engines),
+            times=_DECODE_TIMES,
+        )
+        yield Comparison("Decode", "tok/s", own, "Bandwidth limit", limit, 0.85)
+        for name, theirs in zip((_VLLM, _LLAMA), others, strict=True):
+            yield _speeds("Decode", own, name, theirs, 1.15)
+        for title, work in (
+            ("Prefill 2048", PREFILL),
+            ("16 × (256 in, 64 out)", BATCH),
+            ("Decode at 4096", LONG_DECODE),
+        ):
+            own, *others = lab.in_turns(*(partial(each.speed, work) for each in engines))
+            yield _speeds(title, own, _VLLM, others[0], 1.3)
+            yield _speeds(title, own, _LLAMA, others[1])
+
+
+def small_model(lab: Lab) -> Iterator[Comparison]:
+    with lab.ours("135M") as ours:
+        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), lab.llama("135M")))
+        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+    yield _speeds("Decode, 135M", own, _LLAMA, theirs, 1.15)
+
+
+def avx2(lab: Lab) -> Iterator[Comparison]:
+    """The peer keeps every instruction of this CPU."""
+    with lab.ours("360M", isa="avx2") as ours:
+        engines = (ours.warmed(), lab.llama("360M"))
+        for title, work, times in (("Decode", DECODE, _DECODE_TIMES), ("Prefill 2048", PREFILL, 1)):
+            own, theirs = lab.in_turns(*(partial(one.speed, work) for one in engines), times=times)
+            yield _speeds(f"{title}, ours held to AVX2", own, _LLAMA, theirs)
+
+
+def int8(lab: Lab) -> Iterator[Comparison]:
+    checkpoint = lab.vllm_cpu.parents[1] / "360M-W8A8"
+    if not (checkpoint / "tokenizer.json").exists():  # which is written last
+        write_compressed(model_folder("360M"), checkpoint, W8A8)
+    llama = lab.llama("360M", "Q8_0")
+    with lab.ours("360M", quantization="int8") as ours, lab.vllm(checkpoint) as vllm:
+        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), llama))
+        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+        yield _speeds("Decode, int8", own, "llama.cpp Q8_0", theirs, 1.2)
+        own, theirs = lab.in_turns(*(partial(one.speed, PREFILL) for one in (ours, vllm.warmed())))
+        yield _speeds("Prefill 2048, int8", own, "vLLM CPU W8A8, compiled", theirs, 1.2)
+
+
+def int4(lab: Lab) -> Iterator[Comparison]:
+    llama = lab.llama("1.7B", "Q4_0")
+    with lab.ours("1.7B", quantization="int4") as ours:
+        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), llama))
+        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+    yield _speeds("Decode, 1.7B int4", own, "llama.cpp Q4_0", theirs, 1.1)
+
+
+def speculation(lab: Lab) -> Iterator[Comparison]:
+    """Each question is a round."""
+    assert lab.questions
+    drafter = {"model": str(model_folder("135M")), "num_speculative_tokens": 4}
+    with lab.ours("1.7B", speculative_config=drafter) as drafted, lab.ours("1.7B") as plain:
+        speeds: list[list[float]] = [[], []]
+        for engine in (drafted, plain):
+            engine.ask("chat", question="Tell me about the sea.", max_tokens=32)
+        for question in read_questions(lab.questions)[::_EVERY_QUESTION]:
+            for engine, figures in zip((drafted, plain), speeds, strict=True):
+                answer = engine.ask("chat", question=question, max_tokens=_ANSWER_TOKENS)
+                figures.append(answer["tokens"] / answer["seconds"])
+    yield _speeds("MT-Bench, 1.7B with the 135M", speeds[0], "our plain decode", speeds[1], 1.6)
