@@ -18,8 +18,10 @@ add_library(ops STATIC
   csrc/activation/op.cpp
   csrc/attention/op.cpp
   csrc/attention/schedule.cpp
+  csrc/common/crew.cpp
   csrc/common/scratch.cpp
   csrc/common/tensor.cpp
+  csrc/compact/packing.cpp
   csrc/experts/op.cpp
   csrc/integer/op.cpp
   csrc/kv_cache/layout.cpp

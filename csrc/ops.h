@@ -31,6 +31,10 @@ void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
 
 void pack_weight(const Tensor& packed, const Tensor& weight);
 
+void survey_weight(const Tensor& index, const Tensor& weight);
+
+void compact_weight(const Tensor& packed, const Tensor& weight);
+
 void quantize_weight(const Tensor& codes, const Tensor& scales, const OptionalTensor& block_scales,
                      const Tensor& weight, const OptionalTensor& levels);
 
@@ -88,6 +92,8 @@ void for_each_op(Visitor&& visit) {
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
   visit("pack_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<pack_weight>{});
+  visit("survey_weight", "(Tensor(a!) index, Tensor weight) -> ()", Op<survey_weight>{});
+  visit("compact_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<compact_weight>{});
   visit("quantize_weight",
         "(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? block_scales, Tensor weight, "
         "Tensor? levels) -> ()",

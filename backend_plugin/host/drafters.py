@@ -29,6 +29,7 @@ from backend_plugin.host.patching import patch_is_active
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.process_groups import as_whole_model, lone_group
 from backend_plugin.host.quantization.registry import admit_quantization
+from backend_plugin.runner.sampling.distribution import likeliest_tokens
 
 
 def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) -> "Drafter | None":
@@ -106,7 +107,7 @@ class Drafter:
     def predict(self, hidden: Tensor, module: int) -> list[int]:
         with as_whole_model(self._output_group):
             logits = self.model.compute_logits(hidden, **self._module_choice(module))
-        return logits.float().max(1).indices.tolist()
+        return likeliest_tokens(logits.float()).tolist()
 
     def _module_choice(self, module: int) -> dict[str, int]:
         return {"spec_step_idx": module} if module else {}

@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 
 from backend_plugin.core.device import Device
-from backend_plugin.core.file_pages import without_mapped_pages
+from backend_plugin.core.load_pages import prefer_huge_pages, without_mapped_pages
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.cache_layers import refuse_foreign_layers
 from backend_plugin.host.layers.base import OnDevice
@@ -38,6 +38,7 @@ def load_model(
         refuse_foreign_layers(config)
         sizes, pooled = pool_needs(weight_bytes(model), memory, device, group)
         require_room_for_weights(sum(sizes), pooled)
+        prefer_huge_pages(model.parameters())
         return read_weights(model, model_config)
 
     loader.load_weights = check_and_read

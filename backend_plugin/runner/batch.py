@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backend_plugin.core.plan import GroupLayout, GroupPlan, Phase, StatePlan, StepPlan
+from backend_plugin.core.plan import GroupLayout, GroupPlan, Phase, StepPlan
 from backend_plugin.runner.recurrent import plan_states
 from backend_plugin.runner.request import Work
 
@@ -35,28 +35,36 @@ def plan_step(batch: Sequence[Work], groups: Mapping[int, GroupLayout]) -> StepP
 
 def plan_spans(spans: Sequence[Span], groups: Mapping[int, GroupLayout]) -> StepPlan:
     """A pass over attention groups."""
-    counts = np.array([len(span.token_ids) for span in spans], np.int32)
-    seq_lens = counts + np.array([span.start for span in spans], np.int32)
-    query_starts = np.zeros(len(spans) + 1, np.int32)
-    np.cumsum(counts, out=query_starts[1:])
-    owners = np.repeat(np.arange(len(spans)), counts)
-    positions = np.arange(len(owners), dtype=np.int64) + (seq_lens - query_starts[1:])[owners]
-
-    plans: dict[int, GroupPlan | StatePlan] = {}
-    for index, group in groups.items():
-        tables = [span.block_ids[index] for span in spans]
-        table = np.zeros((len(spans), max(map(len, tables))), np.int32)
-        for row, blocks in zip(table, tables, strict=True):
-            row[: len(blocks)] = blocks
-        columns, offsets = np.divmod(positions, group.block_size)
-        slots = table[owners, columns].astype(np.int64) * group.block_size + offsets
-        plans[index] = GroupPlan(group.block_size, table, slots)
-
+    # In lists: between two passes the caches are cold, and each call into NumPy is slow.
+    token_ids, positions, query_starts, seq_lens = list[int](), list[int](), [0], []
+    for span in spans:
+        token_ids += span.token_ids
+        query_starts.append(len(token_ids))
+        seq_lens.append(span.start + len(span.token_ids))
+        positions += range(span.start, seq_lens[-1])
     return StepPlan(
         phases=tuple(span.phase for span in spans),
-        token_ids=np.array([token for span in spans for token in span.token_ids], np.int64),
-        positions=positions,
-        query_starts=query_starts,
-        seq_lens=seq_lens,
-        groups=plans,
+        token_ids=np.array(token_ids, np.int64),
+        positions=np.array(positions, np.int64),
+        query_starts=np.array(query_starts, np.int32),
+        seq_lens=np.array(seq_lens, np.int32),
+        groups={i: _plan_group(spans, i, group.block_size) for i, group in groups.items()},
     )
+
+
+def _plan_group(spans: Sequence[Span], index: int, block_size: int) -> GroupPlan:
+    table = np.zeros((len(spans), max(len(span.block_ids[index]) for span in spans)), np.int32)
+    slots = list[int]()
+    for row, span in enumerate(spans):
+        blocks = span.block_ids[index]
+        table[row, : len(blocks)] = blocks
+        position, end = span.start, span.start + len(span.token_ids)
+        while position < end:
+            column, offset = divmod(position, block_size)
+            first, count = (
+                blocks[column] * block_size + offset,
+                min(block_size - offset, end - position),
+            )
+            slots += range(first, first + count)
+            position += count
+    return GroupPlan(block_size, table, np.array(slots, np.int64))

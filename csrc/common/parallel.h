@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <exception>
 
-namespace backend_plugin {
+#include "common/crew.h"
 
-using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
+namespace backend_plugin {
 
 // Defined by the binding. `function` does not throw.
 int thread_count();
@@ -41,7 +41,7 @@ void parallel_for(int64_t count, int64_t elements_per_index, const Body& body) {
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
     }
   };
-  run_on_threads(count, grain, run_range, &shared);
+  share_out(count, grain, run_range, &shared);
   if (shared.error) std::rethrow_exception(shared.error);
 }
 

@@ -11,18 +11,6 @@ namespace backend_plugin::ISA {
 
 constexpr int kIntegerGroupRows = lesser(kMaxGroupRows, kQuadSums / kPanelVectors);
 
-// Calls body(first row, rows) for each group. They are of nearly one size, because a small tile
-// cannot hide an instruction's latency.
-template <typename Body>
-SIMD_INLINE void for_each_group(int rows, const Body& body) {
-  const int groups = ceil_div(rows, kIntegerGroupRows);
-  for (int group = 0, row = 0; group < groups; ++group) {
-    const int count = rows / groups + (group < rows % groups);
-    body(row, count);
-    row += count;
-  }
-}
-
 template <typename T>
 [[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, int stride, const T* x,
                                                int inputs) {
@@ -59,7 +47,7 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
     // A stream's fetches run on into the next panel, and cover its scales before they are needed.
     Lookahead ahead =
         streaming ? Lookahead{strip, layout.codes_offset + kLead, step} : Lookahead{next, 0, step};
-    for_each_group(rows, [&](int row, int count) {
+    for_each_group(rows, kIntegerGroupRows, [&](int row, int count) {
       with_constant<kMostRows>(count, [&](auto constant) {
         IntegerTile<kBits, decltype(constant)::value, kPanels>::multiply(
             sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead);
@@ -76,7 +64,7 @@ void multiply_integer_block(const MatrixShape& shape, const Product& product, in
   const int64_t blocks = shape.integers.blocks;
   auto* rounded = static_cast<RoundedBlock*>(
       thread_scratch(Scratch::kKernel, product.rows * blocks * sizeof(RoundedBlock)));
-  for_each_group(static_cast<int>(product.rows), [&](int first, int count) {
+  for_each_group(static_cast<int>(product.rows), kIntegerGroupRows, [&](int first, int count) {
     for (int row = 0; row < count; ++row) {
       round_row(rounded + first * blocks + row, count,
                 reinterpret_cast<const T*>(product.x[first + row]), shape.inputs);

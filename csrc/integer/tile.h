@@ -22,7 +22,7 @@ class IntegerTile {
                                                        const RoundedBlock* rows, const Strip& strip,
                                                        const IntegerLayout& layout,
                                                        const Lookahead& ahead) {
-    const Words levels = level_table(layout);
+    const Words levels = byte_table(layout.levels) ^ (kSignedQuads ? 0 : 0x80808080);
     const int blocks = layout.blocks;
     const Strip own = strip, next = ahead.strip;
     const int64_t fetch_step = ahead.step;
@@ -60,14 +60,6 @@ class IntegerTile {
   SIMD_INLINE static const T* lanes_at(const Strip& strip, int vector, int64_t offset) {
     return reinterpret_cast<const T*>(strip.panels[vector / kPanelVectors] + offset) +
            vector % kPanelVectors * kLanes;
-  }
-
-  SIMD_INLINE static Words level_table(const IntegerLayout& layout) {
-    Words table{};
-    SIMD_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      table[lane] = load_bits<uint32_t>(layout.levels + lane * 4 % kNibbleLevels);
-    }
-    return kSignedQuads ? table : table ^ 0x80808080;
   }
 
   SIMD_INLINE void add_block(const Strip& strip, int64_t codes, Words levels) {

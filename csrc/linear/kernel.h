@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/scratch.h"
+#include "compact/kernel.h"
 #include "linear/tile.h"
 
 namespace backend_plugin::ISA {
@@ -35,11 +36,14 @@ class BlockProduct {
     sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
     const size_t sums = size_t{1} * sums_per_strip_ * (strips_.count() - 1) + rows_ * kStripOutputs;
     const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
+    const size_t expanded = shape.compact ? kChunk * kStripOutputs * sizeof(T) : 0;
     const size_t staged = size_t{1} * slab_chunks * row_elements;
-    sums_ = static_cast<float*>(thread_scratch(
-        Scratch::kKernel, (sums + widened) * sizeof(float) + staged * sizeof(RowElement)));
+    sums_ = static_cast<float*>(
+        thread_scratch(Scratch::kKernel,
+                       (sums + widened) * sizeof(float) + expanded + staged * sizeof(RowElement)));
     widened_ = sums_ + sums;
-    staged_ = reinterpret_cast<RowElement*>(widened_ + widened);
+    expanded_ = reinterpret_cast<char*>(widened_ + widened);
+    staged_ = reinterpret_cast<RowElement*>(expanded_ + expanded);
   }
 
   void run() {
@@ -69,10 +73,30 @@ class BlockProduct {
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
   Strip strip_at(Place place) const {
+    if (shape_.compact) {
+      Strip strip{};
+      for (int index = 0; index < kPanels; ++index) {
+        const int panel = strips_.panel_to_read(place.strip, index);
+        strip.panels[index] =
+            UnitReader(product_.weight, panel, place.input / kUnitInputs).position();
+      }
+      return strip;
+    }
     constexpr int64_t kInputBytes = kPanelOutputs * sizeof(T);
     return strips_.at(place.strip,
                       static_cast<const char*>(product_.weight) + place.input * kInputBytes,
                       shape_.depth * kInputBytes);
+  }
+
+  Strip expand(Place place) const {
+    Strip strip{};
+    for (int index = 0; index < kPanels; ++index) {
+      char* target = expanded_ + index * kChunk * kPanelOutputs * sizeof(T);
+      expand_chunk(target, product_.weight, strips_.panel_to_read(place.strip, index), place.input,
+                   depth_at(place.input));
+      strip.panels[index] = target;
+    }
+    return strip;
   }
 
   // As [chunk][row][kChunk].
@@ -89,7 +113,7 @@ class BlockProduct {
   }
 
   void multiply_groups(const RowElement* rows, Place here, Place next) {
-    Strip strip = strip_at(here);
+    Strip strip = shape_.compact ? expand(here) : strip_at(here);
     if constexpr (kCanWiden) {
       if (rows_ >= kRowsToWiden) {
         for (int index = 0; index < kPanels; ++index) {
@@ -114,10 +138,7 @@ class BlockProduct {
     Lookahead ahead = streaming() ? Lookahead{strip, kStreamLeadBytes, kStepBytes}
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
     float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
-    // Groups are of nearly one size, because a small tile cannot hide an FMA's latency.
-    const int smaller = rows_ / groups_, larger_groups = rows_ % groups_;
-    for (int group = 0, row = 0; group < groups_; ++group, ahead.offset += share) {
-      const int count = smaller + (group < larger_groups);
+    for_each_group(rows_, kGroupRows, [&](int row, int count) {
       with_constant<kMostRows>(count, [&](auto constant) {
         multiply_chunk<Weight, decltype(constant)::value, kPanels>(
             sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);
@@ -126,8 +147,8 @@ class BlockProduct {
         strips_.template write<T>(shape_, product_, here.strip, sums + row * kStripOutputs, row,
                                   row + count);
       }
-      row += count;
-    }
+      ahead.offset += share;
+    });
   }
 
   const MatrixShape& shape_;
@@ -140,12 +161,16 @@ class BlockProduct {
   int sums_per_strip_;
   float* sums_;
   float* widened_;
+  char* expanded_;
   RowElement* staged_;
 };
 
 template <typename T>
 void multiply_block(const MatrixShape& shape, const Product& product, int first_panel,
                     int end_panel) {
+  if (shape.compact && product.rows <= kMaxCompactRows) {
+    return multiply_compact(shape, product, first_panel, end_panel);
+  }
   with_constant<kGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
     constexpr int kPanels = strip_panels(kSumRegisters, decltype(rows)::value);
     BlockProduct<T, kPanels>(shape, product, first_panel, end_panel).run();

@@ -2,6 +2,7 @@
 
 #include "common/parallel.h"
 #include "common/scratch.h"
+#include "compact/packing.h"
 #include "dispatch/kernels.h"
 
 namespace backend_plugin {
@@ -83,7 +84,10 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
           " and ", inputs);
   const int64_t panels = ceil_div(outputs, kPanelOutputs), depth = inputs + inputs % 2;
   const IntegerLayout integers = format ? describe_integers(*format, inputs) : IntegerLayout{};
-  if (format) {
+  const bool compact = !format && packed.dtype == DType::kInt8;
+  if (compact) {
+    require_compact(name, packed, dtype, matrices, outputs, inputs);
+  } else if (format) {
     require_tensor(name, packed, DType::kInt8, {matrices, panels, integers.panel_bytes});
     require(panels <= 1 || packed.strides[1] == integers.panel_bytes, name,
             " must be contiguous in its last two dimensions");
@@ -93,8 +97,12 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
                 (panels <= 1 || packed.strides[1] == depth * kPanelOutputs),
             name, " must be contiguous in its last three dimensions");
   }
-  return {static_cast<int>(outputs), static_cast<int>(inputs), static_cast<int>(panels),
-          static_cast<int>(depth), integers};
+  return {static_cast<int>(outputs),
+          static_cast<int>(inputs),
+          static_cast<int>(panels),
+          static_cast<int>(depth),
+          compact,
+          integers};
 }
 
 void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products) {

@@ -8,8 +8,8 @@
 
 namespace backend_plugin {
 
-// Checks `packed`, of shape [matrices, panels, depth, 16]. With a `format`, it holds integers and
-// is int8 [matrices, panels, bytes].
+// Checks `packed`: plain, of shape [matrices, panels, depth, 16]; compact, of int8 [matrices,
+// bytes]; or, with a `format`, integers of int8 [matrices, panels, bytes].
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
                             int64_t outputs, int64_t inputs, const OptionalTensor& format = {});
 

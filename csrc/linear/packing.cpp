@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "common/parallel.h"
+#include "compact/packing.h"
 #include "dispatch/kernels.h"
 #include "linear/multiply.h"
 #include "ops.h"
@@ -46,6 +47,7 @@ void pack_weight(const Tensor& packed, const Tensor& weight) {
   const int64_t matrices = weight.sizes[0], bytes = weight.element_bytes();
   const MatrixShape shape =
       describe_packed("packed", packed, weight.dtype, matrices, weight.sizes[1], weight.sizes[2]);
+  require(!shape.compact, "packed must be ", weight.dtype, ", not ", packed);
   const auto pack = unit_bytes(weight.dtype) == 2 ? pack_panel<2> : pack_panel<4>;
   const int64_t panel_size = shape.depth * kPanelOutputs;
   parallel_for(matrices * shape.panels, panel_size, [&](int64_t index) {
@@ -74,6 +76,7 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& index_te
   const auto unpack = unit_bytes(out.dtype) == 2 ? unpack_row<2> : unpack_row<4>;
   parallel_for(out.rows(), shape.inputs, [&](int64_t row) {
     const int within = static_cast<int>(indices[row] % kPanelOutputs);
+    if (shape.compact) return expand_row(out.row(row), packed.data, indices[row]);
     if (format) {
       const char* panel = packed.at(indices[row] / kPanelOutputs * shape.integers.panel_bytes);
       return integer_kernels_for(out.dtype).dequantize_row(out.row(row), panel, within, shape);

@@ -23,6 +23,18 @@ SIMD_INLINE constexpr int strip_panels(int sums, int rows) {
                 sums / kPanelVectors / rows);
 }
 
+// Calls body(first row, rows) for each group of up to `most` rows. They are of nearly one size,
+// because a small tile cannot hide an instruction's latency.
+template <typename Body>
+SIMD_INLINE void for_each_group(int rows, int most, const Body& body) {
+  const int groups = ceil_div(rows, most), smaller = rows / groups, larger_groups = rows % groups;
+  for (int group = 0, row = 0; group < groups; ++group) {
+    const int count = smaller + (group < larger_groups);
+    body(row, count);
+    row += count;
+  }
+}
+
 // The same place in each panel of a strip.
 struct Strip {
   const char* panels[kMaxStripPanels];
@@ -50,11 +62,15 @@ class Strips {
   SIMD_INLINE int count() const { return count_; }
 
   // The last panel stands in for those past the end, whose sums are dropped.
+  SIMD_INLINE int panel_to_read(int strip, int index) const {
+    return lesser(panel_of(strip, index), end_ - 1);
+  }
+
   SIMD_INLINE Strip at(int strip, const void* weight, int64_t panel_bytes) const {
     Strip found{};
     for (int index = 0; index < kPanels; ++index) {
       found.panels[index] =
-          static_cast<const char*>(weight) + lesser(panel_of(strip, index), end_ - 1) * panel_bytes;
+          static_cast<const char*>(weight) + panel_to_read(strip, index) * panel_bytes;
     }
     return found;
   }

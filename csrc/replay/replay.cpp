@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/crew.h"
 #include "ops.h"
 
 namespace backend_plugin {
@@ -45,6 +46,23 @@ const std::vector<NumberedOp>& numbered_ops() {
   return ops;
 }
 
+struct Replay {
+  const int64_t* begin;
+  const int64_t* end;
+  std::optional<std::string> error;
+};
+
+void make_calls(void* context) {
+  Replay& replay = *static_cast<Replay*>(context);
+  try {
+    for (WordReader reader{replay.begin}; reader.next < replay.end;) {
+      numbered_ops().at(*reader.next++).call(reader);
+    }
+  } catch (const std::exception& failure) {
+    replay.error = failure.what();
+  }
+}
+
 }  // namespace
 }  // namespace backend_plugin
 
@@ -56,15 +74,12 @@ const char* backend_plugin_op_name(int number) {
 }
 
 const char* backend_plugin_replay(const int64_t* words, int64_t count) {
-  const auto& ops = numbered_ops();
+  thread_local std::string error;
+  Replay replay{words, words + count, std::nullopt};
   try {
-    for (WordReader reader{words}; reader.next < words + count;) {
-      ops.at(*reader.next++).call(reader);
-    }
-    return nullptr;
+    lead_crew(make_calls, &replay);
   } catch (const std::exception& failure) {
-    thread_local std::string error;
-    error = failure.what();
-    return error.c_str();
+    replay.error = failure.what();
   }
+  return replay.error ? (error = *replay.error).c_str() : nullptr;
 }

@@ -38,6 +38,15 @@ SIMD_INLINE Bytes low_bytes(Words x) {
   const auto halves = (__m128i)narrow(x & 0xff);
   return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
 }
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+SIMD_INLINE Words interleave_first_halves(Words a, Words b) {
+  return (Words)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
+}
+SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
+  return (Words)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
+}
 
 constexpr int kQuadSums = 8;
 constexpr bool kSignedQuads = true;
@@ -50,9 +59,6 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   asm("" : "+x"(sum));  // or GCC reorders the additions, and spills their terms
   return sum;
-}
-SIMD_INLINE Words look_up(Words table, Words indices) {
-  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
 }  // namespace backend_plugin::ISA

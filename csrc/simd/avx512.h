@@ -24,5 +24,14 @@ SIMD_INLINE Vec from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 SIMD_INLINE Halves to_float16(Vec x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_NO_EXC); }
 SIMD_INLINE Ints widen_bytes(Bytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
 SIMD_INLINE Bytes low_bytes(Words x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+SIMD_INLINE Words interleave_first_halves(Words a, Words b) {
+  return (Words)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b);
+}
+SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
+  return (Words)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b);
+}
 
 }  // namespace backend_plugin::ISA

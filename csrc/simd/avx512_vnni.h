@@ -17,8 +17,5 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
 #endif
 }
-SIMD_INLINE Words look_up(Words table, Words indices) {
-  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
-}
 
 }  // namespace backend_plugin::ISA

@@ -26,6 +26,15 @@ SIMD_INLINE Vec from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u1
 SIMD_INLINE Halves to_float16(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 SIMD_INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
 SIMD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+SIMD_INLINE Words interleave_first_halves(Words a, Words b) {
+  return (Words)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b);
+}
+SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
+  return (Words)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b);
+}
 
 constexpr int kQuadSums = 16;
 constexpr bool kSignedQuads = true;
@@ -35,9 +44,6 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)inputs;
   return vpadalq_s16(sum,
                      vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
-}
-SIMD_INLINE Words look_up(Words table, Words indices) {
-  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
 }  // namespace backend_plugin::ISA

@@ -64,6 +64,26 @@ SIMD_INLINE Halves to_float16(Vec x) {
 SIMD_INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
 SIMD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
 
+// Each byte of `indices`, below 16, picks a byte of `table`, which repeats every 16 bytes.
+SIMD_INLINE Words look_up(Words table, Words indices) {
+  uint8_t entries[16], bytes[16];
+  store_bits(entries, table);
+  store_bits(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load_bits<Words>(bytes);
+}
+
+// Within each 16 bytes: a byte of `a` and then one of `b`, from the first 8 or from the second.
+SIMD_INLINE Words interleave_first_halves(Words a, Words b) {
+  typedef uint8_t Eight __attribute__((vector_size(8)));
+  typedef uint16_t Pairs __attribute__((vector_size(16)));
+  return (Words)(__builtin_convertvector(load_bits<Eight>(&a), Pairs) |
+                 __builtin_convertvector(load_bits<Eight>(&b), Pairs) << 8);
+}
+SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
+  return interleave_first_halves(Words{a[2], a[3]}, Words{b[2], b[3]});
+}
+
 // The rest is needed only where the integer kernels are compiled.
 
 // As kSumRegisters, for dot_quads.
@@ -77,15 +97,6 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
     sum += (Ints)(weights >> shift & 0xff) * ((Ints)(inputs << (24 - shift)) >> 24);
   }
   return sum;
-}
-
-// Each byte of `indices`, below 16, picks a byte of `table`, which repeats every 16 bytes.
-SIMD_INLINE Words look_up(Words table, Words indices) {
-  uint8_t entries[16], bytes[16];
-  store_bits(entries, table);
-  store_bits(bytes, indices);
-  for (uint8_t& byte : bytes) byte = entries[byte];
-  return load_bits<Words>(bytes);
 }
 
 }  // namespace backend_plugin::ISA

@@ -66,6 +66,15 @@ SIMD_INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// 16 bytes, repeated as look_up wants them.
+SIMD_INLINE Words byte_table(const void* entries) {
+  Words table{};
+  SIMD_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    table[lane] = load_bits<uint32_t>(static_cast<const char*>(entries) + lane % 4 * 4);
+  }
+  return table;
+}
+
 // Folds the lanes as a tree, always in the same order.
 template <typename Combine>
 SIMD_INLINE float reduce_lanes(Vec x, const Combine& combine) {

@@ -21,7 +21,9 @@ class CpuDevice(ReferenceDevice):
         self._extension = load_extension()
         if isa := Variables.read().isa:
             self._extension.select_isa(isa)
-        self.ops = CpuOps(torch.ops.backend_plugin)
+        self.ops = ops = CpuOps(torch.ops.backend_plugin)
+        # Without bfloat16 instructions, a few rows already keep the arithmetic units busy.
+        ops.compacts = self._extension.selected_isa() == "avx512_bf16"
         self.capabilities = Capabilities(
             block_size_multiple=16,
             head_size_multiple=2,

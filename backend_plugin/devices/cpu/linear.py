@@ -12,10 +12,14 @@ from backend_plugin.core.ops import ExpertActivation, Experts
 from backend_plugin.devices.cpu.huge_pages import HugePages
 from backend_plugin.devices.cpu.integer_packing import PANEL_OUTPUTS, format_of, panel_parts
 
+_UNIT_INPUTS, _HEADER_WORDS = 8, 6
+# Of the plain size. Beyond it, the branches to wide units cost more than the bytes save.
+_WORTHWHILE_SHARE = 0.82
+
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    panels: Tensor  # [matrices, panels, inputs rounded up to a pair, 16], or [..., bytes]
+    panels: Tensor  # in one of the shapes that csrc/linear/multiply.h lists
     bias: Tensor | None
     outputs: int
     inputs: int
@@ -31,9 +35,13 @@ class PackedExperts:
 
 
 class CpuLinearOps:
+    compacts = False  # whether bfloat16 weights are packed into 12 bits
+
     def __init__(self, library: Any) -> None:
         self._pages = HugePages()
         self._pack_weight = library.pack_weight.default
+        self._survey_weight = library.survey_weight.default
+        self._compact_weight = library.compact_weight.default
         self._quantize_weight = library.quantize_weight.default
         self._linear = library.linear.default
         self._weight_rows = library.weight_rows.default
@@ -112,11 +120,31 @@ class CpuLinearOps:
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        weight, (matrices, outputs, inputs) = weight.detach(), weight.shape
-        shape = (matrices, -(-outputs // PANEL_OUTPUTS), inputs + inputs % 2, PANEL_OUTPUTS)
-        panels = self._pages.empty(shape, weight.dtype)
-        self._pack_weight(panels, weight if weight.stride(2) == 1 else weight.contiguous())
+        weight = weight.detach() if weight.stride(2) == 1 else weight.detach().contiguous()
+        matrices, outputs, inputs = weight.shape
+        panels = self._pack_compactly(weight) if self.compacts else None
+        if panels is None:
+            shape = (matrices, -(-outputs // PANEL_OUTPUTS), inputs + inputs % 2, PANEL_OUTPUTS)
+            panels = self._pages.empty(shape, weight.dtype)
+            self._pack_weight(panels, weight)
         return PackedWeight(panels, _plain(bias), outputs, inputs, weight.dtype)
+
+    def _pack_compactly(self, weight: Tensor) -> Tensor | None:
+        """As csrc/compact/layout.h describes, unless that would save too little."""
+        matrices, outputs, inputs = weight.shape
+        if weight.dtype != torch.bfloat16 or inputs % _UNIT_INPUTS or not weight.numel():
+            return None
+        panel_words = 1 + -(-inputs // (64 * _UNIT_INPUTS))
+        words = _HEADER_WORDS + -(-outputs // PANEL_OUTPUTS) * panel_words
+        index = torch.empty(matrices, words, dtype=torch.int64)
+        self._survey_weight(index, weight)
+        size = int(index[:, 0].max())
+        if size > _WORTHWHILE_SHARE * weight[0].nbytes:
+            return None
+        packed = self._pages.empty((matrices, size), torch.int8)
+        packed[:, : index[0].nbytes] = index.view(torch.int8)
+        self._compact_weight(packed, weight)
+        return packed
 
     def _pack_integers(
         self, weights: Iterable[IntegerWeight], count: int, bias: Tensor | None

@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.runner.request import Request
-from backend_plugin.runner.sampling.distribution import draw, token_weights, uniform
+from backend_plugin.runner.sampling.distribution import (
+    draw,
+    likeliest_tokens,
+    token_weights,
+    uniform,
+)
 from backend_plugin.runner.sampling.grammar import apply_grammar_mask
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_logprobs
 
@@ -60,7 +65,7 @@ class Sampler:
     @staticmethod
     def _choose(logits: Tensor, rows: Sequence[Row], keep_processed: bool) -> Tensor:
         """With `keep_processed`, `logits` are left as those that were sampled from."""
-        tokens = logits.max(1).indices
+        tokens = likeliest_tokens(logits)
         drawn = [index for index, row in enumerate(rows) if row.request.sampling.temperature > 0]
         if drawn:
             settings = [rows[index].request.sampling for index in drawn]

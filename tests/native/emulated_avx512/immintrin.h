@@ -101,3 +101,11 @@ INTRINSIC __m512i _mm512_shuffle_epi8(__m512i tables, __m512i indices) {
   for (int i = 0; i < 64; ++i) result[i] = picks[i] & 0x80 ? 0 : from[(i & 48) + (picks[i] & 15)];
   return (__m512i)result;
 }
+INTRINSIC __m512i emulated_unpack(__m512i a, __m512i b, int first) {
+  typedef uint8_t Bytes __attribute__((vector_size(64)));
+  Bytes result;
+  for (int i = 0; i < 64; ++i) result[i] = ((Bytes)(i % 2 ? b : a))[(i & 48) + first + i % 16 / 2];
+  return (__m512i)result;
+}
+inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return emulated_unpack(a, b, 0); }
+inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return emulated_unpack(a, b, 8); }

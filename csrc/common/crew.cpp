@@ -1,0 +1,104 @@
+#include "common/crew.h"
+
+#include <thread>
+
+#include "common/parallel.h"
+#include "common/scratch.h"
+
+namespace backend_plugin {
+namespace {
+
+constexpr int kSpinsBeforeYielding = 2000;
+
+template <typename Condition>
+void wait_until(const Condition& condition) {
+  for (int spins = 0; !condition(); ++spins) {
+    if (spins >= kSpinsBeforeYielding) {
+      spins = 0;
+      std::this_thread::yield();
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+class Crew {
+ public:
+  explicit Crew(int threads) : threads_(threads) {}
+
+  void share(int64_t count, int64_t grain, RangeFunction function, void* context) {
+    const int pieces = static_cast<int>(std::min<int64_t>(threads_, ceil_div(count, grain)));
+    job_ = {count, pieces, function, context};
+    unfinished_.store(pieces, std::memory_order_relaxed);
+    unclaimed_.store(pieces - 1, std::memory_order_release);
+    run_piece(0);
+    while (claim_and_run()) continue;
+    wait_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+  }
+
+  void follow() {
+    while (!dismissed_.load(std::memory_order_relaxed)) {
+      wait_until([&] { return claim_and_run() || dismissed_.load(std::memory_order_relaxed); });
+    }
+  }
+
+  void dismiss() { dismissed_.store(true, std::memory_order_relaxed); }
+
+ private:
+  struct Job {
+    int64_t count;
+    int pieces;
+    RangeFunction function;
+    void* context;
+  };
+
+  // The job is read only after a claim, and cannot change until the claimed piece is finished.
+  bool claim_and_run() {
+    if (unclaimed_.load(std::memory_order_relaxed) <= 0) return false;
+    const int piece = unclaimed_.fetch_sub(1, std::memory_order_acquire);
+    if (piece > 0) run_piece(piece);
+    return piece > 0;
+  }
+
+  void run_piece(int piece) {
+    job_.function(job_.count * piece / job_.pieces, job_.count * (piece + 1) / job_.pieces,
+                  job_.context);
+    unfinished_.fetch_sub(1, std::memory_order_release);
+  }
+
+  const int threads_;
+  alignas(kCacheLineBytes) std::atomic<int> unclaimed_{0};
+  std::atomic<bool> dismissed_{false};
+  Job job_{};
+  alignas(kCacheLineBytes) std::atomic<int> unfinished_{0};
+};
+
+thread_local Crew* led_crew = nullptr;
+
+}  // namespace
+
+void lead_crew(void (*lead)(void*), void* context) {
+  const int threads = thread_count();
+  struct Shared {
+    Crew crew;
+    void (*lead)(void*);
+    void* context;
+  } shared{Crew(threads), lead, context};
+  const RangeFunction take_part = [](int64_t begin, int64_t, void* data) {
+    Shared& shared = *static_cast<Shared*>(data);
+    if (begin > 0) return shared.crew.follow();
+    led_crew = &shared.crew;
+    shared.lead(shared.context);
+    led_crew = nullptr;
+    shared.crew.dismiss();
+  };
+  run_on_threads(threads, 1, take_part, &shared);
+}
+
+void share_out(int64_t count, int64_t grain, RangeFunction function, void* context) {
+  if (led_crew == nullptr) return run_on_threads(count, grain, function, context);
+  led_crew->share(count, grain, function, context);
+}
+
+}  // namespace backend_plugin

@@ -1,0 +1,80 @@
+// A few rows times compact panels, which are expanded in registers as they stream by.
+// The sums are those of linear/kernel.h, term for term.
+#pragma once
+
+#include "compact/unit.h"
+#include "simd/tile.h"
+
+namespace backend_plugin::ISA {
+
+constexpr int kCompactSums = kSumRegisters * 2 / 3;  // the other registers hold high bytes
+constexpr int kCompactPanels = lesser(kStreamingPanels, kCompactSums / kPanelVectors);
+constexpr int kCompactGroupRows = kCompactSums / kPanelVectors / kCompactPanels;
+// With more rows, expanding a chunk once beats expanding it for every group.
+constexpr int kMaxCompactRows = 3 * kCompactGroupRows;
+
+// Sets sums[row][panel][16]. `rows` is [unit][row][8].
+template <int kRows>
+[[gnu::noinline, gnu::flatten]] void multiply_units(float* sums,
+                                                    const Dot<BFloat16>::RowElement* rows,
+                                                    const void* matrix,
+                                                    const Strips<kCompactPanels>& strips, int strip,
+                                                    int units) {
+  constexpr int kVectors = kCompactPanels * kPanelVectors;
+  // More rows take longer over a line, in which memory can get further ahead.
+  constexpr int kLead = kStreamLeadBytes * (kRows <= kStreamingRows ? 2 : 4);
+  const Words common = common_bytes(matrix);
+  UnitReader readers[kCompactPanels];
+  SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
+    readers[index] = UnitReader(matrix, strips.panel_to_read(strip, index), 0);
+    fetch_into_l2(readers[index].later_index());
+  }
+  Tile<BFloat16, kRows, kVectors> tile;
+  for (int number = 0; number < units; ++number, rows += kRows * kUnitInputs) {
+    Unit read[kCompactPanels];
+    SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
+      SIMD_UNROLL for (int plane = 0; plane < 3; ++plane) {
+        fetch_into_l2(readers[index].position() + kLead + plane * kPlaneBytes);
+      }
+      read[index] = readers[index].read(number, common);
+    }
+    SIMD_UNROLL for (int step = 0; step < kUnitSteps; ++step) {
+      tile.step(rows + step * Dot<BFloat16>::kPack, kUnitInputs, [&](int vector) {
+        return read[vector / kPanelVectors].column(step, vector % kPanelVectors);
+      });
+    }
+  }
+  tile.for_each([&](int row, int vector) {
+    store(sums + (row * kVectors + vector) * kLanes, tile.sums[row][vector]);
+  });
+}
+
+[[gnu::flatten]] inline void multiply_compact(const MatrixShape& shape, const Product& product,
+                                              int first_panel, int end_panel) {
+  using RowElement = Dot<BFloat16>::RowElement;
+  const int rows = static_cast<int>(product.rows), inputs = shape.inputs;
+  auto* staged = static_cast<RowElement*>(
+      thread_scratch(Scratch::kKernel, size_t{1} * rows * inputs * sizeof(RowElement)));
+  RowElement* target = staged;
+  for_each_group(rows, kCompactGroupRows, [&](int first, int count) {
+    for (int input = 0; input < inputs; input += kUnitInputs) {
+      for (int row = first; row < first + count; ++row, target += kUnitInputs) {
+        stage_row(target, reinterpret_cast<const BFloat16*>(product.x[row]) + input, kUnitInputs);
+      }
+    }
+  });
+  const Strips<kCompactPanels> strips(first_panel, end_panel, true);
+  alignas(kCacheLineBytes) float sums[kCompactSums * kLanes];
+  for (int strip = 0; strip < strips.count(); ++strip) {
+    for_each_group(rows, kCompactGroupRows, [&](int first, int count) {
+      with_constant<kCompactGroupRows>(count, [&](auto constant) {
+        multiply_units<decltype(constant)::value>(sums, staged + int64_t{first} * inputs,
+                                                  product.weight, strips, strip,
+                                                  inputs / kUnitInputs);
+      });
+      strips.write<BFloat16>(shape, product, strip, sums, first, first + count);
+    });
+  }
+}
+
+}  // namespace backend_plugin::ISA
