@@ -1,13 +1,18 @@
 """Writes a model in a compressed-tensors format, with that library. Weights go to the nearest level."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    fake_quantize,
+)
 from compressed_tensors.quantization.utils import calculate_qparams
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 W8A8 = {
     "weights": {"num_bits": 8, "strategy": "channel"},
@@ -16,9 +21,16 @@ W8A8 = {
 
 
 def write_compressed(
-    source: str | Path, target: Path, scheme: dict[str, Any], ignore: tuple[str, ...] = ()
+    source: str | Path,
+    target: Path,
+    scheme: dict[str, Any],
+    ignore: tuple[str, ...] = (),
+    dense_target: Path | None = None,
 ) -> None:
-    """`scheme` has the fields of a QuantizationScheme. `ignore` adds to the output head."""
+    """`scheme` has the fields of a QuantizationScheme. `ignore` adds to the output head.
+
+    `dense_target` gets a checkpoint of floats, with the weights that the compressed one stands for.
+    """
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
     config = QuantizationConfig.model_validate(
         {
@@ -27,18 +39,26 @@ def write_compressed(
         }
     )
     apply_quantization_config(model, config)
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            _calibrate(layer)
+    rounded = {
+        f"{name}.weight": _calibrate(layer)
+        for name, layer in model.named_modules()
+        if hasattr(layer, "weight_scale")
+    }
+    if dense_target:
+        dense = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+        dense.load_state_dict(rounded, strict=False)
+        dense.save_pretrained(dense_target)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(target)
     compressor.update_config(str(target))
-    AutoTokenizer.from_pretrained(source).save_pretrained(target)
+    for file in Path(source).glob("tokenizer*"):
+        shutil.copy(file, target)
 
 
 @torch.no_grad()
-def _calibrate(layer: Any) -> None:
+def _calibrate(layer: Any) -> torch.Tensor:
+    """Sets the scales, and returns the weight as they round it."""
     shape = layer.weight_scale.shape
     low, high = layer.weight.reshape(*shape, -1).aminmax(dim=-1)
     scales, zeros = calculate_qparams(low, high, layer.quantization_scheme.weights)
@@ -47,3 +67,4 @@ def _calibrate(layer: Any) -> None:
         layer.weight_zero_point.copy_(zeros)
     if hasattr(layer, "input_scale"):
         layer.input_scale.fill_(1)
+    return fake_quantize(layer.weight, scales, zeros, layer.quantization_scheme.weights)

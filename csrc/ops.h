@@ -27,6 +27,8 @@ void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
 void rotary_embedding(const Tensor& positions, const Tensor& query, const OptionalTensor& key,
                       const Tensor& cos_sin, int64_t head_size, bool neox_style);
 
+void activate(const Tensor& out, const Tensor& x, int64_t activation);
+
 void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
 
 void pack_weight(const Tensor& packed, const Tensor& weight);
@@ -35,7 +37,7 @@ void survey_weight(const Tensor& index, const Tensor& weight);
 
 void compact_weight(const Tensor& packed, const Tensor& weight);
 
-void quantize_weight(const Tensor& codes, const Tensor& scales, const OptionalTensor& block_scales,
+void quantize_weight(const Tensor& codes, const Tensor& scales, const Tensor& block_scales,
                      const Tensor& weight, const OptionalTensor& levels);
 
 void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices, int64_t outputs,
@@ -89,13 +91,14 @@ void for_each_op(Visitor&& visit) {
         "(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor cos_sin, int head_size, "
         "bool neox_style) -> ()",
         Op<rotary_embedding>{});
+  visit("activate", "(Tensor(a!) out, Tensor x, int activation) -> ()", Op<activate>{});
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
   visit("pack_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<pack_weight>{});
   visit("survey_weight", "(Tensor(a!) index, Tensor weight) -> ()", Op<survey_weight>{});
   visit("compact_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<compact_weight>{});
   visit("quantize_weight",
-        "(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? block_scales, Tensor weight, "
+        "(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) block_scales, Tensor weight, "
         "Tensor? levels) -> ()",
         Op<quantize_weight>{});
   visit("weight_rows",

@@ -63,6 +63,9 @@ class Device(Protocol):
     def finish_loading(self) -> None:
         """The weights are in place, and steps follow."""
 
+    def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """What a pass calls in the model's place, with keyword arguments."""
+
     def create_replayer(self) -> Replayer | None:
         """None where every pass calls the model."""
 

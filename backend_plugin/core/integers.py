@@ -9,8 +9,8 @@ from torch import Tensor
 GROUP_MULTIPLE = 32
 
 EVEN_LEVELS = tuple(range(-8, 8))
-# Closer together near zero, where most weights are. Fitted by Lloyd's algorithm to blocks of 32
-# normal samples, each scaled to put its largest near the first level.
+# Closer together near zero, where most weights are. A block's scale takes the sign that puts its
+# largest weight near the first level, so the other end need not reach as far.
 NORMAL_LEVELS = (-127, -102, -81, -64, -49, -36, -24, -12, -1, 11, 23, 36, 50, 66, 85, 108)
 
 

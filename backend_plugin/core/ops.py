@@ -117,7 +117,7 @@ class Ops(Protocol):
         """Take `weight`, [outputs, inputs], into the device's own form. The caller drops it."""
 
     def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
-        """Round `weight` to 8 bits, with a scale for each output, or to 4, with one for each 32."""
+        """Round `weight` to 8 or 4 bits, with an int8 scale for each 32 inputs of an output."""
 
     def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
         """As `prepare_linear`. The device may round what it multiplies with to 8 bits too."""

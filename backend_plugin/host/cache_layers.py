@@ -14,6 +14,8 @@ from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.platform import current_device
 from backend_plugin.host.state_kinds import state_kind
 
+DRAFT_PREFIX = "draft_model"  # keeps the names of its layers apart from the target's
+
 
 @dataclass(frozen=True)
 class Part:

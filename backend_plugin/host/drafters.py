@@ -15,7 +15,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
-from backend_plugin.host.cache_layers import cache_layers
+from backend_plugin.host.cache_layers import DRAFT_PREFIX, cache_layers
 from backend_plugin.host.cache_planner import mark_draft_layers
 from backend_plugin.host.draft_heads import (
     expose_auxiliary_states,
@@ -69,7 +69,7 @@ class Drafter:
         target_layers, own = set(cache_layers(config)), _config_for(config, self._group.world_size)
         if self.is_head:
             _restore_module_layer_types(config.model_config, self.model_config)
-        prefix = "" if self.is_head else "draft_model"
+        prefix = "" if self.is_head else DRAFT_PREFIX
         with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
             self.model = load_model(own, self.model_config, device, ranks, prefix)
         self.passes = ModelPasses(self.model, config, device)

@@ -13,7 +13,7 @@ from backend_plugin.settings import Options
 
 class ModelPasses:
     def __init__(self, model: Any, config: VllmConfig, device: Device) -> None:
-        self._model = model
+        self._model = device.wrap_model(model)
         wanted = Options.parse(config.additional_config).replay
         # A replay would leave out what ranks send each other.
         alone = config.parallel_config.world_size == 1

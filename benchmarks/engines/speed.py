@@ -67,7 +67,7 @@ def avx2(lab: Lab) -> Iterator[Comparison]:
 
 def int8(lab: Lab) -> Iterator[Comparison]:
     checkpoint = lab.vllm_cpu.parents[1] / "360M-W8A8"
-    if not (checkpoint / "tokenizer.json").exists():  # which is written last
+    if not (checkpoint / "tokenizer.json").exists():  # which is among the last to be written
         write_compressed(model_folder("360M"), checkpoint, W8A8)
     llama = lab.llama("360M", "Q8_0")
     with lab.ours("360M", quantization="int8") as ours, lab.vllm(checkpoint) as vllm:

@@ -1,4 +1,4 @@
-// out = activation(first half of x) * second half of x, for one row.
+// Activations of one row.
 #pragma once
 
 #include "activation/kind.h"
@@ -6,14 +6,25 @@
 
 namespace backend_plugin::ISA {
 
-// Each activation is x times a gate between 0 and 1.
+// All but the sigmoid are x times a gate between 0 and 1.
 SIMD_INLINE Vec activate(Vec x, Activation activation) {
   if (activation == Activation::kSilu) return x * sigmoid(x);
   if (activation == Activation::kGelu) return x * normal_cdf(x);
+  if (activation == Activation::kSigmoid) return sigmoid(x);
   constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
   return x * sigmoid(kTwiceRootOfTwoOverPi * fma(0.044715f * x * x, x, x));
 }
 
+template <typename T>
+[[gnu::flatten]] void activation_row(void* out, const void* x, int64_t size,
+                                     Activation activation) {
+  for_each_vector(size, [&](int64_t at, int count) {
+    const Vec value = load(static_cast<const T*>(x) + at, count);
+    store(static_cast<T*>(out) + at, activate(value, activation), count);
+  });
+}
+
+// out = activation(first half of x) * second half of x
 template <typename T>
 [[gnu::flatten]] void gated_activation_row(void* out_row, const void* x_row, int64_t size,
                                            Activation activation) {

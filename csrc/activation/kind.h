@@ -2,8 +2,8 @@
 
 namespace backend_plugin {
 
-// The values are those of backend_plugin.core.ops.Activation.
-enum class Activation { kSilu, kGelu, kGeluTanh };
-constexpr int kActivations = 3;
+// The values are those of backend_plugin.core.ops.Activation, which lacks the last.
+enum class Activation { kSilu, kGelu, kGeluTanh, kSigmoid };
+constexpr int kGatedActivations = 3;
 
 }  // namespace backend_plugin

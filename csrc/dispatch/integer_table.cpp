@@ -8,8 +8,8 @@ namespace backend_plugin::ISA {
 template <typename T>
 constexpr IntegerKernels kKernels = {
     multiply_integer_block<T>,
-    quantize_to_bytes<T>,
-    quantize_to_nibbles<T>,
+    round_head<T>,
+    quantize_row<T>,
     dequantize_row<T>,
 };
 

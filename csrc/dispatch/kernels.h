@@ -19,6 +19,7 @@ struct Kernels {
   void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,
                        float epsilon, float weight_offset);
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
+  void (*activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
   void (*activate_expert_row)(void* row, int64_t size, ExpertActivation);
@@ -36,10 +37,10 @@ struct KernelTable {
 // Apart from the others, because a CPU's byte products do not go with its floating ones.
 struct IntegerKernels {
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
-  // These two return the row's scale.
-  float (*quantize_to_bytes)(int8_t* codes, const void* row, int64_t size);
-  float (*quantize_to_nibbles)(int8_t* codes, int8_t* block_scales, const void* row, int64_t size,
-                               const int8_t* levels);
+  // These two return the scale. `levels` is null for 8 bits.
+  float (*round_head)(int8_t* codes, const void* head, int64_t size);
+  float (*quantize_row)(int8_t* codes, int8_t* block_scales, const void* row, int64_t size,
+                        const int8_t* levels);
   void (*dequantize_row)(void* out, const char* panel, int output, const MatrixShape&);
 };
 

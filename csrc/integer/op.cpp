@@ -5,19 +5,17 @@
 
 namespace backend_plugin {
 
-void quantize_weight(const Tensor& codes, const Tensor& scales, const OptionalTensor& block_scales,
+void quantize_weight(const Tensor& codes, const Tensor& scales, const Tensor& block_scales,
                      const Tensor& weight, const OptionalTensor& levels) {
   require_floating("weight", weight);
   require_tensor("weight", weight, weight.dtype, {kAnySize, kAnySize});
   const int64_t outputs = weight.sizes[0], inputs = weight.sizes[1];
   require_tensor("codes", codes, DType::kInt8, {outputs, inputs});
   require_tensor("scales", scales, DType::kFloat32, {outputs});
-  require(block_scales.has_value() == levels.has_value(),
-          "block_scales and levels come together, for 4 bits, or not at all");
+  require_tensor("block_scales", block_scales, DType::kInt8,
+                 {outputs, ceil_div(inputs, kBlockInputs)});
   const int8_t* table = levels ? levels->as<int8_t>() : nullptr;
   if (levels) {
-    require_tensor("block_scales", *block_scales, DType::kInt8,
-                   {outputs, ceil_div(inputs, kBlockInputs)});
     require_tensor("levels", *levels, DType::kInt8, {kNibbleLevels});
     require(std::is_sorted(table, table + kNibbleLevels) && table[0] < 0 &&
                 -table[0] >= table[kNibbleLevels - 1],
@@ -28,10 +26,8 @@ void quantize_weight(const Tensor& codes, const Tensor& scales, const OptionalTe
     return reinterpret_cast<int8_t*>(tensor.row(row));
   };
   parallel_for(outputs, inputs, [&](int64_t row) {
-    scales.as<float>()[row] =
-        levels ? kernels.quantize_to_nibbles(bytes(codes, row), bytes(*block_scales, row),
-                                             weight.row(row), inputs, table)
-               : kernels.quantize_to_bytes(bytes(codes, row), weight.row(row), inputs);
+    scales.as<float>()[row] = kernels.quantize_row(bytes(codes, row), bytes(block_scales, row),
+                                                   weight.row(row), inputs, table);
   });
 }
 

@@ -6,10 +6,8 @@
 
 namespace backend_plugin::ISA {
 
-// Chooses 4-bit codes for one row, and an int8 scale for each block of it.
+// Chooses the 4-bit codes of a block, and its scale.
 class NibbleSearch {
-  static constexpr int kVectors = kBlockInputs / kLanes;
-
  public:
   // `levels` ascend, and the first is the farthest from zero.
   SIMD_INLINE explicit NibbleSearch(const int8_t* levels) {
@@ -20,34 +18,8 @@ class NibbleSearch {
     }
   }
 
-  // Returns the row's own scale.
-  template <typename T>
-  SIMD_INLINE float quantize(int8_t* codes, int8_t* block_scales, const T* row, int64_t size) {
-    const float unit = at_least_normal(largest_magnitude(row, size) / (-127 * levels_[0]));
-    for (int64_t first = 0; first < size; first += kBlockInputs) {
-      const int count = static_cast<int>(lesser<int64_t>(kBlockInputs, size - first));
-      alignas(kCacheLineBytes) float block[kBlockInputs] = {};
-      for_each_vector(count, [&](int64_t at, int lanes) {
-        store(block + at, load(row + first + at, lanes) / unit);
-      });
-      const float scale = best_scale(block);
-      *block_scales++ = static_cast<int8_t>(scale);
-      for_each_vector(count, [&](int64_t at, int lanes) {
-        store_bytes(codes + first + at, nearest(load(block + at) / scale, indices_), lanes);
-      });
-    }
-    return unit;
-  }
-
- private:
-  // The entry of `table` at the level that is nearest to x.
-  SIMD_INLINE Vec nearest(Vec x, const float* table) const {
-    Vec entry = splat(table[0]);
-    SIMD_UNROLL for (int index = 1; index < kNibbleLevels; ++index) {
-      entry = x > thresholds_[index] ? splat(table[index]) : entry;
-    }
-    return entry;
-  }
+  SIMD_INLINE float reach() const { return -levels_[0]; }
+  SIMD_INLINE Vec codes(Vec x) const { return nearest(x, indices_); }
 
   // Tries scales near the one that puts the block's largest weight on the first level.
   SIMD_INLINE float best_scale(const float* block) const {
@@ -75,20 +47,62 @@ class NibbleSearch {
     return best;
   }
 
+ private:
+  // The entry of `table` at the level that is nearest to x.
+  SIMD_INLINE Vec nearest(Vec x, const float* table) const {
+    Vec entry = splat(table[0]);
+    SIMD_UNROLL for (int index = 1; index < kNibbleLevels; ++index) {
+      entry = x > thresholds_[index] ? splat(table[index]) : entry;
+    }
+    return entry;
+  }
+
   float levels_[kNibbleLevels];
   float indices_[kNibbleLevels];
   float thresholds_[kNibbleLevels] = {};  // below each level
 };
 
-template <typename T>
-[[gnu::flatten]] float quantize_to_nibbles(int8_t* codes, int8_t* block_scales, const void* row,
-                                           int64_t size, const int8_t* levels) {
-  return NibbleSearch(levels).quantize(codes, block_scales, static_cast<const T*>(row), size);
+// The same for 8 bits, where the finest scale that fits is good enough.
+struct ByteChoice {
+  SIMD_INLINE float reach() const { return 127; }
+  SIMD_INLINE Vec codes(Vec x) const { return x; }
+  SIMD_INLINE float best_scale(const float* block) const {
+    const float fitting = __builtin_ceilf(largest_magnitude(block, kBlockInputs) / reach());
+    return lesser(greater(1.0f, fitting), 127.0f);
+  }
+};
+
+// Gives each block an int8 scale, and returns the row's own.
+template <typename T, typename Choice>
+SIMD_INLINE float quantize_blocks(int8_t* codes, int8_t* block_scales, const T* row, int64_t size,
+                                  const Choice& choice) {
+  const float unit = at_least_normal(largest_magnitude(row, size) / (127 * choice.reach()));
+  for (int64_t first = 0; first < size; first += kBlockInputs) {
+    const int count = static_cast<int>(lesser<int64_t>(kBlockInputs, size - first));
+    alignas(kCacheLineBytes) float block[kBlockInputs] = {};
+    for_each_vector(count, [&](int64_t at, int lanes) {
+      store(block + at, load(row + first + at, lanes) / unit);
+    });
+    const float scale = choice.best_scale(block);
+    *block_scales++ = static_cast<int8_t>(scale);
+    for_each_vector(count, [&](int64_t at, int lanes) {
+      store_bytes(codes + first + at, choice.codes(load(block + at) / scale), lanes);
+    });
+  }
+  return unit;
 }
 
 template <typename T>
-[[gnu::flatten]] float quantize_to_bytes(int8_t* codes, const void* row, int64_t size) {
-  return round_to_bytes(codes, static_cast<const T*>(row), size).scale;
+[[gnu::flatten]] float quantize_row(int8_t* codes, int8_t* block_scales, const void* row,
+                                    int64_t size, const int8_t* levels) {
+  const T* weights = static_cast<const T*>(row);
+  if (levels == nullptr) return quantize_blocks(codes, block_scales, weights, size, ByteChoice{});
+  return quantize_blocks(codes, block_scales, weights, size, NibbleSearch(levels));
+}
+
+template <typename T>
+[[gnu::flatten]] float round_head(int8_t* codes, const void* head, int64_t size) {
+  return round_to_bytes(codes, static_cast<const T*>(head), size).scale;
 }
 
 template <typename T>

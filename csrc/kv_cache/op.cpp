@@ -28,7 +28,7 @@ void write_token(const PagedCache& cache, char* panel, int token, const char* ke
 
 void write_rounded_token(const PagedCache& cache, DType dtype, char* panel, int token,
                          const char* key, const char* value) {
-  const auto round = integer_kernels_for(dtype).quantize_to_bytes;
+  const auto round = integer_kernels_for(dtype).round_head;
   auto* keys = static_cast<int8_t*>(
       thread_scratch(Scratch::kKernel, cache.head_size + cache.stored_value_size));
   int8_t* values = keys + cache.head_size;

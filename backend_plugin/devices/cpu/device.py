@@ -1,5 +1,8 @@
 """The CPU device."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from backend_plugin.core.device import Capabilities
@@ -9,6 +12,7 @@ from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.ops import CpuOps
 from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
+from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
 
@@ -42,6 +46,9 @@ class CpuDevice(ReferenceDevice):
     def finish_loading(self) -> None:
         with optional_step("tune the memory allocator"):
             tuning.keep_freed_memory()
+
+    def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return SteadyActivations(model, torch.ops.backend_plugin)
 
     def create_replayer(self) -> CpuReplayer:
         return CpuReplayer(self._extension)

@@ -55,12 +55,12 @@ class CpuLinearOps:
         weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
         codes = torch.empty(outputs, inputs, dtype=torch.int8)
         scales = torch.empty(outputs, dtype=torch.float32)
-        if bits == 8:
-            self._quantize_weight(codes, scales, None, weight, None)
-            return IntegerWeight(weight.dtype, codes, scales)
         steps = codes.new_empty(outputs, -(-inputs // GROUP_MULTIPLE))
-        self._quantize_weight(codes, scales, steps, weight, codes.new_tensor(NORMAL_LEVELS))
-        return IntegerWeight(weight.dtype, codes, scales, NORMAL_LEVELS, group_scales=steps)
+        levels = NORMAL_LEVELS if bits == 4 else None
+        self._quantize_weight(
+            codes, scales, steps, weight, codes.new_tensor(levels) if levels else None
+        )
+        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=steps)
 
     def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> PackedWeight:
         return self._pack_integers([weight], 1, bias)

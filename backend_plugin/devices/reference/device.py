@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -50,6 +51,9 @@ class ReferenceDevice:
 
     def finish_loading(self) -> None:
         pass
+
+    def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        return model
 
     def create_replayer(self) -> Replayer | None:
         return None

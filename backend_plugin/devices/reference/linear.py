@@ -20,19 +20,22 @@ class LinearOps:
 
     def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
         """A block's largest weight sets its scale. A device may search for a better one."""
-        x, tiny = weight.float(), torch.finfo(torch.float32).tiny
-        scales = (x.abs().amax(1) / (127 if bits == 8 else 127**2)).clamp(min=tiny)
-        x = x / scales[:, None]
-        if bits == 8:
-            return IntegerWeight(weight.dtype, x.round().to(torch.int8), scales)
-        levels = x.new_tensor(NORMAL_LEVELS)
-        blocks = functional.pad(x, (0, -x.shape[1] % GROUP_MULTIPLE))
+        x, levels = weight.float(), NORMAL_LEVELS if bits == 4 else None
+        scales = (x.abs().amax(1) / 127**2).clamp(min=torch.finfo(torch.float32).tiny)
+        blocks = functional.pad(x / scales[:, None], (0, -x.shape[1] % GROUP_MULTIPLE))
         blocks = blocks.unflatten(1, (-1, GROUP_MULTIPLE))
-        exact = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / levels[0]
-        steps = exact.abs().round().clamp(min=1).copysign(exact)
-        codes = torch.bucketize(blocks / steps, (levels[1:] + levels[:-1]) / 2).to(torch.int8)
-        codes, steps = codes.flatten(1)[:, : x.shape[1]], steps[..., 0].to(torch.int8)
-        return IntegerWeight(weight.dtype, codes, scales, NORMAL_LEVELS, group_scales=steps)
+        largest = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
+        if levels is None:
+            steps = (largest.abs() / 127).ceil().clamp(1, 127)
+            codes = (blocks / steps).round()
+        else:
+            steps, table = (
+                (largest.abs() / 127).round().clamp(min=1).copysign(-largest),
+                x.new_tensor(levels),
+            )
+            codes = torch.bucketize(blocks / steps, (table[1:] + table[:-1]) / 2)
+        codes, steps = codes.flatten(1)[:, : x.shape[1]].char(), steps[..., 0].char()
+        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=steps)
 
     def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
         return self.prepare_linear(weight.dense(), bias)

@@ -53,17 +53,23 @@ def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: i
         bias = layer.bias.data if adds_bias and layer.bias is not None else None
         if isinstance(layer.quant_method, CheckpointMethod):
             prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
-        elif _is_plain(layer):
+        elif (
+            type(layer.quant_method) is not UnquantizedLinearMethod
+            or layer.weight.dim() != 2
+            or not layer.weight.numel()
+        ):
+            continue
+        elif type(layer).forward.__module__ == LinearBase.__module__:
             prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
             release(layer.weight)
         else:
-            continue
+            # A subclass with a `forward` of its own, such as a router's, may read the weight too.
+            prepared = ops.prepare_linear(layer.weight.data, bias)
         layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
-    # A model without a head of its own scores tokens with its embedding.
-    heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)] or [
-        layer for layer in tables if layer is getattr(model, "lm_head", None)
-    ]
+    heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)] or _tied_heads(
+        model, tables
+    )
     for head in heads:
         if with_head and head.weight.numel():
             address, prepared = (
@@ -82,10 +88,7 @@ def _prepare(ops: Ops, weight: Tensor, bias: Tensor | None, bits: int | None) ->
     return ops.prepare_integer_linear(ops.quantize(weight, bits), bias)
 
 
-def _is_plain(layer: Any) -> bool:
-    """A subclass with a `forward` of its own, such as a router's, may read the weight itself."""
-    return (
-        type(layer.quant_method) is UnquantizedLinearMethod
-        and type(layer).forward.__module__ == LinearBase.__module__
-        and layer.weight.dim() == 2
-    )
+def _tied_heads(model: Any, tables: list[Any]) -> list[Any]:
+    """A model without a head of its own scores tokens with its embedding."""
+    embedding = getattr(getattr(model, "model", None), "embed_tokens", None)
+    return [layer for layer in tables if layer is getattr(model, "lm_head", embedding)]

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.cache_layers import DRAFT_PREFIX
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
 from backend_plugin.host.quantization.method import CheckpointMethod
 from backend_plugin.host.quantization.on_load import FLOATING_DTYPES
@@ -36,6 +37,7 @@ class OnOurKernels:
         return FLOATING_DTYPES
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")  # which its checkpoint does not know
         if isinstance(layer, RoutedExperts):
             raise UnsupportedError("a quantized checkpoint with experts", _ROUND_INSTEAD)
         if isinstance(layer, VocabParallelEmbedding) and self.format_of(layer, prefix):
@@ -53,6 +55,8 @@ class GptqConfig(OnOurKernels, AutoGPTQConfig):
             raise UnsupportedError("a GPTQ checkpoint with desc_act", _ROUND_INSTEAD)
         if (kind := _gptq_kind(config)) not in ("gptq", "gptq_v2"):
             raise UnsupportedError(f"a GPTQ checkpoint in the {kind} format", _ROUND_INSTEAD)
+        if config.get("bits") not in (4, 8):
+            raise UnsupportedError(f"{config.get('bits')}-bit weights", _ROUND_INSTEAD)
         # vLLM refuses zero points, which we always read.
         return super().from_config({**config, "sym": True})
 

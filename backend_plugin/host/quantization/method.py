@@ -1,10 +1,11 @@
 """Gives a linear layer the parameters of a checkpoint format, for vLLM's loaders to fill."""
 
-import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
@@ -47,22 +48,29 @@ class CheckpointMethod(LinearMethodBase):
                 f"The checkpoint groups them by {unit}: lower --tensor-parallel-size.",
             )
         self._stored = self._format.stored(self._parts, self._inputs)
+        # vLLM does not look for missing tensors in a quantized checkpoint.
+        is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        self._unread = set() if is_dummy else set(self._stored)
+
+        def load(name: str, *arguments: Any, **settings: Any) -> Any:
+            self._unread.discard(name)
+            return extra_weight_attrs["weight_loader"](*arguments, **settings)
+
         for name, stored in self._stored.items():
-            weight_loader = extra_weight_attrs["weight_loader"]
-            layer.register_parameter(name, self._parameter(stored, weight_loader))
+            layer.register_parameter(name, self._parameter(stored, partial(load, name)))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"{self._layer_name} was called before its weight was packed")
 
     def take_weight(self, layer: Any) -> IntegerWeight:
         """The layer keeps only an empty `weight`, whose dtype and device models may read."""
+        if self._unread:
+            raise PluginError(
+                f"The checkpoint lacks {self._layer_name}.{min(self._unread)}, which its "
+                "quantization_config calls for. Download or write it again."
+            )
         tensors = {name: getattr(layer, name).data for name in self._stored}
         values, scales, zeros = self._format.unpack(tensors, self._parts, self._inputs)
-        if not scales.isfinite().all():
-            raise PluginError(
-                f"The checkpoint's quantization_config covers {self._layer_name}, but its scales "
-                "are missing or not finite. Download or write the checkpoint again."
-            )
         for name in tensors:
             delattr(layer, name)
         layer.weight = torch.nn.Parameter(values.new_empty(0, dtype=self._dtype), False)
@@ -72,8 +80,6 @@ class CheckpointMethod(LinearMethodBase):
 
     def _parameter(self, stored: Stored, weight_loader: Any) -> Any:
         data = torch.empty(stored.shape, dtype=stored.dtype)
-        if data.is_floating_point():
-            data.fill_(math.nan)  # vLLM does not notice a tensor that a quantized checkpoint lacks
         settings: dict[str, Any] = {"data": data, "weight_loader": weight_loader}
         if stored.output_dim is None:
             if data.is_floating_point():

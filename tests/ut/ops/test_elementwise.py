@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backend_plugin.core.ops import Activation
+from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 
 sizes = st.sampled_from([1, 7, 16, 33, 576, 2050])
@@ -78,3 +80,25 @@ def test_every_16_bit_value_converts_and_rounds_as_in_torch(ops, dtype):
         residual = every.clone()
         ops.rms_norm(addend, None, 1e-5, residual)
         torch.testing.assert_close(residual, every + addend, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.sigmoid,
+        lambda x: x.T.sigmoid(),
+        lambda x: x[0, 0].sigmoid(),
+        torch.nn.SiLU(),
+        lambda x: torch.nn.SiLU(inplace=True)(y := x.clone()) + y,
+        torch.nn.GELU(),
+        torch.nn.GELU("tanh"),
+    ],
+)
+def test_torchs_activations_are_replaced_by_equal_ones(native, function, dtype):
+    x, calls = random_tensor(5, 37, dtype=dtype, scale=4), []
+    spy = SimpleNamespace(default=lambda *args: calls.append(native.activate.default(*args)))
+    model = SteadyActivations(lambda x: function(x), SimpleNamespace(activate=spy))
+    for _ in range(2):
+        assert_close(model(x=x), function(x))
+    assert len(calls) == 2

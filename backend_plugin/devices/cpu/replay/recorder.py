@@ -11,9 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from backend_plugin.devices.cpu.python_ops import call_cpu_kernel, is_python_op
+
 OUR_NAMESPACE = "backend_plugin"
-# Ops that are Python functions, whose own ops can be recorded in their place.
-_PYTHON_NAMESPACE = "vllm"
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output,
@@ -135,14 +135,16 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, recording = kwargs or {}, self.recording
+        if op is torch.ops.aten.tensor_split.tensor_indices_or_sections:  # reads without an op
+            recording.obstacle = f"it calls {op}"
         if recording.obstacle:
             return op(*args, **kwargs)
         if op.namespace == OUR_NAMESPACE:
             self._note(op, args, kwargs)
             return op(*args, **kwargs)
-        if op.namespace == _PYTHON_NAMESPACE or _is_composite(op):
+        if is_python_op(op) or _is_composite(op):
             with self:
-                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+                return call_cpu_kernel(op, args, kwargs)
         if op is torch.ops.aten.lift_fresh.default:  # a literal, which the pass may overwrite
             op = torch.ops.aten.clone.default
         return self._run_torch_op(op, args, kwargs)

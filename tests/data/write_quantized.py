@@ -1,0 +1,83 @@
+"""Writes the tiny quantized checkpoints beside this file, each with the library that owns its format.
+
+They need other releases of torch and transformers than vLLM does, so the tests do not install them.
+In an environment with `gptqmodel` 7.6, or with `autoawq` 0.2.9 and `transformers` 4.51:
+
+    python tests/data/write_quantized.py gptq|awq
+
+`logits.safetensors` has what the library itself computes from the checkpoint, for `PROMPT`.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 64
+PROMPT = [5, 41, 17, 60, 23, 8, 33, 12]
+FOLDER = Path(__file__).parent
+
+
+def write_source(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 256}
+    config = LlamaConfig(vocab_size=VOCAB, initializer_range=0.2, **sizes, **heads)
+    LlamaForCausalLM(config).half().save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCAB)}, "w0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+    tokenizer.save_pretrained(folder)
+    return tokenizer, torch.randint(3, VOCAB, (16, 64)).tolist()
+
+
+def keep(written, name, model):
+    target = FOLDER / name
+    target.mkdir(exist_ok=True)
+    for file in ("config.json", "model.safetensors"):
+        shutil.copy(Path(written, file), target)
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT])).logits[0].float()
+    (target / "expected").mkdir(exist_ok=True)
+    save_file({"logits": logits}, target / "expected/logits.safetensors")
+
+
+def gptq(source, written):
+    os.cpu_count = lambda: 4  # with fewer, the library fails to import
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    _, samples = write_source(source)
+    samples = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]
+    for name, settings in {
+        "gptq-4": {"bits": 4, "group_size": 32},
+        "gptq-4-zeros": {"bits": 4, "group_size": 64, "sym": False, "format": "gptq_v2"},
+        "gptq-8": {"bits": 8, "group_size": -1, "dynamic": {"-:.*o_proj": {}}},
+    }.items():
+        config = QuantizeConfig(
+            desc_act=False, act_group_aware=False, device="cpu", offload_to_disk=False, **settings
+        )
+        model = GPTQModel.load(source, config)
+        model.quantize(samples)
+        model.save(written)
+        keep(written, name, GPTQModel.load(written, device="cpu", backend=BACKEND.TORCH))
+
+
+def awq(source, written):
+    from awq import AutoAWQForCausalLM
+
+    tokenizer, samples = write_source(source)
+    model = AutoAWQForCausalLM.from_pretrained(source, device_map="cpu")
+    settings = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
+    model.quantize(tokenizer, settings, calib_data=samples, max_calib_seq_len=64)
+    model.save_quantized(written)
+    keep(written, "awq-4", model.model)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as written:
+        {"gptq": gptq, "awq": awq}[sys.argv[1]](source, written)

@@ -1,0 +1,206 @@
+"""Integer weights and the 8-bit cache, in real engines.
+
+The reference device multiplies with exactly the weights that a checkpoint stands for, so it shows a
+format's every bit. The CPU device rounds the rows to 8 bits as well.
+"""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from backend_plugin.core.errors import PluginError
+from tests.data.write_quantized import FOLDER, PROMPT
+from tests.support.engine import (
+    SMOLLM,
+    assert_same,
+    counter,
+    engine,
+    generate,
+    greedy,
+    on_device,
+    run_once,
+)
+from tests.support.ranks import ranks
+from tests.support.scenarios import PROMPTS, small_engine, speculating_engine
+from tests.support.tiny_models import model_folder, tiny_model
+from tests.support.truth import true_logprobs
+
+WRITTEN = ["gptq-4", "gptq-4-zeros", "gptq-8", "awq-4"]
+INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+INT8 = {"num_bits": 8, "strategy": "channel"}
+SCHEMES = {
+    "w8a8": {"weights": INT8, "input_activations": {"strategy": "token", "dynamic": True}},
+    "w8a8-static": {"weights": {"strategy": "tensor"}, "input_activations": {"strategy": "tensor"}},
+    "w8a16": {"weights": INT8},
+    "w4a16": {"weights": INT4},
+    "w4a16-zeros": {"weights": {**INT4, "symmetric": False}},
+}
+SCORED = greedy(1, prompt_logprobs=20)
+
+
+@cache
+def compressed(scheme, name="llama", **changes):
+    """The checkpoint, and one of floats with the weights that the library says it stands for."""
+    from benchmarks.compressed_checkpoint import write_compressed
+
+    folders = [model_folder(f"{name}-{scheme}-{kind}") for kind in ("packed", "dense")]
+    ignored = ("re:.*1.self_attn.o_proj",)
+    write_compressed(tiny_model(name, **changes), folders[0], SCHEMES[scheme], ignored, folders[1])
+    return folders
+
+
+def error_against(truth, output):
+    """The root mean square, over the likeliest tokens at each place of the prompt."""
+    errors = [
+        score.logprob - truth[place, token].item()
+        for place, scores in enumerate(output.prompt_logprobs[1:])
+        for token, score in scores.items()
+    ]
+    return torch.tensor(errors).square().mean().sqrt().item()
+
+
+def score(device, model, prompt, **settings):
+    settings = {"skip_tokenizer_init": True, "max_model_len": 256, **settings}
+    return on_device(device, run_once, model, [prompt], SCORED, **settings)[1][0]
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize(
+    ("device", "tolerance"),
+    # The libraries' own logits come from float16 or bfloat16.
+    [pytest.param("cpu", 0.06, marks=pytest.mark.version_sensitive), ("reference", 0.03)],
+)
+def test_gptq_and_awq_give_their_librarys_logits(device, tolerance, name):
+    truth = load_file(FOLDER / name / "expected/logits.safetensors")["logits"].log_softmax(1)
+    assert error_against(truth, score(device, FOLDER / name, PROMPT)) < tolerance
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("device", "tolerance"),
+    [pytest.param("cpu", 0.08, marks=pytest.mark.version_sensitive), ("reference", 2e-3)],
+)
+def test_compressed_tensors_give_their_librarys_weights(device, tolerance, scheme):
+    packed, dense = compressed(scheme)
+    output = score(device, packed, PROMPTS[3])
+    assert error_against(true_logprobs(dense, PROMPTS[3]), output) < tolerance
+
+
+def test_latent_attention_from_a_quantized_checkpoint():
+    packed, dense = compressed("w8a16", "deepseek-v3", first_k_dense_replace=2)
+    output = score("reference", packed, PROMPTS[3])
+    assert error_against(true_logprobs(dense, PROMPTS[3]), output) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["gptq-4", "awq-4", "w4a16-zeros"])
+def test_two_ranks_divide_a_checkpoint(name):
+    model = compressed(name)[0] if name in SCHEMES else FOLDER / name
+    outputs = []
+    for layout in ({}, ranks(tensor=2)):
+        with small_engine(model, **layout) as llm:
+            outputs.append(generate(llm, [PROMPT], greedy(4)))
+    assert_same(*outputs, tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "least", "most"),
+    [
+        pytest.param({"quantization": "int8"}, 0.01, 0.15, marks=pytest.mark.version_sensitive),
+        ({"quantization": "int4"}, 0.15, 1.0),
+        pytest.param(
+            {"kv_cache_dtype": "int8_per_token_head"},
+            0.002,
+            0.1,
+            marks=pytest.mark.version_sensitive,
+        ),
+    ],
+    ids=["int8", "int4", "cache"],
+)
+def test_a_real_model_stays_close_to_its_floats(settings, least, most):
+    with engine(SMOLLM, **settings) as llm:
+        (output,) = generate(
+            llm, ["The capital of Italy is Rome. The capital of France is"], SCORED
+        )
+    assert output.outputs[0].text == " Paris"
+    assert least < error_against(true_logprobs(SMOLLM, output.prompt_token_ids), output) < most
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "granite-hybrid", "gemma3", "gpt-oss"])
+def test_rounding_reaches_experts_hybrids_and_sliding_windows(name):
+    settings = {"quantization": "int8", "kv_cache_dtype": "int8_per_token_head"}
+    output = score("cpu", tiny_model(name), PROMPTS[2], **settings)
+    assert 1e-3 < error_against(true_logprobs(tiny_model(name), PROMPTS[2]), output) < 0.4
+
+
+@pytest.mark.version_sensitive
+def test_a_drafter_has_a_quantization_of_its_own():
+    packed, dense = compressed("w4a16")
+    for target, speculation in [
+        (packed, {"model": str(dense), "quantization": "int8"}),
+        (dense, {"model": str(packed)}),
+    ]:
+        with speculating_engine(target, {"method": "draft_model", **speculation}) as llm:
+            generate(llm, PROMPTS[:2], greedy(24))
+            drafted, accepted = (
+                counter(llm, f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")
+            )
+        assert accepted > 0.6 * drafted > 0
+
+
+def altered(source, target, **changes):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    config = json.loads(Path(target, "config.json").read_text())
+    config["quantization_config"].update(changes)
+    Path(target, "config.json").write_text(json.dumps(config))
+    return target
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gptq-4", {"desc_act": True}, "GPTQ checkpoint with desc_act"),
+        ("gptq-4", {"bits": 3}, "3-bit weights"),
+        ("gptq-4", {"group_size": 16}, "groups of 16"),
+        ("gptq-4", {"checkpoint_format": "marlin"}, "in the marlin format"),
+        ("awq-4", {"version": "gemv"}, "version gemv"),
+        ("w8a8", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+    ],
+)
+def test_other_variants_are_refused(tmp_path, name, changes, message):
+    source = compressed(name)[0] if name in SCHEMES else FOLDER / name
+    with (
+        pytest.raises(PluginError, match=message),
+        small_engine(altered(source, tmp_path, **changes)),
+    ):
+        pass
+
+
+def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
+    shutil.copytree(tiny_model("qwen3-moe"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    quantized = json.loads((FOLDER / "awq-4/config.json").read_text())["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": quantized}))
+    with pytest.raises(PluginError, match=r"with experts.*int8 or int4"), small_engine(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize("lost", ["scales", "qweight", "qzeros"])
+def test_a_missing_tensor_is_named(tmp_path, lost):
+    weights = load_file(altered(FOLDER / "gptq-4", tmp_path) / "model.safetensors")
+    del weights[f"model.layers.0.mlp.down_proj.{lost}"]
+    save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(PluginError, match=rf"lacks .*down_proj.{lost}"), small_engine(tmp_path):
+        pass
+
+
+def test_a_latent_cache_is_not_rounded():
+    with (
+        pytest.raises(PluginError, match="int8_per_token_head with latent attention"),
+        small_engine(tiny_model("deepseek-v3"), kv_cache_dtype="int8_per_token_head"),
+    ):
+        pass

@@ -1,0 +1,152 @@
+"""A replayed pass gives what the function gives, or else the function keeps being called."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from backend_plugin.core.ops import Activation
+from backend_plugin.devices.cpu.extension import load_extension
+from backend_plugin.devices.cpu.ops import CpuOps
+from backend_plugin.devices.cpu.replay.replayer import (
+    MAX_TOKENS,
+    PASSES_BEFORE_RECORDING,
+    CpuReplayer,
+)
+from tests.support.numerics import assert_same_bits, random_tensor
+
+OPS = CpuOps(torch.ops.backend_plugin)
+TABLE = OPS.prepare_linear(random_tensor(600, 256, dtype=torch.float32), None)
+WEIGHT = OPS.prepare_linear(random_tensor(512, 256, dtype=torch.float32, scale=0.1), None)
+PASSES = PASSES_BEFORE_RECORDING + 4
+
+
+def layers(ids):
+    x = OPS.weight_rows(TABLE, ids)
+    residual = x.clone()
+    for _ in range(4):
+        x = OPS.linear(OPS.rms_norm(x, None, 1e-5, residual), WEIGHT)
+        x = OPS.gated_activation(x, Activation.SILU)
+    return x
+
+
+def calls_in(function, passes=PASSES, tokens=3, plan=lambda step: ()):
+    """How often `function` ran. Every output is checked once all are made."""
+    replayer, calls = CpuReplayer(load_extension()), []
+    steps = [((torch.arange(tokens) * 7 + step) % 600, plan(step)) for step in range(passes)]
+    with torch.inference_mode():
+        outputs = [
+            replayer.run(
+                lambda inputs, plans=plans: calls.append(1)
+                or function(inputs["input_ids"], *plans),
+                {"input_ids": ids, "other": None},
+                plans,
+            )
+            for ids, plans in steps
+        ]
+        for (ids, plans), output in zip(steps, outputs, strict=True):
+            assert_same_bits(output, function(ids, *plans))
+    return len(calls)
+
+
+def with_views(ids):
+    x = layers(ids)
+    first, second = x.chunk(2, 1)
+    first.mul_(second.flip(0))
+    x.unsqueeze_(0)
+    return x[0].T.contiguous(), [second.view(torch.int32), x.to(x.dtype), ids]
+
+
+def with_a_literal(ids):
+    total = torch.tensor([1.0])
+    total += layers(ids).sum()
+    return total
+
+
+def with_torch_between(ids):
+    values, indices = layers(ids).topk(5)
+    zeros = torch.zeros(len(ids), 256).scatter_(1, indices, values)
+    return OPS.linear(torch.nn.functional.layer_norm(zeros, [256]), WEIGHT)[:, indices[0]]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("function", [layers, with_views, with_a_literal, with_torch_between])
+def test_python_drops_out(function, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert calls_in(function) == PASSES_BEFORE_RECORDING + 1
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_plan_may_change_its_shape():
+    def write(ids, plan):
+        cache, out = torch.zeros(9, 1, 16, 256), torch.empty(3, 1, 128)
+        key, value = layers(ids)[:, None].chunk(2, 2)
+        OPS.write_kv_cache(cache, key, value, plan)
+        OPS.paged_attention(out, value, cache, plan, SimpleNamespace(**options))
+        return out
+
+    def plan(step):
+        requests = 1 + step % 2 * 2
+        table = torch.arange(requests, dtype=torch.int32)[:, None].repeat(1, 1 + step)
+        tensors = SimpleNamespace(
+            block_table=table,
+            slots=torch.arange(3) * (1 if requests == 1 else 16),
+            query_starts=torch.arange(0, 4, 3 // requests, dtype=torch.int32),
+            seq_lens=torch.full((requests,), 3 // requests, dtype=torch.int32),
+        )
+        return [tensors]
+
+    options = {"scale": 0.1, "window": 0, "soft_cap": 0.0, "sinks": None, "alibi_slopes": None}
+    assert calls_in(write, plan=plan) == PASSES_BEFORE_RECORDING + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids: layers(ids) * ids[0].item(),
+        lambda ids: layers(ids) * ids.tolist()[0],
+        lambda ids: layers(ids) * float(ids.numpy()[0]),
+        lambda ids: layers(ids) if ids[0] % 2 else -layers(ids),
+        lambda ids: layers(ids)[:, : ids[0]],
+        lambda ids: layers(ids)[ids % 2 == 0],
+        lambda ids: torch.where(ids % 2 == 0)[0],
+        lambda ids: ids.repeat_interleave(ids),
+        lambda ids: layers(ids).tensor_split(ids[:1], 1)[0],
+        lambda ids: layers(ids).narrow(1, ids[0], 4),
+        lambda ids: ids + torch.randint(9, [3], generator=torch.Generator().manual_seed(0)),
+        lambda ids: {"hidden": layers(ids)},
+    ],
+)
+def test_a_pass_that_depends_on_values_is_never_replayed(function):
+    assert calls_in(function) == PASSES
+
+
+def test_a_pass_that_computes_with_its_plan_is_never_replayed():
+    def plan(step):
+        return [SimpleNamespace(slots=torch.arange(3 + step))]
+
+    assert calls_in(lambda ids, plan: ids + plan.slots[-3:], plan=plan) == PASSES
+
+
+def test_a_long_pass_is_never_replayed():
+    assert calls_in(layers, tokens=MAX_TOKENS + 1) == PASSES
+
+
+def test_layers_share_their_memory_and_errors_reach_the_caller():
+    replayer = CpuReplayer(load_extension())
+
+    def run(token):
+        return replayer.run(
+            lambda i: layers(i["input_ids"]), {"input_ids": torch.tensor([token])}, []
+        )
+
+    for _ in range(PASSES):
+        run(1)
+    (program,) = replayer.programs.values()
+    assert len({buffer.data_ptr() for buffer in program._buffers.values()}) <= 5
+    with pytest.raises(ValueError, match="index 600 is outside the weight's 600 rows"):
+        run(600)
+    assert_same_bits(run(2), layers(torch.tensor([2])))
