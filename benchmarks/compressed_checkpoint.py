@@ -1,4 +1,4 @@
-"""Writes a model in a compressed-tensors format, with that library. Weights go to the nearest level."""
+"""Rounds a model to the nearest levels, and writes it with the compressed-tensors library."""
 
 import shutil
 from pathlib import Path

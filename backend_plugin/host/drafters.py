@@ -24,7 +24,7 @@ from backend_plugin.host.draft_heads import (
 )
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model
-from backend_plugin.host.passes import ModelPasses
+from backend_plugin.host.model_calls import ModelCalls
 from backend_plugin.host.patching import patch_is_active
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.process_groups import as_whole_model, lone_group
@@ -72,7 +72,7 @@ class Drafter:
         prefix = "" if self.is_head else DRAFT_PREFIX
         with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
             self.model = load_model(own, self.model_config, device, ranks, prefix)
-        self.passes = ModelPasses(self.model, config, device)
+        self.calls = ModelCalls(self.model, config, device)
         shares_output = self.is_head and share_output_layer(self.model, target)
         self._output_group = ranks if shares_output else self._group
         self.layer_names = set(cache_layers(config)) - target_layers
@@ -101,7 +101,7 @@ class Drafter:
             **self._module_choice(module),
         }
         with as_whole_model(self._group):
-            out = self.passes.run(self.cache, plan, inputs)
+            out = self.calls.run(self.cache, plan, inputs)
         return out if isinstance(out, tuple) else (out, out)
 
     def predict(self, hidden: Tensor, module: int) -> list[int]:

@@ -21,8 +21,8 @@ from backend_plugin.host.drafters import load_drafter
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model, prepare_model
 from backend_plugin.host.media import Media
+from backend_plugin.host.model_calls import ModelCalls
 from backend_plugin.host.outputs import runner_output
-from backend_plugin.host.passes import ModelPasses
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.requests import RequestTable, grammar_masks
 from backend_plugin.runner.batch import plan_step
@@ -59,7 +59,7 @@ class PluginModelRunner:
         prepare_model(self.model, model_config, device)
         if self.drafter:
             prepare_model(self.drafter.model, self.drafter.model_config, device)
-        self.passes = ModelPasses(self.model, config, device)
+        self.calls = ModelCalls(self.model, config, device)
 
         self.requests = RequestTable(model_config.get_vocab_size(), model_config.seed)
         self.media = None
@@ -174,7 +174,7 @@ class PluginModelRunner:
         }
         # With prompt tokens, layers report to the KV connector and models keep state for images.
         generates = Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases
-        out = self.passes.run(self.cache, plan, inputs, replayable=generates)
+        out = self.calls.run(self.cache, plan, inputs, replayable=generates)
         return self.stage.finish(received, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

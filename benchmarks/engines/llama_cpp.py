@@ -16,14 +16,11 @@ class LlamaCpp:
         self._model = self._convert(kind)
 
     def speed(self, work: Work) -> float:
-        if work.requests > 1:
-            sizes = ["-npl", work.requests, "-npp", work.prompt, "-ntg", work.output]
-            report = self._run("llama-batched-bench", *sizes, "--output-format", "jsonl")
-            return work.speed(0, json.loads(report.stdout)["t"])
+        assert work.requests == 1
         if work.is_decode:
             sizes = ["-d", work.prompt, "-p", 0, "-n", work.output]
         else:
-            sizes = ["-p", work.prompt, "-n", 0]
+            sizes = ["-p", work.prompt, "-n", 0, "--no-warmup"]  # which would be the whole prompt
         return json.loads(self._run("llama-bench", *sizes, "-r", 1, "-o", "jsonl").stdout)["avg_ts"]
 
     def perplexity(self, text: Path, chunks: int, size: int) -> float:

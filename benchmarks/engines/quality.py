@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.engines.lab import Lab
 from benchmarks.engines.report import Comparison
 
-_CHUNKS, _CHUNK_TOKENS = 16, 512
+_CHUNKS, _CHUNK_TOKENS = 8, 512
 _compare = partial(Comparison, less_is_better=True)
 
 

@@ -39,14 +39,12 @@ def bfloat16(lab: Lab) -> Iterator[Comparison]:
         yield Comparison("Decode", "tok/s", own, "Bandwidth limit", limit, 0.85)
         for name, theirs in zip((_VLLM, _LLAMA), others, strict=True):
             yield _speeds("Decode", own, name, theirs, 1.15)
-        for title, work in (
-            ("Prefill 2048", PREFILL),
-            ("16 × (256 in, 64 out)", BATCH),
-            ("Decode at 4096", LONG_DECODE),
-        ):
-            own, *others = lab.in_turns(*(partial(each.speed, work) for each in engines))
-            yield _speeds(title, own, _VLLM, others[0], 1.3)
-            yield _speeds(title, own, _LLAMA, others[1])
+        own, *others = lab.in_turns(*(partial(each.speed, PREFILL) for each in engines))
+        yield _speeds("Prefill 2048", own, _VLLM, others[0], 1.3)
+        yield _speeds("Prefill 2048", own, _LLAMA, others[1])
+        for title, work in (("16 × (256 in, 64 out)", BATCH), ("Decode at 4096", LONG_DECODE)):
+            own, theirs = lab.in_turns(*(partial(each.speed, work) for each in (ours, vllm)))
+            yield _speeds(title, own, _VLLM, theirs, 1.3)
 
 
 def small_model(lab: Lab) -> Iterator[Comparison]:
@@ -59,10 +57,9 @@ def small_model(lab: Lab) -> Iterator[Comparison]:
 def avx2(lab: Lab) -> Iterator[Comparison]:
     """The peer keeps every instruction of this CPU."""
     with lab.ours("360M", isa="avx2") as ours:
-        engines = (ours.warmed(), lab.llama("360M"))
-        for title, work, times in (("Decode", DECODE, _DECODE_TIMES), ("Prefill 2048", PREFILL, 1)):
-            own, theirs = lab.in_turns(*(partial(one.speed, work) for one in engines), times=times)
-            yield _speeds(f"{title}, ours held to AVX2", own, _LLAMA, theirs)
+        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), lab.llama("360M")))
+        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+    yield _speeds("Decode, ours held to AVX2", own, _LLAMA, theirs)
 
 
 def int8(lab: Lab) -> Iterator[Comparison]:

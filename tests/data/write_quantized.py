@@ -1,4 +1,4 @@
-"""Writes the tiny quantized checkpoints beside this file, each with the library that owns its format.
+"""Writes the tiny quantized checkpoints beside this file, each with its own library.
 
 They need other releases of torch and transformers than vLLM does, so the tests do not install them.
 In an environment with `gptqmodel` 7.6, or with `autoawq` 0.2.9 and `transformers` 4.51:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from backend_plugin.core.device import Capabilities
 from backend_plugin.core.errors import PluginError
 from tests.data.write_quantized import FOLDER, PROMPT
 from tests.support.engine import (
@@ -133,8 +134,9 @@ def test_a_real_model_stays_close_to_its_floats(settings, least, most):
 @pytest.mark.parametrize("name", ["qwen3-next", "granite-hybrid", "gemma3", "gpt-oss"])
 def test_rounding_reaches_experts_hybrids_and_sliding_windows(name):
     settings = {"quantization": "int8", "kv_cache_dtype": "int8_per_token_head"}
-    output = score("cpu", tiny_model(name), PROMPTS[2], **settings)
-    assert 1e-3 < error_against(true_logprobs(tiny_model(name), PROMPTS[2]), output) < 0.4
+    model = tiny_model(name, initializer_range=0.08)  # larger weights blow any rounding up
+    output = score("cpu", model, PROMPTS[2], **settings)
+    assert 5e-3 < error_against(true_logprobs(model, PROMPTS[2]), output) < 0.2
 
 
 @pytest.mark.version_sensitive
@@ -203,4 +205,19 @@ def test_a_latent_cache_is_not_rounded():
         pytest.raises(PluginError, match="int8_per_token_head with latent attention"),
         small_engine(tiny_model("deepseek-v3"), kv_cache_dtype="int8_per_token_head"),
     ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantization": "int8"}, "int8 quantization on the cpu device"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "--kv-cache-dtype int8_per_token_head"),
+    ],
+)
+def test_a_device_without_integers_refuses_them(monkeypatch, settings, message):
+    from backend_plugin.host.platform import current_device
+
+    monkeypatch.setattr(current_device(), "capabilities", Capabilities())
+    with pytest.raises(PluginError, match=message), small_engine(tiny_model("llama"), **settings):
         pass

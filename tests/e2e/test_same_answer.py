@@ -22,6 +22,7 @@ CASES = {
     "gpt2": (GPT2, {}),
     "smollm": (SMOLLM, {"dtype": "bfloat16"}),
 }
+ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "int4")
 PARAMS = greedy(16, logprobs=None)
 
 
@@ -49,18 +50,24 @@ def logits(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.version_sensitive] * (case in ON_EVERY_RELEASE))
+        for case in CASES
+    ],
+)
 def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, logits):
     name, settings = CASES[case]
     model = name if "/" in name else tiny_model(name, **UNEVEN)
     with speculating_engine(model, NGRAM, **settings) as llm:
         runner = runner_of(llm)
-        speculator, replayer = runner.speculator, runner.passes.replayer
-        runner.speculator = runner.passes.replayer = None
+        speculator, replayer = runner.speculator, runner.calls.replayer
+        runner.speculator = runner.calls.replayer = None
         with threads(1):
             alone = [generate(llm, [prompt], PARAMS)[0] for prompt in PROMPTS]
         assert llm.reset_prefix_cache()
-        runner.passes.replayer = replayer
+        runner.calls.replayer = replayer
         with threads(3):
             generate(llm, PROMPTS, PARAMS)
         assert llm.reset_prefix_cache()
@@ -79,5 +86,5 @@ def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, lo
 
 def test_replay_can_be_turned_off():
     with small_engine(tiny_model("llama"), additional_config={"replay": False}) as llm:
-        assert runner_of(llm).passes.replayer is None
+        assert runner_of(llm).calls.replayer is None
         assert len(generate(llm, PROMPTS[:1])[0].outputs[0].token_ids) == 12

@@ -88,8 +88,9 @@ class Program:
             return self._plan[value.number].ctypes.data
         if isinstance(value, Temporary | Tensor):
             # Layers repeat each other's views, and so share their descriptions.
-            is_view = isinstance(value, Temporary)
-            key = (id(self._buffers[value[0]]), *value[1:]) if is_view else id(value)
+            key: Any = id(value)
+            if isinstance(value, Temporary):
+                key = value._replace(buffer=id(self._buffers[value.buffer]))
             if key not in self._described:
                 tensor = self._tensor(value)
                 self._described[key] = _describe(tensor), tensor

@@ -11,7 +11,7 @@ from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.settings import Options
 
 
-class ModelPasses:
+class ModelCalls:
     def __init__(self, model: Any, config: VllmConfig, device: Device) -> None:
         self._model = device.wrap_model(model)
         wanted = Options.parse(config.additional_config).replay
