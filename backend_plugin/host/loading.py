@@ -44,8 +44,8 @@ def load_model(
     loader.load_weights = check_and_read
     if read_checkpoint := getattr(loader, "get_all_weights", None):
         loader.get_all_weights = lambda *args: without_mapped_pages(read_checkpoint(*args))
-    if model_config.quantization in ROUNDINGS:
-        loader.enable_weights_track = True  # vLLM stops looking for missing weights when it rounds
+    if model_config.quantization:
+        loader.enable_weights_track = True  # or vLLM would not look for missing weights
     return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
 
 

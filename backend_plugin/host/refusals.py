@@ -179,6 +179,12 @@ def _speculation_problems(
         value = getattr(speculation, field.name)
         if field.init and field.name not in _SPECULATION_FIELDS and value and value != default:
             yield f"{field.name} in --speculative-config", _LEAVE_OUT
+    inherited = (None, speculation.target_model_config.quantization)
+    if speculation.method in ("mtp", "ngram") and speculation.quantization not in inherited:
+        yield (
+            f"quantization in --speculative-config with {speculation.method}",
+            "Use --quantization.",
+        )
     if speculation.method == "draft_model":
         yield from _model_problems(speculation.draft_model_config, device)
 

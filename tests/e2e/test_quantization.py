@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from backend_plugin.core.device import Capabilities
 from backend_plugin.core.errors import PluginError
+from backend_plugin.host.quantization.formats import Gptq
 from tests.data.write_quantized import FOLDER, PROMPT
 from tests.support.engine import (
     SMOLLM,
@@ -191,13 +192,34 @@ def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
         pass
 
 
-@pytest.mark.parametrize("lost", ["scales", "qweight", "qzeros"])
-def test_a_missing_tensor_is_named(tmp_path, lost):
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("mlp.down_proj.scales", "lacks all or part of .*down_proj.scales"),
+        ("self_attn.k_proj.qweight", "lacks all or part of .*qkv_proj.qweight"),
+        ("mlp.up_proj.qzeros", "lacks all or part of .*gate_up_proj.qzeros"),
+        ("input_layernorm.weight", "not initialized .*input_layernorm"),
+    ],
+)
+def test_a_missing_tensor_is_named(tmp_path, lost, message):
     weights = load_file(altered(FOLDER / "gptq-4", tmp_path) / "model.safetensors")
-    del weights[f"model.layers.0.mlp.down_proj.{lost}"]
+    del weights[f"model.layers.0.{lost}"]
     save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "model.safetensors")
-    with pytest.raises(PluginError, match=rf"lacks .*down_proj.{lost}"), small_engine(tmp_path):
+    with pytest.raises((PluginError, ValueError), match=message), small_engine(tmp_path):
         pass
+
+
+def test_a_gptq_rule_may_ask_for_zero_points(tmp_path):
+    model = altered(FOLDER / "gptq-4-zeros", tmp_path, dynamic={"+:.*mlp.*": {"sym": False}})
+    truth = load_file(model / "expected/logits.safetensors")["logits"].log_softmax(1)
+    assert error_against(truth, score("cpu", model, PROMPT)) < 0.06
+
+
+def test_a_first_version_zero_point_of_0_leaves_its_neighbour_alone():
+    zeros = torch.tensor([[0x76543210 - 0x11111111]], dtype=torch.int32)
+    tensors = {"qweight": zeros.new_zeros(4, 8), "qzeros": zeros, "scales": torch.ones(1, 8)}
+    unpacked = Gptq(4, 32, zeros_less_one=True).unpack(tensors, [8], 32)
+    assert unpacked.zeros.flatten().tolist() == list(range(-8, 0))
 
 
 def test_a_latent_cache_is_not_rounded():

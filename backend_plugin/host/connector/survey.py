@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from backend_plugin.core.device import Device
@@ -19,6 +19,7 @@ from backend_plugin.host.cache_layers import cache_layers, is_recurrent
 from backend_plugin.host.cache_planner import frees_blocks_behind_window, read_group
 from backend_plugin.host.connector.heads import total_kv_heads
 from backend_plugin.host.layers.linear import PreparedMethod
+from backend_plugin.host.quantization.on_load import bits_on_load
 from backend_plugin.host.refusals import INTEGER_CACHE
 from backend_plugin.transfer.layout import PIECE_BYTES, LayerShard, RankLayout, Section
 from backend_plugin.transfer.rank_cache import CachedLayer
@@ -115,6 +116,8 @@ def _weight_marks(models: Sequence[nn.Module], device: Device) -> Iterator[tuple
     first_row = torch.zeros(1, dtype=torch.int64, device=device.torch_device)
     for owner, model in zip(("", "the drafter's "), models, strict=False):
         for name, layer in model.named_modules():
+            if isinstance(layer, RowParallelLinear) and bits_on_load(layer):
+                continue  # each rank rounds its part of a row with a scale of its own
             if isinstance(layer, LinearBase) and isinstance(layer.quant_method, PreparedMethod):
                 start = layer.quant_method.embedding(layer, first_row)[0, :_MARKED_ELEMENTS]
                 yield owner + name, zlib.crc32(start.float().cpu().numpy().tobytes())

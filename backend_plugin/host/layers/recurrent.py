@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
@@ -15,6 +16,7 @@ from backend_plugin.core.ops import Decay
 from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
+from backend_plugin.host.quantization.on_load import RoundOnLoad
 from backend_plugin.host.state_kinds import StateKind
 
 
@@ -122,6 +124,16 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
 
 class PluginMamba2(RecurrentLayer, MambaMixer2):
     kind = StateKind.MAMBA2
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # To copy a group onto each rank, vLLM puts in loaders that know only floats.
+        copies_groups = kwargs.get("n_groups", 1) % get_tensor_model_parallel_world_size()
+        if copies_groups and not isinstance(kwargs.get("quant_config"), RoundOnLoad | None):
+            raise UnsupportedError(
+                "a quantized Mamba2 checkpoint with fewer groups than ranks",
+                "Lower --tensor-parallel-size, or round the unquantized one with --quantization.",
+            )
+        super().__init__(*args, **kwargs)
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim

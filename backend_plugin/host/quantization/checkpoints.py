@@ -58,7 +58,8 @@ class GptqConfig(OnOurKernels, AutoGPTQConfig):
         if config.get("bits") not in (4, 8):
             raise UnsupportedError(f"{config.get('bits')}-bit weights", _ROUND_INSTEAD)
         # vLLM refuses zero points, which we always read.
-        return super().from_config({**config, "sym": True})
+        rules = {key: {**rule, "sym": True} for key, rule in (config.get("dynamic") or {}).items()}
+        return super().from_config({**config, "sym": True, "dynamic": rules})
 
     def format_of(self, layer: Any, prefix: str) -> Format | None:
         def with_overrides(own: Any) -> Gptq:

@@ -59,13 +59,11 @@ class Format(ABC):
             output_dim if packed else None,
         )
 
-    def _signed(self, words: Tensor, plus: int = 0) -> Tensor:
+    def _signed(self, words: Tensor) -> Tensor:
         """The codes along each row, lowest bits first, moved to lie around zero."""
         codes = words.contiguous().view(torch.uint8)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-        if plus:
-            codes = (codes + plus) & (2**self.bits - 1)
         return (codes - 2 ** (self.bits - 1)).view(torch.int8)
 
 
@@ -83,7 +81,9 @@ class Gptq(Format):
 
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         values = self._signed(tensors["qweight"].T)[:, :inputs]
-        zeros = self._signed(tensors["qzeros"], plus=int(self.zeros_less_one))
+        # The ones were taken from whole words, so a zero point of 0 borrowed from its neighbour.
+        ones = 0x11111111 if self.bits == 4 else 0x01010101
+        zeros = self._signed(tensors["qzeros"] + ones * self.zeros_less_one)
         return Unpacked(values, tensors["scales"].T, zeros.T[: sum(parts)])
 
 

@@ -50,11 +50,13 @@ class CheckpointMethod(LinearMethodBase):
         self._stored = self._format.stored(self._parts, self._inputs)
         # vLLM does not look for missing tensors in a quantized checkpoint.
         is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
-        self._unread = set() if is_dummy else set(self._stored)
+        self._unread_parts = dict.fromkeys(self._stored, 0 if is_dummy else len(self._parts))
 
-        def load(name: str, *arguments: Any, **settings: Any) -> Any:
-            self._unread.discard(name)
-            return extra_weight_attrs["weight_loader"](*arguments, **settings)
+        def load(name: str, target: Any, weight: Tensor, *shard: Any, **named: Any) -> Any:
+            part = next(iter([*shard, *named.values()]), None)  # None where one tensor has them all
+            parts = self._parts if part is None else part if isinstance(part, tuple) else [part]
+            self._unread_parts[name] -= len(parts)
+            return extra_weight_attrs["weight_loader"](target, weight, *shard, **named)
 
         for name, stored in self._stored.items():
             layer.register_parameter(name, self._parameter(stored, partial(load, name)))
@@ -64,9 +66,9 @@ class CheckpointMethod(LinearMethodBase):
 
     def take_weight(self, layer: Any) -> IntegerWeight:
         """The layer keeps only an empty `weight`, whose dtype and device models may read."""
-        if self._unread:
+        if unread := [name for name, parts in self._unread_parts.items() if parts > 0]:
             raise PluginError(
-                f"The checkpoint lacks {self._layer_name}.{min(self._unread)}, which its "
+                f"The checkpoint lacks all or part of {self._layer_name}.{unread[0]}, which its "
                 "quantization_config calls for. Download or write it again."
             )
         tensors = {name: getattr(layer, name).data for name in self._stored}
