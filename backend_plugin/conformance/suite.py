@@ -8,6 +8,7 @@ import torch
 from backend_plugin.conformance.attention_cases import attention_cases
 from backend_plugin.conformance.case import Case, MismatchError
 from backend_plugin.conformance.device_cases import device_cases
+from backend_plugin.conformance.integer_cases import integer_cases
 from backend_plugin.conformance.layer_cases import layer_cases
 from backend_plugin.conformance.mask_cases import mask_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
@@ -31,6 +32,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
     return [
         *device_cases(),
         *layer_cases(),
+        *(integer_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),
         *recurrent_cases(),

@@ -192,16 +192,18 @@ def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
         pass
 
 
+@pytest.mark.version_sensitive  # newer releases notice some of these themselves
 @pytest.mark.parametrize(
     ("lost", "message"),
     [
-        ("mlp.down_proj.scales", "lacks all or part of .*down_proj.scales"),
-        ("self_attn.k_proj.qweight", "lacks all or part of .*qkv_proj.qweight"),
-        ("mlp.up_proj.qzeros", "lacks all or part of .*gate_up_proj.qzeros"),
-        ("input_layernorm.weight", "not initialized .*input_layernorm"),
+        ("mlp.down_proj.scales", "down_proj.scales"),
+        ("self_attn.k_proj.qweight", "qkv_proj.qweight"),
+        ("mlp.up_proj.qzeros", "gate_up_proj.qzeros"),
+        ("input_layernorm.weight", "input_layernorm.weight"),
     ],
 )
 def test_a_missing_tensor_is_named(tmp_path, lost, message):
+    message = f"(lacks all or part of|not initialized from checkpoint).*{message}"
     weights = load_file(altered(FOLDER / "gptq-4", tmp_path) / "model.safetensors")
     del weights[f"model.layers.0.{lost}"]
     save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "model.safetensors")

@@ -77,7 +77,7 @@ class Project:
             parent / name for name in ("project", "remote", "vllm", "bin")
         )
         self.gh_log, self.open_requests = parent / "gh.log", parent / "open"
-        for name in (".ci", ".github", "scripts", "tests/npu"):
+        for name in (".ci", ".github", "benchmarks", "scripts", "tests/npu"):
             shutil.copytree(ROOT / name, self.path / name)
         shutil.copy(ROOT / "Makefile", self.path)
         pins = json.loads((ROOT / PINS).read_text()) | {"verified_main": None}

@@ -1,0 +1,63 @@
+"""Integer weights. Rows and weights lie on the 8-bit levels, so rounding them loses nothing."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from backend_plugin.conformance.case import Case, Results, against_reference
+from backend_plugin.conformance.rig import Rig, random_tensor
+from backend_plugin.core.integers import GROUP_MULTIPLE, IntegerWeight
+from backend_plugin.core.ops import ExpertActivation, Experts
+
+_TOKENS, _INPUTS, _OUTPUTS = 9, 128, 40
+
+
+def integer_cases() -> Iterator[Case]:
+    yield against_reference("quantize", "8 bits", _quantize)
+    for bits in (4, 8):
+        yield against_reference(
+            "linear", f"{bits}-bit weights, zero points", partial(_linear, bits)
+        )
+    yield against_reference("mix_experts", "8-bit weights", _mix_experts)
+
+
+def _whole_numbers(*shape: int, least: int, most: int, seed: int = 0) -> Tensor:
+    spread = random_tensor(*shape, dtype=torch.float32, seed=seed, scale=most / 2)
+    return spread.round().clamp(least, most)
+
+
+def _on_levels(rig: Rig, *shape: int, step: float, seed: int = 0) -> Tensor:
+    levels = _whole_numbers(*shape, least=-127, most=127, seed=seed)
+    levels[..., ::GROUP_MULTIPLE] = 127
+    return rig.place((levels * step).to(rig.dtype))
+
+
+def _quantize(rig: Rig) -> Results:
+    return {
+        "the weight": rig.ops.quantize(_on_levels(rig, _OUTPUTS, _INPUTS, step=2**-10), 8).dense()
+    }
+
+
+def _linear(bits: int, rig: Rig) -> Results:
+    half, groups = 2 ** (bits - 1), _INPUTS // 64
+    values, zeros = (
+        rig.place(_whole_numbers(_OUTPUTS, size, least=-half, most=half - 1, seed=size).char())
+        for size in (_INPUTS, groups)
+    )
+    scales = rig.place(2.0 ** -(torch.arange(_OUTPUTS * groups) % 3 + bits).view(_OUTPUTS, groups))
+    weight = IntegerWeight.evenly_spaced(rig.dtype, bits, values, scales, zeros, 64)
+    prepared = rig.ops.prepare_integer_linear(weight, rig.random(_OUTPUTS))
+    return {"the output": rig.ops.linear(_on_levels(rig, _TOKENS, _INPUTS, step=2**-6), prepared)}
+
+
+def _mix_experts(rig: Rig) -> Results:
+    """With one inner value, which is its own scale, the second product rounds nothing either."""
+    up, down = _on_levels(rig, 3, 2, _INPUTS, step=2**-10, seed=1), rig.random(3, _INPUTS, 1)
+    prepared = rig.ops.prepare_integer_experts(
+        Experts(up, down, None, None, ExpertActivation.SILU), 8
+    )
+    weights, chosen = random_tensor(_TOKENS, 3, dtype=torch.float32).softmax(1).topk(2)
+    x = _on_levels(rig, _TOKENS, _INPUTS, step=2**-6)
+    return {"the output": rig.ops.mix_experts(x, prepared, rig.place(chosen), rig.place(weights))}
