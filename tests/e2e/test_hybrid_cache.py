@@ -59,7 +59,9 @@ def test_a_layout_keeps_its_budget_and_never_reads_old_contents(
 
 
 def test_only_separate_storage_compiles(monkeypatch, storage):
+    """The CPU device stands in for one that compiles."""
     monkeypatch.setattr(current_device(), "ops", ReferenceOps(torch.device("cpu")))
+    monkeypatch.setattr(current_device(), "wrap_model", lambda model: model)
     settings = {"dtype": "bfloat16", "enable_prefix_caching": False}
 
     def run(compiled):
