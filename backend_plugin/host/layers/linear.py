@@ -47,36 +47,41 @@ def take_dense_weight(layer: Any) -> Tensor:
 def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: int | None) -> None:
     """One at a time, so that memory never holds more than one weight twice."""
     for layer in model.modules():
-        if not isinstance(layer, LinearBase):
-            continue
-        adds_bias = not layer.skip_bias_add and getattr(layer, "tp_size", 1) == 1
-        bias = layer.bias.data if adds_bias and layer.bias is not None else None
-        if isinstance(layer.quant_method, CheckpointMethod):
-            prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
-        elif (
-            type(layer.quant_method) is not UnquantizedLinearMethod
-            or layer.weight.dim() != 2
-            or not layer.weight.numel()
-        ):
-            continue
-        elif type(layer).forward.__module__ == LinearBase.__module__:
-            prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
-            release(layer.weight)
-        else:
-            # A subclass with a `forward` of its own, such as a router's, may read the weight too.
-            prepared = ops.prepare_linear(layer.weight.data, bias)
-        layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+        if isinstance(layer, LinearBase):
+            _prepare_layer(layer, ops)
+    if with_head:
+        _prepare_heads(model, ops, head_bits)
+
+
+def _prepare_layer(layer: Any, ops: Ops) -> None:
+    adds_bias = not layer.skip_bias_add and getattr(layer, "tp_size", 1) == 1
+    bias = layer.bias.data if adds_bias and layer.bias is not None else None
+    if isinstance(layer.quant_method, CheckpointMethod):
+        prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
+    elif (
+        type(layer.quant_method) is not UnquantizedLinearMethod
+        or layer.weight.dim() != 2
+        or not layer.weight.numel()  # its owner has taken it
+    ):
+        return
+    elif type(layer).forward.__module__ == LinearBase.__module__:
+        prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
+        release(layer.weight)
+    else:
+        # A subclass with a `forward` of its own, such as a router's, may read the weight too.
+        prepared = ops.prepare_linear(layer.weight.data, bias)
+    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+
+
+def _prepare_heads(model: Any, ops: Ops, bits: int | None) -> None:
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
-    heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)] or _tied_heads(
-        model, tables
-    )
-    for head in heads:
-        if with_head and head.weight.numel():
-            address, prepared = (
-                head.weight.data_ptr(),
-                _prepare(ops, head.weight.data, None, head_bits),
+    heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)]
+    for head in heads or _tied_heads(model, tables):
+        if head.weight.numel():
+            address = head.weight.data_ptr()
+            method = PreparedMethod(
+                ops, _prepare(ops, head.weight.data, None, bits), has_bias=False
             )
-            method = PreparedMethod(ops, prepared, has_bias=False)
             for tied in [table for table in tables if table.weight.data_ptr() == address]:
                 tied.quant_method = method
                 release(tied.weight)

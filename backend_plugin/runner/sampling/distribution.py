@@ -67,7 +67,7 @@ def _column(values: Sequence[float], like: Tensor) -> Tensor:
 
 
 def likeliest_tokens(logits: Tensor) -> Tensor:
-    """The first of each row's largest. On the host, NumPy finds it ten times faster than torch."""
+    """The first of each row's largest. On the host, NumPy finds it faster than torch."""
     if logits.is_cpu:
         return torch.from_numpy(logits.numpy().argmax(1))
     return logits.max(1).indices

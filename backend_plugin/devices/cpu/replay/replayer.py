@@ -11,9 +11,9 @@ from backend_plugin.devices.cpu.extension import Extension
 from backend_plugin.devices.cpu.replay.program import Program
 from backend_plugin.devices.cpu.replay.recorder import record
 
-# Beyond this, Python is under a twentieth of a pass.
+# Beyond this, Python is a small share of a pass.
 MAX_TOKENS = 64
-# A recording costs as much as Python does in about ten passes, so rare shapes are not worth one.
+# A recording costs as much as Python does in several passes, so rare shapes are not worth one.
 # By then the model has also made whatever it makes on first use.
 PASSES_BEFORE_RECORDING = 3
 
