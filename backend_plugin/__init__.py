@@ -9,11 +9,15 @@ failures, and `activate`, whose errors vLLM lets through, meets them again and s
 def select_platform() -> str | None:
     """The platform class for this machine, or None to leave it to vLLM."""
     try:
+        from backend_plugin.core.collector import postpone_full_collection
         from backend_plugin.devices.catalog import choose_device
 
         entry = choose_device()
         # vLLM would import the class next, where a failure gives no hint of what to do.
-        return entry.platform if entry and entry.load_platform() else None
+        if not entry or not entry.load_platform():
+            return None
+        postpone_full_collection()  # most of vLLM's imports are still to come
+        return entry.platform
     except Exception:
         return None
 

@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from backend_plugin.core.collector import collecting_only_new_objects
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import logger
@@ -46,7 +47,7 @@ class PluginWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         if load_dummy_weights:
             raise UnsupportedError("elastic scaling", "Restart with the new size.")
-        with set_current_vllm_config(self.vllm_config):
+        with set_current_vllm_config(self.vllm_config), collecting_only_new_objects():
             self.model_runner = self.runner_class(self.vllm_config, current_device())
         current_device().finish_loading()
 
