@@ -62,4 +62,6 @@ def vllm_cpu_variables(python: Path, threads: int) -> dict[str, str]:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads])),
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_PLUGINS": "",
+        # In a shared cache, two releases of vLLM would each discard the other's entries.
+        "VLLM_CACHE_ROOT": str(python.parents[1] / "cache"),
     }

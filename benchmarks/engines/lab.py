@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,3 +93,7 @@ class Lab:
         """Each one's figure in every round. Short work takes several `times` as many rounds."""
         rounds = [[measure() for measure in measures] for _ in range(self.rounds * times)]
         return [list(figures) for figures in zip(*rounds, strict=True)]
+
+    def speeds(self, work: Work, *engines: Engine | LlamaCpp) -> list[list[float]]:
+        """Each one's tokens per second in every round."""
+        return self.in_turns(*(partial(each.speed, work) for each in engines), times=work.repeats)

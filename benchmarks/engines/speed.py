@@ -16,7 +16,6 @@ from benchmarks.engines.work import (
 )
 from benchmarks.speculation import read_questions
 
-_DECODE_TIMES = 3
 _EVERY_QUESTION, _ANSWER_TOKENS = 10, 128  # one of each of MT-Bench's eight categories
 _VLLM, _LLAMA = "vLLM CPU, compiled", "llama.cpp BF16"
 
@@ -34,31 +33,29 @@ def bfloat16(lab: Lab) -> Iterator[Comparison]:
         limit, own, *others = lab.in_turns(
             lambda: lab.measure_limits().bytes_per_second / weight_bytes("360M"),
             *(partial(each.speed, DECODE) for each in engines),
-            times=_DECODE_TIMES,
+            times=DECODE.repeats,
         )
         yield Comparison("Decode", "tok/s", own, "Bandwidth limit", limit, 0.85)
         for name, theirs in zip((_VLLM, _LLAMA), others, strict=True):
             yield _speeds("Decode", own, name, theirs, 1.15)
-        own, *others = lab.in_turns(*(partial(each.speed, PREFILL) for each in engines))
+        own, *others = lab.speeds(PREFILL, *engines)
         yield _speeds("Prefill 2048", own, _VLLM, others[0], 1.3)
         yield _speeds("Prefill 2048", own, _LLAMA, others[1])
         for title, work in (("16 × (256 in, 64 out)", BATCH), ("Decode at 4096", LONG_DECODE)):
-            own, theirs = lab.in_turns(*(partial(each.speed, work) for each in (ours, vllm)))
+            own, theirs = lab.speeds(work, ours, vllm)
             yield _speeds(title, own, _VLLM, theirs, 1.3)
 
 
 def small_model(lab: Lab) -> Iterator[Comparison]:
     with lab.ours("135M") as ours:
-        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), lab.llama("135M")))
-        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+        own, theirs = lab.speeds(DECODE, ours.warmed(), lab.llama("135M"))
     yield _speeds("Decode, 135M", own, _LLAMA, theirs, 1.15)
 
 
 def avx2(lab: Lab) -> Iterator[Comparison]:
     """The peer keeps every instruction of this CPU."""
     with lab.ours("360M", isa="avx2") as ours:
-        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), lab.llama("360M")))
-        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+        own, theirs = lab.speeds(DECODE, ours.warmed(), lab.llama("360M"))
     yield _speeds("Decode, ours held to AVX2", own, _LLAMA, theirs)
 
 
@@ -68,18 +65,16 @@ def int8(lab: Lab) -> Iterator[Comparison]:
         write_compressed(model_folder("360M"), checkpoint, W8A8)
     llama = lab.llama("360M", "Q8_0")
     with lab.ours("360M", quantization="int8") as ours, lab.vllm(checkpoint) as vllm:
-        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), llama))
-        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+        own, theirs = lab.speeds(DECODE, ours.warmed(), llama)
         yield _speeds("Decode, int8", own, "llama.cpp Q8_0", theirs, 1.2)
-        own, theirs = lab.in_turns(*(partial(one.speed, PREFILL) for one in (ours, vllm.warmed())))
+        own, theirs = lab.speeds(PREFILL, ours, vllm.warmed())
         yield _speeds("Prefill 2048, int8", own, "vLLM CPU W8A8, compiled", theirs, 1.2)
 
 
 def int4(lab: Lab) -> Iterator[Comparison]:
     llama = lab.llama("1.7B", "Q4_0")
     with lab.ours("1.7B", quantization="int4") as ours:
-        measures = (partial(each.speed, DECODE) for each in (ours.warmed(), llama))
-        own, theirs = lab.in_turns(*measures, times=_DECODE_TIMES)
+        own, theirs = lab.speeds(DECODE, ours.warmed(), llama)
     yield _speeds("Decode, 1.7B int4", own, "llama.cpp Q4_0", theirs, 1.1)
 
 

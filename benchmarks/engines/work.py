@@ -19,6 +19,11 @@ class Work:
         """Then the prompt's time is left out."""
         return self.requests == 1 and self.output > 1
 
+    @property
+    def repeats(self) -> int:
+        """A decode is over before the machine's noise evens out, so it gets more rounds."""
+        return 3 if self.is_decode else 1
+
     def speed(self, first_token: float, last_token: float) -> float:
         """Tokens per second, given the seconds to each."""
         if self.is_decode:
