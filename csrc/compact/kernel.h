@@ -21,8 +21,6 @@ template <int kRows>
                                                     const Strips<kCompactPanels>& strips, int strip,
                                                     int units) {
   constexpr int kVectors = kCompactPanels * kPanelVectors;
-  // More rows take longer over a line, in which memory can get further ahead.
-  constexpr int kLead = kStreamLeadBytes * (kRows <= kStreamingRows ? 2 : 4);
   const Words common = common_bytes(matrix);
   UnitReader readers[kCompactPanels];
   SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
@@ -34,7 +32,7 @@ template <int kRows>
     Unit read[kCompactPanels];
     SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
       SIMD_UNROLL for (int plane = 0; plane < 3; ++plane) {
-        fetch_into_l2(readers[index].position() + kLead + plane * kPlaneBytes);
+        fetch_into_l2(readers[index].position() + kStreamLeadBytes + plane * kPlaneBytes);
       }
       read[index] = readers[index].read(number, common);
     }

@@ -10,6 +10,8 @@
 namespace backend_plugin::ISA {
 
 constexpr int kIntegerGroupRows = lesser(kMaxGroupRows, kQuadSums / kPanelVectors);
+// With more, a full group's running sums would leave the registers.
+constexpr int kIntegerPanels = 2;
 
 template <typename T>
 [[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, int stride, const T* x,
@@ -32,8 +34,6 @@ template <typename T, int kBits, int kPanels>
 void multiply_strips(const MatrixShape& shape, const Product& product, const RoundedBlock* rounded,
                      int first_panel, int end_panel) {
   constexpr int kMostRows = lesser(kIntegerGroupRows, kQuadSums / kPanelVectors / kPanels);
-  // A line of narrower codes takes longer to multiply, in which memory can get further ahead.
-  constexpr int kLead = kStreamLeadBytes * 16 / kBits;
   const IntegerLayout& layout = shape.integers;
   const int rows = static_cast<int>(product.rows), groups = ceil_div(rows, kIntegerGroupRows);
   const bool streaming = rows <= kStreamingRows;
@@ -45,9 +45,10 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
     const Strip strip = strips.at(index, product.weight, layout.panel_bytes);
     const Strip next = strips.at(index + 1, product.weight, layout.panel_bytes);
     // A stream's fetches run on into the next panel, and cover its scales before they are needed.
-    Lookahead ahead =
-        streaming ? Lookahead{strip, layout.codes_offset + kLead, step} : Lookahead{next, 0, step};
+    Lookahead ahead = streaming ? Lookahead{strip, layout.codes_offset + kStreamLeadBytes, step}
+                                : Lookahead{next, 0, step};
     for_each_group(rows, kIntegerGroupRows, [&](int row, int count) {
+      strips.template fetch_outputs<T>(product, index, row, row + count);
       with_constant<kMostRows>(count, [&](auto constant) {
         IntegerTile<kBits, decltype(constant)::value, kPanels>::multiply(
             sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead);
@@ -71,7 +72,7 @@ void multiply_integer_block(const MatrixShape& shape, const Product& product, in
     }
   });
   with_constant<kIntegerGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
-    constexpr int kPanels = strip_panels(kQuadSums, decltype(rows)::value);
+    constexpr int kPanels = lesser(kIntegerPanels, strip_panels(kQuadSums, decltype(rows)::value));
     const auto multiply =
         shape.integers.bits == 8 ? multiply_strips<T, 8, kPanels> : multiply_strips<T, 4, kPanels>;
     multiply(shape, product, rounded, first_panel, end_panel);

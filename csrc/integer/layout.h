@@ -1,7 +1,7 @@
 // The layout of a weight of 8-bit or 4-bit integers.
 //
-//   weight[output][input] = scale[output] * group_scale[output][group] * (level -
-//   zero[output][group])
+//   weight[output][input] =
+//       scale[output] * group_scale[output][group] * (level - zero[output][group])
 //
 // A matrix is a run of panels of 16 outputs. A panel holds, in this order:
 //

@@ -14,7 +14,9 @@ template <int kBits, int kRows, int kPanels>
 class IntegerTile {
   static constexpr int kVectors = kPanels * kPanelVectors;
   static constexpr int kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
+  // Then the running sums have no registers beside a block's own, and stay in memory.
   static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
+  using Sums = Vec[kRows][kVectors];
 
  public:
   // Sets sums[row][panel][16], leaving out each output's own scale. `rows` is [block][row].
@@ -28,7 +30,8 @@ class IntegerTile {
     const int64_t fetch_step = ahead.step;
     int64_t fetched = ahead.offset, wanted = fetched;
     int64_t codes = layout.codes_offset, group = kScalesBytes;
-    for_each([&](int row, int vector) { store(sum_at(sums, row, vector), Vec{}); });
+    Sums totals;
+    for_each([&](int row, int vector) { totals[row][vector] = Vec{}; });
     for (int block = 0, left = layout.group_blocks; block < blocks; ++block, codes += kBlockBytes) {
       for (wanted += fetch_step; fetched < wanted; fetched += kCacheLineBytes) {
         SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel)
@@ -36,9 +39,12 @@ class IntegerTile {
       }
       IntegerTile tile(rows + block * kRows);
       tile.add_block(own, codes, levels);
-      tile.add_scaled(sums, own, group, layout.grouping);
+      tile.add_scaled(totals, own, group, layout.grouping);
       if (--left == 0) left = layout.group_blocks, group += layout.group_bytes;
     }
+    for_each([&](int row, int vector) {
+      store(sums + (row * kVectors + vector) * kLanes, totals[row][vector]);
+    });
   }
 
  private:
@@ -51,9 +57,6 @@ class IntegerTile {
   template <typename Body>
   SIMD_INLINE static void for_each(const Body& body) {
     Tile<float, kRows, kVectors>::for_each(body);
-  }
-  SIMD_INLINE static float* sum_at(float* sums, int row, int vector) {
-    return sums + (row * kVectors + vector) * kLanes;
   }
   // Of a vector's first output, in an array of the panel's 16.
   template <typename T>
@@ -78,42 +81,35 @@ class IntegerTile {
         const auto quad = load_bits<uint32_t>(rows_[row].codes + step * kQuadInputs);
         dots_[row][vector] = dot_quads(columns[vector], Words{} + quad, dots_[row][vector]);
       });
-      // Reading 4-bit codes again is cheaper than the registers that the compiler would keep them
-      // in.
+      // Reading 4-bit codes again is cheaper than keeping them in registers.
       if constexpr (kBits == 4 && kCrowded) asm("" : "+r"(codes));
     }
   }
 
-  SIMD_INLINE void add_scaled(float* sums, const Strip& strip, int64_t group, Grouping grouping) {
-    const auto add = [&](int row, int vector, Vec dot, Vec scale) {
-      // Or the compiler would read every sum before it branches, and run out of registers.
-      if constexpr (kCrowded) asm volatile("" : "+r"(sums));
-      float* sum = sum_at(sums, row, vector);
-      store(sum, fma(dot, scale, load(sum)));
-    };
-    const auto dot = [&](int row, int vector) {
-      return __builtin_convertvector(dots_[row][vector], Vec);
-    };
-    if (grouping == Grouping::kNone) {
-      return for_each([&](int row, int vector) {
-        add(row, vector, dot(row, vector), splat(rows_[row].scale));
-      });
-    }
+  // The groupings differ only in their operands. Sums that each added to in a branch of its own
+  // would not stay in registers.
+  SIMD_INLINE void add_scaled(Sums& totals, const Strip& strip, int64_t group, Grouping grouping) {
     SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      const Vec scale = grouping == Grouping::kInt8Scales
-                            ? load(lanes_at<int8_t>(strip, vector, group))
-                            : load(lanes_at<Float16>(strip, vector, group));
+      Vec dots[kRows], scale = splat(1);
+      SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+        dots[row] = __builtin_convertvector(dots_[row][vector], Vec);
+      }
+      if (grouping == Grouping::kInt8Scales) {
+        scale = load(lanes_at<int8_t>(strip, vector, group));
+      } else if (grouping != Grouping::kNone) {
+        scale = load(lanes_at<Float16>(strip, vector, group));
+      }
       if (grouping == Grouping::kFloat16ScalesAndZeros) {
         const int64_t zeros = group + kPanelOutputs * sizeof(Float16);
         const Vec zero = load(lanes_at<int8_t>(strip, vector, zeros)) * 0x1p-7f;
+        const RoundedBlock* rows = rows_;
+        asm("" : "+r"(rows));  // or every grouping would hold the offsets in scalar registers
         SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Vec offset = splat(static_cast<float>(rows_[row].offset));
-          add(row, vector, fma(zero, offset, dot(row, vector)), scale * rows_[row].scale);
+          dots[row] = fma(zero, splat(static_cast<float>(rows[row].offset)), dots[row]);
         }
-      } else {
-        SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-          add(row, vector, dot(row, vector), scale * rows_[row].scale);
-        }
+      }
+      SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+        totals[row][vector] = fma(dots[row], scale * rows_[row].scale, totals[row][vector]);
       }
     }
   }

@@ -139,6 +139,8 @@ class BlockProduct {
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
     float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
     for_each_group(rows_, kGroupRows, [&](int row, int count) {
+      if (here.input + depth == shape_.depth)
+        strips_.template fetch_outputs<T>(product_, here.strip, row, row + count);
       with_constant<kMostRows>(count, [&](auto constant) {
         multiply_chunk<Weight, decltype(constant)::value, kPanels>(
             sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);

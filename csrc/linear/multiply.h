@@ -8,8 +8,10 @@
 
 namespace backend_plugin {
 
-// Checks `packed`: plain, of shape [matrices, panels, depth, 16]; compact, of int8 [matrices,
-// bytes]; or, with a `format`, integers of int8 [matrices, panels, bytes].
+// Checks `packed`, which is one of:
+//   plain                   [matrices, panels, depth, 16]
+//   compact                 int8 [matrices, bytes]
+//   integers in a `format`  int8 [matrices, panels, bytes]
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
                             int64_t outputs, int64_t inputs, const OptionalTensor& format = {});
 

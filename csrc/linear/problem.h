@@ -1,9 +1,9 @@
 // The layout of a packed weight, and what the linear ops hand to their kernel.
 //
-// A plain matrix of [outputs, inputs] is a run of panels of 16 outputs, each [depth /
-// pack][16][pack]. `depth` is `inputs` rounded up to an even number, and `pack` is 2 for bfloat16
-// and 1 otherwise. Zeros fill what the matrix leaves empty. compact/layout.h and integer/layout.h
-// have smaller forms.
+// A plain matrix of [outputs, inputs] is a run of panels of 16 outputs, each
+// [depth / pack][16][pack]. `depth` is `inputs` rounded up to an even number, and `pack` is 2 for
+// bfloat16 and 1 otherwise. Zeros fill what the matrix leaves empty. compact/layout.h and
+// integer/layout.h have smaller forms.
 //
 // Each output adds its products in the order of the inputs, and then its bias. No blocking, batch
 // or thread count changes that order.

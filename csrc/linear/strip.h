@@ -13,7 +13,8 @@ constexpr int kPanelVectors = kPanelOutputs / kLanes;
 // streams than these, or fetches into the L1 cache, compete for the core's few miss buffers.
 constexpr int kStreamingRows = 2;
 constexpr int kStreamingPanels = 2;
-constexpr int kStreamLeadBytes = 1024;
+// Enough for the latency of memory that other machines on the host are keeping busy.
+constexpr int kStreamLeadBytes = 4096;
 
 SIMD_INLINE void fetch_into_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
 
@@ -73,6 +74,18 @@ class Strips {
           static_cast<const char*>(weight) + panel_to_read(strip, index) * panel_bytes;
     }
     return found;
+  }
+
+  // Ahead of `write`, whose stores would otherwise wait for a line of memory in every row.
+  template <typename T>
+  SIMD_INLINE void fetch_outputs(const Product& product, int strip, int first_row,
+                                 int end_row) const {
+    for (int row = first_row; row < end_row; ++row) {
+      SIMD_UNROLL for (int index = 0; index < kPanels; ++index) {
+        __builtin_prefetch(product.out[row] + panel_of(strip, index) * kPanelOutputs * sizeof(T),
+                           1);
+      }
+    }
   }
 
   // Stores sums[row - first_row][panel][16], times `scales` if there are any, plus the bias.
