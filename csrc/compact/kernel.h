@@ -13,27 +13,43 @@ constexpr int kCompactGroupRows = kCompactSums / kPanelVectors / kCompactPanels;
 // With more rows, expanding a chunk once beats expanding it for every group.
 constexpr int kMaxCompactRows = 3 * kCompactGroupRows;
 
+// How far ahead of its panel's start a group of rows begins to fetch, and how much further at each
+// unit. Only a strip's first group reads from memory. The later ones keep memory busy too, by
+// fetching their share of the next strip.
+struct FetchPace {
+  int64_t offset;
+  int64_t step;
+};
+
+SIMD_INLINE FetchPace fetch_pace(int64_t panel_bytes, int units, int group, int groups) {
+  const int64_t share = panel_bytes / groups;
+  return {kStreamLeadBytes + panel_bytes - share + group * share, share / units};
+}
+
 // Sets sums[row][panel][16]. `rows` is [unit][row][8].
 template <int kRows>
 [[gnu::noinline, gnu::flatten]] void multiply_units(float* sums,
                                                     const Dot<BFloat16>::RowElement* rows,
                                                     const void* matrix,
                                                     const Strips<kCompactPanels>& strips, int strip,
-                                                    int units) {
+                                                    int units, FetchPace pace) {
   constexpr int kVectors = kCompactPanels * kPanelVectors;
   const Words common = common_bytes(matrix);
   UnitReader readers[kCompactPanels];
+  const char* ahead[kCompactPanels];
   SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
     readers[index] = UnitReader(matrix, strips.panel_to_read(strip, index), 0);
     fetch_into_l2(readers[index].later_index());
+    ahead[index] = readers[index].position() + pace.offset;
   }
   Tile<BFloat16, kRows, kVectors> tile;
   for (int number = 0; number < units; ++number, rows += kRows * kUnitInputs) {
     Unit read[kCompactPanels];
     SIMD_UNROLL for (int index = 0; index < kCompactPanels; ++index) {
       SIMD_UNROLL for (int plane = 0; plane < 3; ++plane) {
-        fetch_into_l2(readers[index].position() + kStreamLeadBytes + plane * kPlaneBytes);
+        fetch_into_l2(ahead[index] + plane * kPlaneBytes);
       }
+      ahead[index] += pace.step;
       read[index] = readers[index].read(number, common);
     }
     SIMD_UNROLL for (int step = 0; step < kUnitSteps; ++step) {
@@ -63,12 +79,16 @@ template <int kRows>
   });
   const Strips<kCompactPanels> strips(first_panel, end_panel, true);
   alignas(kCacheLineBytes) float sums[kCompactSums * kLanes];
+  const int units = inputs / kUnitInputs, groups = ceil_div(rows, kCompactGroupRows);
+  const int64_t panel_bytes =
+      static_cast<const CompactHeader*>(product.weight)->bytes / shape.panels;
   for (int strip = 0; strip < strips.count(); ++strip) {
+    int group = 0;
     for_each_group(rows, kCompactGroupRows, [&](int first, int count) {
+      const FetchPace pace = fetch_pace(panel_bytes, units, group++, groups);
       with_constant<kCompactGroupRows>(count, [&](auto constant) {
         multiply_units<decltype(constant)::value>(sums, staged + int64_t{first} * inputs,
-                                                  product.weight, strips, strip,
-                                                  inputs / kUnitInputs);
+                                                  product.weight, strips, strip, units, pace);
       });
       strips.write<BFloat16>(shape, product, strip, sums, first, first + count);
     });
