@@ -17,6 +17,7 @@ from backend_plugin.core.device import Capabilities
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization.formats import Gptq
 from tests.data.write_quantized import FOLDER, PROMPT
+from tests.support import drafters
 from tests.support.engine import (
     SMOLLM,
     assert_same,
@@ -183,12 +184,34 @@ def test_other_variants_are_refused(tmp_path, name, changes, message):
         pass
 
 
-def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
-    shutil.copytree(tiny_model("qwen3-moe"), tmp_path, dirs_exist_ok=True)
-    config = json.loads((tmp_path / "config.json").read_text())
+def labelled_as_awq(name, target):
+    """Enough for a refusal that comes before any weight is read."""
+    shutil.copytree(tiny_model(name), target, dirs_exist_ok=True)
+    config = json.loads((target / "config.json").read_text())
     quantized = json.loads((FOLDER / "awq-4/config.json").read_text())["quantization_config"]
-    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": quantized}))
-    with pytest.raises(PluginError, match=r"with experts.*int8 or int4"), small_engine(tmp_path):
+    (target / "config.json").write_text(json.dumps({**config, "quantization_config": quantized}))
+    return target
+
+
+def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
+    model = labelled_as_awq("qwen3-moe", tmp_path)
+    with pytest.raises(PluginError, match=r"with experts.*int8 or int4"), small_engine(model):
+        pass
+
+
+def test_ranks_cannot_share_a_quantized_mamba2_group(tmp_path, capfd):
+    model = labelled_as_awq("granite-hybrid", tmp_path)
+    with pytest.raises(Exception, match="initialization failed"), small_engine(model, **ranks(2)):
+        pass
+    assert "with fewer groups than ranks" in "".join(capfd.readouterr())
+
+
+def test_mtp_modules_have_no_quantization_of_their_own():
+    qwen = drafters.tiny_qwen_mtp()
+    with (
+        pytest.raises(PluginError, match=r"with mtp.*Use --quantization"),
+        speculating_engine(qwen.folder, {**qwen.speculation, "quantization": "int8"}),
+    ):
         pass
 
 

@@ -88,6 +88,16 @@ def test_sliding_windows_from_two_stages_to_one(lab):
     lab(give_one_engines_answers, tiny_model("gemma3"), [PP2, "--block-size=32"], [])
 
 
+def test_rounded_weights(lab):
+    flags = ["--quantization=int8"]
+    lab(give_one_engines_answers, tiny_model("llama"), flags, flags)
+
+
+def test_an_8_bit_cache_arrives_with_its_scales(lab):
+    flags = ["--kv-cache-dtype=int8_per_token_head"]
+    lab(give_one_engines_answers, tiny_model("llama"), [*flags, "--block-size=32"], flags)
+
+
 def test_latents_and_mtp_from_one_stage_to_two(lab):
     checkpoint = drafters.tiny_deepseek_mtp()
     flags = speculating(checkpoint.speculation)

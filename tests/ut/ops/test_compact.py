@@ -84,3 +84,18 @@ def test_a_weight_of_another_shape_or_dtype_is_refused(native, compacting):
         with pytest.raises(ValueError, match=message):
             native.linear.default(*arguments)
     assert not out.any()
+
+
+def test_packing_refuses_tensors_that_do_not_fit(native):
+    weight, index = with_rare_weights(1, 16, 64), torch.zeros(1, 8, dtype=torch.int64)
+    unsurveyed = torch.zeros(1, 4096, dtype=torch.int8)
+    for op, arguments, message in [
+        (native.survey_weight, (index[:, :7], weight), r"index must be int64 \[1, 8\]"),
+        (native.survey_weight, (index, weight[..., :60]), "a multiple of 8 inputs"),
+        (native.survey_weight, (index, weight.half()), "weight must be bfloat16"),
+        (native.compact_weight, (unsurveyed, weight), "not a compact weight of 16 outputs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            op.default(*arguments)
+    assert not index.any()
+    assert not unsurveyed.any()

@@ -161,3 +161,28 @@ def test_a_format_that_does_not_fit_is_refused(ops, word, value, message):
     prepared.format[word] = value
     with pytest.raises(ValueError, match=message):
         ops.linear(torch.ones(1, 64), prepared)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "message"),
+    [
+        ("codes", torch.zeros(3, 32, dtype=torch.int8), r"codes must be int8 \[3, 64\]"),
+        ("scales", torch.zeros(2), r"scales must be float32 \[3\]"),
+        ("block_scales", torch.zeros(3, 1, dtype=torch.int8), r"block_scales must .*\[3, 2\]"),
+        ("weight", torch.ones(3, 64, dtype=torch.int32), "weight must"),
+        ("levels", torch.arange(-4, 4, dtype=torch.int8), r"levels must be int8 \[16\]"),
+        ("levels", torch.arange(-7, 9, dtype=torch.int8), "farthest from zero"),
+    ],
+)
+def test_rounding_refuses_tensors_that_do_not_fit(native, name, wrong, message):
+    arguments = {
+        "codes": torch.zeros(3, 64, dtype=torch.int8),
+        "scales": torch.zeros(3),
+        "block_scales": torch.zeros(3, 2, dtype=torch.int8),
+        "weight": torch.ones(3, 64),
+        "levels": None,
+        name: wrong,
+    }
+    with pytest.raises(ValueError, match=message):
+        native.quantize_weight.default(*arguments.values())
+    assert not arguments["codes"].any()
