@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks.contender import Contender, vllm_cpu_variables
 from benchmarks.engines.llama_cpp import LlamaCpp
@@ -19,6 +19,7 @@ from benchmarks.limits import Limits, measure_limits
 # Its default is most of the machine's memory, which it touches at the start.
 _PEER_CACHE_BYTES = 2**30
 _seeds = itertools.count(1)
+Figure = TypeVar("Figure")
 
 
 class Engine(AbstractContextManager["Engine"]):
@@ -89,7 +90,7 @@ class Lab:
         self.limits.append(measure_limits(self.threads))
         return self.limits[-1]
 
-    def in_turns(self, *measures: Callable[[], float], times: int = 1) -> list[list[float]]:
+    def in_turns(self, *measures: Callable[[], Figure], times: int = 1) -> list[list[Figure]]:
         """Each one's figure in every round. Short work takes several `times` as many rounds."""
         rounds = [[measure() for measure in measures] for _ in range(self.rounds * times)]
         return [list(figures) for figures in zip(*rounds, strict=True)]

@@ -47,7 +47,7 @@ def memory(lab: Lab) -> Iterator[Comparison]:
 
 
 def growth(lab: Lab) -> Iterator[Comparison]:
-    """Ten times the work, on the 135M. Added memory is beyond a warm engine's."""
+    """Ten times the work, on the 135M. Added memory is beyond a newly started engine's."""
     for subject, small, large in (
         ("tokens of context", Work(1, 800, 64), Work(1, 8000, 64)),
         ("requests", Work(6, 256, 64), Work(60, 256, 64)),
@@ -55,12 +55,12 @@ def growth(lab: Lab) -> Iterator[Comparison]:
         sizes = [work.prompt if work.is_decode else work.requests for work in (small, large)]
         title, baseline = f"{sizes[1]} {subject}", f"{sizes[0]} {subject}"
         with lab.ours("135M", enable_prefix_caching=False) as engine:
-            before, rises = engine.warmed().ask("memory")["now"], []
-            turns: list[list[tuple[float, float]]] = [[], []]
-            for _ in range(lab.rounds):
-                for work, figures in zip((small, large), turns, strict=True):
-                    figures.append(engine.generate(work))
-                    rises.append((engine.ask("memory")["now"] - before) / 1e6)
+            # Before any other work, whose pages the smaller would reuse. It also warms the engine.
+            before, rises = engine.ask("memory")["now"], []
+            for work in (small, large):
+                engine.generate(work)
+                rises.append((engine.ask("memory")["now"] - before) / 1e6)
+            turns = lab.in_turns(*(partial(engine.generate, work) for work in (small, large)))
         if large.is_decode:
             firsts = [[first for first, _ in figures] for figures in turns]
             steps = [[1e3 / large.speed(*each) for each in figures] for figures in turns]
