@@ -10,12 +10,14 @@ from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
 
+FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 
 @dataclass(frozen=True)
 class Capabilities:
     """Shared code asks these, never a device's name."""
 
-    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    dtypes: tuple[torch.dtype, ...] = FLOATING_DTYPES
     block_size_multiple: int = 1
     head_size_multiple: int = 1
     # True where the device's memory is the host's, which other programs need too.

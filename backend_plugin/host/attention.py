@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleOf
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.host.cache_reports import ReportsCache
@@ -77,7 +78,7 @@ class PluginAttention(ReportsCache, AttentionImpl):
 
 
 class PluginAttentionBackend(AttentionBackend):
-    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOATING_DTYPES)
 
     @staticmethod
     def get_name() -> str:

@@ -23,9 +23,6 @@ SIMD_INLINE bool any_greater(Vec a, Vec b) {
   return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
 }
 
-// Floats of this size have no fraction bits, so adding it leaves a whole number in the low bits.
-constexpr float kRoundingBias = 0x1.8p23f;
-
 // To nearest, for magnitudes below 2^22.
 SIMD_INLINE Vec round_to_whole(Vec x) { return (x + kRoundingBias) - kRoundingBias; }
 

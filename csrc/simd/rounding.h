@@ -5,11 +5,8 @@
 
 namespace backend_plugin::ISA {
 
-// Adding this to a small float leaves the nearest whole number, ties to even, in the low bits.
-constexpr float kWholeNumberBias = 0x1.8p23f;
-
 SIMD_INLINE Words whole_numbers(Vec x) {
-  return (Words)(x + kWholeNumberBias) - (Words)splat(kWholeNumberBias);
+  return (Words)(x + kRoundingBias) - (Words)splat(kRoundingBias);
 }
 
 SIMD_INLINE void store_bytes(int8_t* target, Vec x, int count) {

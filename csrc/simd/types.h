@@ -18,6 +18,9 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
+// Adding this to a small float leaves the nearest whole number, ties to even, in the low bits.
+constexpr float kRoundingBias = 0x1.8p23f;
+
 template <typename V>
 SIMD_INLINE V load_bits(const void* source) {
   V value;

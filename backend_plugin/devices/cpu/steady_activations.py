@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.ops import Activation
 from backend_plugin.devices.cpu.python_ops import call_cpu_kernel, is_python_op
 
@@ -21,7 +22,6 @@ _KINDS: dict[Any, int] = {
     torch.sigmoid: _SIGMOID,
     Tensor.sigmoid: _SIGMOID,
 }
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class SteadyActivations(TorchFunctionMode):
@@ -44,7 +44,12 @@ class SteadyActivations(TorchFunctionMode):
         if isinstance(func, torch._ops.OpOverloadPacket) and is_python_op(func):
             with self:  # such as the one around experts, whose routers have activations
                 return call_cpu_kernel(func.default, args, kwargs)
-        if kind is None or len(args) != 1 or "out" in kwargs or args[0].dtype not in _DTYPES:
+        if (
+            kind is None
+            or len(args) != 1
+            or "out" in kwargs
+            or args[0].dtype not in FLOATING_DTYPES
+        ):
             return func(*args, **kwargs)
         self._needed, x = True, torch.atleast_1d(args[0])
         if kwargs.get("approximate") == "tanh":

@@ -16,11 +16,11 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.cache_layers import DRAFT_PREFIX
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
 from backend_plugin.host.quantization.method import CheckpointMethod
-from backend_plugin.host.quantization.on_load import FLOATING_DTYPES
 
 _ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
 
@@ -34,7 +34,7 @@ class OnOurKernels:
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return FLOATING_DTYPES
+        return list(FLOATING_DTYPES)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")  # which its checkpoint does not know

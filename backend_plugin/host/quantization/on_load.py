@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-FLOATING_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+from backend_plugin.core.device import FLOATING_DTYPES
 
 
 class RoundOnLoad(QuantizationConfig):
@@ -18,7 +18,7 @@ class RoundOnLoad(QuantizationConfig):
         return f"int{self.bits}"
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return FLOATING_DTYPES
+        return list(FLOATING_DTYPES)
 
     @classmethod
     def get_min_capability(cls) -> int:
