@@ -76,6 +76,9 @@ class Device(Protocol):
     def allocate_cache(self, size: int) -> torch.Tensor:
         """`size` bytes of zeros, as int8."""
 
+    def claim_blocks(self, caches: Sequence[torch.Tensor], blocks: slice) -> None:
+        """A hint that these blocks are about to be used for the first time. It changes no data."""
+
     def fence(self) -> Callable[[], None]:
         """Mark the work queued so far. Any thread may call the result, to wait for that work and
         then to use the device itself."""

@@ -33,6 +33,7 @@ class KVCache:
         self._specs = {name: spec for group in groups for name, spec in group.specs.items()}
         self._group_of = {name: i for i, group in enumerate(groups) for name in group.specs}
         self.group_count = len(groups)
+        self._claimed_blocks = 0
         self._groups = [
             GroupLayout(group.block_size, any(map(is_recurrent, group.specs.values())))
             for group in groups
@@ -51,6 +52,7 @@ class KVCache:
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Do what the scheduler asks before a step."""
+        self._claim_unused_blocks(step)
         if blocks := step.new_block_ids_to_zero:
             for tensor in self.tensors:
                 tensor[blocks] = 0
@@ -80,6 +82,15 @@ class KVCache:
         """Within it, each layer finds its group's plan as `attn_metadata`."""
         by_layer = {name: plans[index] for name, index in self._group_of.items() if index in plans}
         return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
+
+    def _claim_unused_blocks(self, step: SchedulerOutput) -> None:
+        """The scheduler hands out unused blocks in ascending order."""
+        tables = [request.block_ids for request in step.scheduled_new_reqs]
+        tables += filter(None, step.scheduled_cached_reqs.new_block_ids)
+        end = 1 + max((max(ids, default=0) for table in tables for ids in table), default=0)
+        if end > self._claimed_blocks:
+            self._device.claim_blocks(self.tensors, slice(self._claimed_blocks, end))
+            self._claimed_blocks = end
 
     def _parts(self, name: str) -> tuple[Part, ...]:
         return cache_parts(self._layers[name], self._specs[name])

@@ -86,3 +86,18 @@ def test_aborts_leave_nothing_behind(alone):
         core.step()
         assert len(runner_of(llm).requests) == 0
         assert scheduler_of(llm).kv_cache_manager.usage == 0
+
+
+def test_each_block_is_claimed_once_and_before_it_is_written(monkeypatch):
+    with llama() as llm:
+        runner, claimed = runner_of(llm), []
+
+        def claim(caches, blocks):
+            # The warm-up has written to block 0, which no request gets.
+            assert not any(cache[max(blocks.start, 1) :].any() for cache in caches)
+            claimed.extend(range(blocks.start, blocks.stop))
+
+        monkeypatch.setattr(runner.device, "claim_blocks", claim)
+        generate_staggered(llm, PROMPTS)
+        written = runner.cache.tensors[0].flatten(1).any(1).nonzero()
+    assert claimed == list(range(written.max() + 1))

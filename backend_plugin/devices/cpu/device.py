@@ -1,6 +1,6 @@
 """The CPU device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from backend_plugin.core.log import optional_step
 from backend_plugin.core.machine import Machine
 from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
+from backend_plugin.devices.cpu.first_touch import make_resident
 from backend_plugin.devices.cpu.ops import CpuOps
 from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
@@ -46,6 +47,9 @@ class CpuDevice(ReferenceDevice):
     def finish_loading(self) -> None:
         with optional_step("tune the memory allocator"):
             tuning.keep_freed_memory()
+
+    def claim_blocks(self, caches: Sequence[torch.Tensor], blocks: slice) -> None:
+        make_resident([cache[blocks] for cache in caches], torch.get_num_threads())
 
     def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
         return SteadyActivations(model, torch.ops.backend_plugin)

@@ -73,6 +73,9 @@ class ReferenceDevice:
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.int8)
 
+    def claim_blocks(self, caches: Sequence[torch.Tensor], blocks: slice) -> None:
+        pass
+
     def fence(self) -> Callable[[], None]:
         if self.torch_device.type == "cpu":
             return lambda: None

@@ -1,0 +1,39 @@
+"""Takes the page faults of fresh memory on several threads at once.
+
+Left to a step, they come one layer at a time, while the other threads wait. In a virtual machine,
+where the host must find the pages too, that can be a tenth of a prefill.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+_MADV_POPULATE_WRITE = 23  # Linux refuses it before 5.14, and the step then takes the faults
+_MOST_THREADS = 8  # more would cost more to start than they save
+
+_madvise = ctypes.CDLL(None).madvise  # unlike mmap's, it lets other threads run
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def make_resident(tensors: Sequence[Tensor], threads: int) -> None:
+    """Nothing is written, so a transfer may be filling the same pages."""
+    spans = [_pages_of(tensor) for tensor in tensors if tensor.numel()]
+    threads = min(threads, _MOST_THREADS)
+
+    def populate(first: int) -> None:
+        for start, size in spans[first::threads]:
+            _madvise(start, size, _MADV_POPULATE_WRITE)
+
+    with ThreadPoolExecutor(threads) as pool:
+        pool.map(populate, range(1, threads))
+        populate(0)
+
+
+def _pages_of(tensor: Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps)
+    lead = tensor.data_ptr() % mmap.PAGESIZE
+    return tensor.data_ptr() - lead, lead + elements * tensor.itemsize
