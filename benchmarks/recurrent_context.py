@@ -39,6 +39,7 @@ def start_engine() -> Any:
             skip_tokenizer_init=True,
             max_model_len=_CONTEXTS[-1] + _STEPS,
             max_num_seqs=1,
+            additional_config={"replay": False},  # which would pass over the timing hooks
         ).llm_engine
 
 
