@@ -7,7 +7,8 @@ where the host must find the pages too, that can be a tenth of a prefill.
 import ctypes
 import mmap
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
 
 from torch import Tensor
 
@@ -20,16 +21,22 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 def make_resident(tensors: Sequence[Tensor], threads: int) -> None:
     """Nothing is written, so a transfer may be filling the same pages."""
-    spans = [_pages_of(tensor) for tensor in tensors if tensor.numel()]
-    threads = min(threads, _MOST_THREADS)
+    spans = iter([_pages_of(tensor) for tensor in tensors if tensor.numel()])
 
-    def populate(first: int) -> None:
-        for start, size in spans[first::threads]:
+    def populate() -> None:
+        for start, size in spans:
             _madvise(start, size, _MADV_POPULATE_WRITE)
 
-    with ThreadPoolExecutor(threads) as pool:
-        pool.map(populate, range(1, threads))
-        populate(0)
+    helpers = []
+    # No thread starts under a limit on tasks, or in some Pythons once the main one has ended.
+    with suppress(RuntimeError):
+        for _ in range(min(threads, _MOST_THREADS) - 1):
+            helper = Thread(target=populate)
+            helper.start()
+            helpers.append(helper)
+    populate()
+    for helper in helpers:
+        helper.join()
 
 
 def _pages_of(tensor: Tensor) -> tuple[int, int]:

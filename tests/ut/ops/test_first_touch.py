@@ -2,6 +2,7 @@ import ctypes
 import mmap
 import os
 import re
+import threading
 
 import pytest
 import torch
@@ -19,8 +20,16 @@ def resident_pages(tensor):
     return [page for page, flag in enumerate(flags) if flag & 1]
 
 
-@pytest.mark.parametrize("threads", [1, 2, 64])
-def test_just_the_tensors_pages_become_resident_and_keep_their_data(threads):
+def refuse_to_start(_):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize(("threads", "can_start"), [(1, True), (2, True), (64, True), (4, False)])
+def test_just_the_tensors_pages_become_resident_and_keep_their_data(
+    monkeypatch, threads, can_start
+):
+    if not can_start:
+        monkeypatch.setattr(threading.Thread, "start", refuse_to_start)
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 14):
         lack("Linux populates pages on request from 5.14")
     memory = mmap.mmap(-1, PAGES * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
