@@ -143,7 +143,8 @@ class PluginModelRunner:
         if not self._shards.is_first_rank:  # vLLM reads the tokens from that one
             return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         drafts = None if self.stage.is_first else self._drafts
-        return self._end_step(runner_output(forward.batch, result, drafts))
+        failures = self.media.failures if self.media else None
+        return self._end_step(runner_output(forward.batch, result, drafts, failures))
 
     def take_drafts(self) -> DraftTokenIds | None:
         drafts, self._drafts = self._drafts, {}
@@ -165,6 +166,7 @@ class PluginModelRunner:
             positions = self.media.positions(batch, plan)
             if self.media.embeds:
                 embeddings = self.media.embed(batch, plan, token_ids)
+            self.media.collect_failures(batch)
         received = self.stage.receive()
         inputs = {
             "input_ids": token_ids,
@@ -175,6 +177,8 @@ class PluginModelRunner:
         # With prompt tokens, layers report to the KV connector and models keep state for images.
         generates = Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases
         out = self.calls.run(self.cache, plan, inputs, replayable=generates)
+        if self.media:
+            self.media.pass_on_failures(batch)
         return self.stage.finish(received, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

@@ -19,13 +19,18 @@ _TAKES_DRAFT_COUNTS = has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_
 
 @dataclass
 class DraftedOutput(ModelRunnerOutput):
-    """With the drafts that follow its tokens, for patches/pipeline_drafts.py."""
+    """With the drafts that follow its tokens, for patches/pipeline_drafts.py, and the reason why
+    each failed request has failed, for patches/requests_fail_alone.py."""
 
     drafts: dict[str, list[int]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
 
 
 def runner_output(
-    batch: Sequence[Work], result: StepResult, drafts: dict[str, list[int]] | None = None
+    batch: Sequence[Work],
+    result: StepResult,
+    drafts: dict[str, list[int]] | None = None,
+    failures: dict[str, str] | None = None,
 ) -> ModelRunnerOutput:
     ids = [work.request.id for work in batch]
     logprobs = None
@@ -39,7 +44,9 @@ def runner_output(
         # Otherwise the metrics would count placeholders as rejected drafts.
         counts = [len(work.drafts) for work in batch]
         by_release.update(num_drafted_tokens_per_req=counts, num_verified_tokens_per_req=counts)
-    output_class: Any = partial(DraftedOutput, drafts=drafts) if drafts else ModelRunnerOutput
+    output_class: Any = ModelRunnerOutput
+    if drafts or failures:
+        output_class = partial(DraftedOutput, drafts=drafts or {}, failures=failures or {})
     return output_class(
         req_ids=ids,
         sampled_token_ids=result.token_ids,

@@ -1,0 +1,60 @@
+"""Runs a model's encoder on one image or other item, and checks what comes out."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+
+from backend_plugin.core.log import logger
+
+# A bad item fails at the same line on every rank. If the others have not arrived after this long,
+# they are waiting for this rank inside the encoder, and the engine has to stop.
+_WAIT_FOR_RANKS = timedelta(seconds=60)
+
+
+class UnusableItemError(Exception):
+    """Its message completes "The image ...". Every tensor-parallel rank raises it, or none."""
+
+
+class MediaEncoder:
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model, self._device, self._shards = model, device, get_tp_group()
+        # With this flag every rank has the whole encoder, and a call's items are dealt out among
+        # them. One item would then fail on one rank, and leave the others waiting for its result.
+        if getattr(model, "use_data_parallel", False):
+            model.use_data_parallel = False
+
+    def encode(self, item: Any) -> Tensor:
+        """One item at a time: its result is then the same in any company, and memory is bounded."""
+        try:
+            ((_, _, inputs),) = group_and_batch_mm_kwargs(
+                [(item.modality, item.data)], device=self._device
+            )
+            (rows,) = self._model.embed_multimodal(**inputs)
+            problem = _problem_with(rows, item)
+        except Exception as error:
+            logger.debug("The encoder failed.", exc_info=True)
+            problem = f"made the encoder raise {error!r}"
+        if self._any_rank(problem is not None):
+            raise UnusableItemError(problem or "could not be encoded on another rank")
+        return rows
+
+    def _any_rank(self, failed: bool) -> bool:
+        if self._shards.world_size == 1:
+            return failed
+        count = torch.tensor([int(failed)])
+        summing = torch.distributed.all_reduce(count, group=self._shards.cpu_group, async_op=True)
+        summing.wait(*([_WAIT_FOR_RANKS] if failed else []))
+        return bool(count)
+
+
+def _problem_with(rows: Tensor, item: Any) -> str | None:
+    wanted = item.mm_position.get_num_embeds()
+    if rows.ndim != 2 or len(rows) != wanted:
+        return f"gave embeddings of shape {list(rows.shape)} for {wanted} placeholder tokens"
+    if not rows.isfinite().all():
+        return "gave embeddings that are NaN or infinite"
+    return None

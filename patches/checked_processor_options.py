@@ -1,0 +1,68 @@
+"""Checks a request's own `mm_processor_kwargs`, before and after the processor runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from backend_plugin.core.gates import symbol_exists
+from backend_plugin.core.patch import Patch, Replacement
+
+_TARGET = "vllm.renderers.base:BaseRenderer._process_multimodal"
+
+
+def _check_options(process: Callable[..., Any]) -> Callable[..., Any]:
+    def process_with_checks(
+        self: Any,
+        prompt: Any,
+        mm_data: Any,
+        mm_uuids: Any,
+        mm_processor_kwargs: Any,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        arguments = self, prompt, mm_data, mm_uuids, mm_processor_kwargs, *rest
+        if not mm_processor_kwargs:
+            return process(*arguments, **named)
+
+        from vllm.exceptions import VLLMValidationError
+
+        from backend_plugin.host import media_requests
+
+        processor = self.get_mm_processor()
+        media_requests.check_options(processor, mm_data, mm_processor_kwargs)
+        try:
+            processed = process(*arguments, **named)
+        except (ValueError, VLLMValidationError):
+            raise
+        except Exception as error:  # vLLM would answer it with HTTP 500
+            media_requests.refuse_options(f"The processor raised {error!r}.")
+        media_requests.check_item_sizes(processor, self.mm_processor_cache, processed)
+        return processed
+
+    return process_with_checks
+
+
+PATCH = Patch(
+    name="checked_processor_options",
+    reason=(
+        "vLLM hands a request's options to the processor as they are. They can make it take any "
+        "amount of memory, or cut an image in a way that the encoder was not built for. The "
+        "platform's validate_request comes too late, and is not shown them."
+    ),
+    upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/renderers/base.py",
+    gate=symbol_exists(_TARGET),
+    replacements=(
+        Replacement(
+            _TARGET,
+            (
+                "self",
+                "prompt",
+                "mm_data",
+                "mm_uuids",
+                "mm_processor_kwargs",
+                "media_io_kwargs",
+                "skip_mm_cache",
+            ),
+            _check_options,
+        ),
+    ),
+)
