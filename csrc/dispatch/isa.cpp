@@ -4,6 +4,10 @@
 #include <cstring>
 #include <iterator>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "dispatch/kernels.h"
 
 namespace backend_plugin {
@@ -29,8 +33,17 @@ struct Isa {
 bool always() { return true; }
 
 #if defined(__x86_64__)
-// These builtins also ask whether the operating system saves the wide registers.
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+// Older compilers have no name for F16C in __builtin_cpu_supports.
+bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) != 0;
+}
+
+// Each of these asks for every feature that CMakeLists.txt lets the compiler use in its kernels.
+// The builtin also asks whether the operating system saves the wide registers.
+bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+}
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
