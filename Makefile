@@ -18,6 +18,7 @@ ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 11))'),Tr
   $(error $(PYTHON) is not Python 3.11 or newer. Name one with PYTHON=...)
 endif
 RELEASES := $(shell $(LANES) releases)
+OLDEST := $(firstword $(RELEASES))
 NEWEST := $(lastword $(RELEASES))
 VLLM ?= $(NEWEST)
 
@@ -36,7 +37,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
 endif
 
 .PHONY: help serve test test-hpu lanes lint format wheel drift env \
-	packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
+	newest-env packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -61,9 +62,16 @@ clean: ## Remove the environments and everything built
 
 # Tests
 
-# The oldest lane transfers caches to a server on the newest.
-NEWEST_VLLM = $(abspath $(firstword $(wildcard \
-	$(VENVS)/$(NEWEST)$(if $(WHEEL),-wheel)/bin/vllm $(VENVS)/$(NEWEST)/bin/vllm)))
+# The oldest lane transfers caches to a server on the newest. Without that environment the test is
+# skipped, so where no test may be skipped, the environment is created.
+NEWEST_PROGRAMS := $(VENVS)/$(NEWEST)$(if $(WHEEL),-wheel)/bin/vllm $(VENVS)/$(NEWEST)/bin/vllm
+NEWEST_VLLM := $(abspath $(firstword $(wildcard $(NEWEST_PROGRAMS))))
+ifeq ($(VLLM),$(OLDEST))
+  ifeq ($(REQUIRE_ALL_TOOLS)$(NEWEST_VLLM),1)
+    NEWEST_VLLM := $(abspath $(firstword $(NEWEST_PROGRAMS)))
+    test: newest-env
+  endif
+endif
 PYTEST = PATH="$(BIN):$$PATH" NEWEST_VLLM="$(NEWEST_VLLM)" python -m pytest -p scripts.pytest_lane --lane=$(VLLM) \
 	$(if $(QUICK),--lane-quick) --numprocesses=$(JOBS) --dist=loadfile
 # A wheel is tested from a copy of everything but the package's source, which cannot shadow it.
@@ -171,6 +179,9 @@ ifdef WHEEL
 endif
 
 packages: $(ENV)/.packages
+
+newest-env:
+	@$(MAKE) env VLLM=$(NEWEST)
 
 $(UV):
 	$(PYTHON) -m venv $(VENVS)/uv

@@ -14,7 +14,7 @@ concurrency:
 jobs:
   verify:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     env:
       REQUIRE_ALL_TOOLS: "1"
     outputs:
@@ -26,6 +26,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - name: Make room for the environments, of about 10 GB each
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+      - name: Allow the user namespaces that the tests of Mooncake and Ray run in
+        run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: make system-tools
       - id: fetch
         run: |

@@ -41,7 +41,7 @@ jobs:
       matrix:
         vllm: ${{ fromJSON(needs.matrix.outputs.lanes) }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
         with:
@@ -53,15 +53,19 @@ jobs:
         with:
           name: dist-x86_64
           path: dist/
+      - name: Make room for the environments, of about 10 GB each
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+      - name: Allow the user namespaces that the tests of Mooncake and Ray run in
+        run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: make system-tools
       - run: make test WHEEL="$(echo dist/*.whl)"
         env:
           VLLM: ${{ matrix.vllm }}
 
   source:
-    name: lint and packaging
+    name: lint, packaging and the Gaudi device
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
         with:
@@ -70,6 +74,10 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+      - name: Make room for the environments, of about 10 GB each
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+      - name: Allow the user namespaces that the tests of Mooncake and Ray run in
+        run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: make system-tools
       - run: make lint
       - run: make test PYTEST_ARGS="-m packaging"
