@@ -20,23 +20,39 @@ MAX_UNSHRUNK_PIXELS = 2**25
 
 # The encoder's weights fix these. Some other values would even run, on scrambled pixels.
 _GEOMETRY = ("patch_size", "temporal_patch_size", "merge_size", "max_image_size")
+_NORMALISATION = ("do_normalize", "do_rescale", "image_mean", "image_std", "rescale_factor")
 _TILE_COUNT = re.compile("tiles|crops|patches|dynamic_patch|slice_nums")
 _SCOPES = ("images_kwargs", "videos_kwargs", "audio_kwargs", "text_kwargs", "common_kwargs")
 
 Settings = Mapping[str, Any]
 
 
-def option_problems(options: Settings, own: Sequence[Settings], pixels: int) -> list[str]:
+def option_problems(
+    options: Settings, own: Sequence[Settings], pixels: int, encoder_normalises: bool = False
+) -> list[str]:
     """Why these options cannot be used, in a sentence each.
 
     `own` has the settings of each part of the model's processor, and `pixels` is the size of the
-    request's largest image.
+    request's largest image. If the `encoder_normalises`, it does so with the model's own values.
     """
     for count, (depth, _) in enumerate(_walk(options), start=1):
         if depth > MAX_DEPTH or count > MAX_VALUES:
             return [f"They may have {MAX_VALUES} values, nested {MAX_DEPTH} deep."]
-    problems = (_problem(name, value, own, pixels) for name, value in _unscoped(options))
+    problems = [_problem(name, value, own, pixels) for name, value in _unscoped(options)]
+    if encoder_normalises:
+        problems += [
+            f"{name} would not be honoured, unless the server has --no-mm-device-do-normalize."
+            for name, value in _unscoped(options)
+            if name in _NORMALISATION and not _normalises_as_usual(name, value, options, own)
+        ]
     return [problem for problem in problems if problem]
+
+
+def _normalises_as_usual(name: str, value: Any, options: Settings, own: Sequence[Settings]) -> bool:
+    if name.startswith("do_"):
+        # vLLM switches these off in the processor, but not within a scope such as images_kwargs.
+        return value is True and name in options
+    return _numbers(value) <= _own_numbers(own, [name])
 
 
 def _problem(name: str, value: Any, own: Sequence[Settings], pixels: int) -> str | None:

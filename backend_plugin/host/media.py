@@ -58,6 +58,7 @@ class Media:
         self.failures: dict[str, str] = {}
 
     def update(self, step: SchedulerOutput) -> None:
+        self.failures = {}
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)
         for identifier in step.free_encoder_mm_hashes:
@@ -109,11 +110,10 @@ class Media:
         return positions
 
     def collect_failures(self, batch: Sequence[Work]) -> None:
-        """Sets `failures`. Call it after `embed`, just before the stage receives its inputs."""
-        self.failures = {}
+        """Adds to `failures`. Call it after `embed`, just before the stage receives its inputs."""
         if not self._stages.is_first_rank:
             if self._has_media(batch):
-                self.failures = self._stages.recv_object(self._stages.rank_in_group - 1)
+                self.failures |= self._stages.recv_object(self._stages.rank_in_group - 1)
             return
         for work in batch:
             request = work.request

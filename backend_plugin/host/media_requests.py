@@ -16,7 +16,10 @@ _PROCESSOR_PARTS = ("image_processor", "video_processor", "feature_extractor")
 def check_options(processor: Any, media: Mapping[str, Any], options: Settings) -> None:
     """`processor` is vLLM's, and `media` is the request's `multi_modal_data`."""
     sizes = (getattr(x, "width", 0) * getattr(x, "height", 0) for x in json_iter_leaves(media))
-    if problems := option_problems(options, _own_settings(processor), max(sizes, default=0)):
+    config = processor.info.ctx.model_config.multimodal_config
+    if problems := option_problems(
+        options, _own_settings(processor), max(sizes, default=0), config.mm_device_do_normalize
+    ):
         refuse_options(" ".join(problems))
 
 

@@ -4,27 +4,21 @@ import openai
 import pytest
 
 from backend_plugin.core.errors import PluginError
-from tests.support.engine import assert_same, chosen_logprobs, engine, on_device
+from backend_plugin.host.probes import has_symbol
+from tests.support.engine import assert_same, engine, on_device
 from tests.support.server import serve
 from tests.support.vision import (
+    NAN_PIXELS,
     QWEN_IMAGE,
     SMOLVLM,
+    assert_true,
     disc,
     png_bytes,
     show,
     tiny_qwen_vl,
-    true_vision_logprobs,
 )
 
 RED, BLUE = disc("red"), disc("blue", (64, 128))
-
-
-def assert_true(model, requests, outputs, tolerance=1e-3, **processor_settings):
-    truths = true_vision_logprobs(model, requests, outputs, **processor_settings)
-    for truth, output in zip(truths, outputs, strict=True):
-        completion = output.outputs[0]
-        assert list(completion.token_ids) == truth.argmax(1).tolist()
-        assert chosen_logprobs(completion) == pytest.approx(truth.amax(1).tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -54,25 +48,37 @@ def test_smolvlm_sees_the_colour(device):
         assert_true(SMOLVLM, requests, outputs, **whole)
 
 
-def test_the_chat_api_and_a_corrupt_image(tmp_path):
-    def ask(*images):
+def test_the_chat_api_with_corrupt_images_and_bad_options(tmp_path):
+    def ask(*images, **options):
         urls = (f"data:image/png;base64,{base64.b64encode(data).decode()}" for data in images)
         content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         messages = [{"role": "user", "content": [*content, {"type": "text", "text": " shows"}]}]
         answer = client.chat.completions.create(
-            model=tiny_qwen_vl(), messages=messages, max_tokens=6, temperature=0
+            model=tiny_qwen_vl(),
+            messages=messages,
+            max_tokens=6,
+            temperature=0,
+            extra_body={"mm_processor_kwargs": options} if options else None,
         )
         return answer.choices[0].message.content
 
     red, blue = png_bytes(RED), png_bytes(BLUE)
     flags = ["--dtype=float32", "--max-num-batched-tokens=24", "--max-num-seqs=4"]
+    flags += ["--trust-request-mm-kwargs", "--no-mm-device-do-normalize"]
     with serve(tiny_qwen_vl(), *flags, log=tmp_path / "log") as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
         first = ask(red, blue, red)
         assert first != ask(blue, red, blue)
         for corrupt in (b"not an image", red[: len(red) // 2]):
-            with pytest.raises(openai.APIStatusError, match=r"(?i)image"):
+            with pytest.raises(openai.BadRequestError, match=r"(?i)image"):
                 ask(red, corrupt)
+        with pytest.raises(openai.BadRequestError, match="merge_size cannot change"):
+            ask(red, merge_size=1)
+        # Only the worker can find this one, and older releases have no way to pass its reason on.
+        explains = has_symbol("vllm.v1.engine:EngineCoreOutput.error")
+        error = openai.BadRequestError if explains else openai.InternalServerError
+        with pytest.raises(error, match="NaN" if explains else "Internal server error"):
+            ask(red, **NAN_PIXELS)
         assert ask(red, blue, red) == first
 
 

@@ -3,14 +3,17 @@
 import io
 from functools import cache
 
+import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from tests.support.engine import SMOLLM, counter, engine, greedy, runner_of
+from tests.support.engine import SMOLLM, chosen_logprobs, counter, engine, greedy, runner_of
 from tests.support.tiny_models import COMMON, model_folder, roughen
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+# Processor options that pass every check of the front end, and overflow in the encoder.
+NAN_PIXELS = {"image_std": [1e-38] * 3, "image_mean": [100.0] * 3}
 
 
 def disc(colour, size=(96, 64)):
@@ -99,6 +102,14 @@ def show(model, requests, **settings):
         assert counter(llm, "num_preemptions") > 0
         assert again[0].num_cached_tokens > 0
     return [outputs[str(index)] for index in range(len(inputs))], again, len(encoded)
+
+
+def assert_true(model, requests, outputs, tolerance=1e-3, **processor_settings):
+    truths = true_vision_logprobs(model, requests, outputs, **processor_settings)
+    for truth, output in zip(truths, outputs, strict=True):
+        completion = output.outputs[0]
+        assert list(completion.token_ids) == truth.argmax(1).tolist()
+        assert chosen_logprobs(completion) == pytest.approx(truth.amax(1).tolist(), abs=tolerance)
 
 
 @torch.no_grad()
