@@ -16,6 +16,7 @@ _OPTIONS = (
     ("--client-timeout", 120.0, "SECONDS", "the wait for a client to send or to read"),
     ("--health-interval", 2.0, "SECONDS", "the pause between an instance's health checks"),
     ("--health-timeout", 5.0, "SECONDS", "the wait for a connection, or each step of a check"),
+    ("--shutdown-timeout", 30.0, "SECONDS", "the wait for running requests after SIGTERM"),
 )
 
 
@@ -43,8 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     from backend_plugin.transfer.proxy.options import ProxyOptions
     from backend_plugin.transfer.proxy.server import serve_until_stopped
 
-    given = {field.name: getattr(arguments, field.name) for field in fields(ProxyOptions)}
-    options = ProxyOptions(**given)
+    names = {field.name for field in fields(ProxyOptions)}
+    options = ProxyOptions(**{k: v for k, v in vars(arguments).items() if k in names})
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s [proxy] %(message)s")
     for name in Variables.misspelt():  # such as the token's
         logger.warning("%s is not a variable of vllm-backend-plugin, and has no effect.", name)

@@ -33,10 +33,10 @@ class Background:
         opening = listen(host, port, self.token, self.timeout, serve)
         try:
             server = asyncio.run_coroutine_threadsafe(opening, self._loop).result()
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise PluginError(
-                f"The KV connector cannot listen on {host}:{port}: {error}. Choose another "
-                "kv_port, or set VLLM_HOST_IP to an address of this machine."
+                f"The KV connector cannot listen on {Address(host, port)}: {error}. Choose "
+                "another kv_port, or set VLLM_HOST_IP to an address of this machine."
             ) from None
         self._servers.append(server)
         return Address(host, server.sockets[0].getsockname()[1])

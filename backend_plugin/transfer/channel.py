@@ -19,6 +19,9 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_CONNECTIONS = 4096
 _MAX_HELLO_BYTES = 4096
 _LENGTH_BYTES = 4
+_MAX_REASON_LETTERS = 2000  # of a peer's words, in a log or an answer
+# The reason in a Refusal that reports no fault. Peers compare it, so it must never change.
+REQUEST_ENDED = "its request ended before the prefill did"
 
 T = TypeVar("T")
 
@@ -27,8 +30,16 @@ class TransferError(Exception):
     """One transfer cannot go on. The engine can."""
 
 
+class RequestEndedError(TransferError):
+    """Nobody wants the cache any more, as when a client has disconnected."""
+
+    def __init__(self, message: str = REQUEST_ENDED) -> None:
+        super().__init__(message)
+
+
 class Address(msgspec.Struct, frozen=True):
-    host: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+    # C libraries would cut a name short at a NUL.
+    host: Annotated[str, msgspec.Meta(max_length=255, pattern=r"\A[^\x00-\x20]+\Z")]
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
     def __str__(self) -> str:
@@ -87,18 +98,25 @@ class Channel:
             raise TransferError(f"{self.peer} was silent for {seconds:g} s") from None
         except (asyncio.IncompleteReadError, OSError):
             raise TransferError(f"{self.peer} closed the connection") from None
-        except msgspec.DecodeError as error:
-            raise TransferError(f"{self.peer} sent a malformed message: {error}") from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            fault = str(error)[:_MAX_REASON_LETTERS]
+            raise TransferError(f"{self.peer} sent a malformed message: {fault}") from None
         if isinstance(message, Refusal):
-            raise TransferError(f"{self.peer} refused: {message.reason}")
+            kind = RequestEndedError if message.reason == REQUEST_ENDED else TransferError
+            raise kind(f"{self.peer} refused: {message.reason[:_MAX_REASON_LETTERS]}")
         return message
 
     async def wait_closed(self, timeout: float) -> bool:
-        """Whether the peer, which has nothing more to say, hung up in time."""
+        """Whether the peer hung up in time. Raises RequestEndedError if it gave that reason."""
         try:
-            await asyncio.wait_for(self._reader.read(1), timeout)
-        except OSError as error:
-            return not isinstance(error, TimeoutError)
+            async with asyncio.timeout(timeout):
+                await self.receive(Refusal, 2 * timeout)
+        except TimeoutError:
+            return False
+        except RequestEndedError:
+            raise
+        except TransferError:
+            pass
         return True
 
     def close(self) -> None:
@@ -139,6 +157,8 @@ async def listen(
             # The loop is closing. Python 3.11 would log a cancelled handler as an error.
             with suppress(asyncio.CancelledError):
                 await serve(channel)
+        except RequestEndedError:
+            channel.send(Refusal(REQUEST_ENDED))
         except TransferError as error:
             channel.send(Refusal(str(error)))
         except Exception:

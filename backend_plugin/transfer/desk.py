@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 
 from backend_plugin.transfer.background import Background
-from backend_plugin.transfer.channel import Address, Channel, TransferError, Welcome
+from backend_plugin.transfer.channel import (
+    Address,
+    Channel,
+    RequestEndedError,
+    TransferError,
+    Welcome,
+)
 from backend_plugin.transfer.tickets import Decision, Failed, OpenTicket
 
 
@@ -15,6 +21,7 @@ class HeldTicket:
     background: Background
     closed: str | None = None  # why
     settled: bool = False
+    withdrawn: bool = False  # its client has left, which is no fault
 
     def decide(self, prefill_needed: bool) -> None:
         self.background.soon(self.channel.send, Decision(prefill_needed))
@@ -44,6 +51,9 @@ class TicketDesk:
         channel.send(Welcome())
         try:
             closed = await channel.wait_closed(self._lifetime)
+        except RequestEndedError:
+            ticket.withdrawn = True
+            return
         finally:
             self._unclaimed.pop(ticket.id, None)
         ticket.closed = (

@@ -4,6 +4,8 @@ decoder: Pull
 either, while the prefill has nothing new: prefiller: Heartbeat, decoder: Heartbeat
 or, for each piece: prefiller: Offer, decoder: Place, prefiller (after writing): Written
 prefiller: Sent, decoder: Landed
+
+A decoder whose client has left waits for its turn, and says so in place of a Heartbeat or a Place.
 """
 
 import hashlib
@@ -18,6 +20,8 @@ from backend_plugin.transfer.layout import Count, Positive, Share
 from backend_plugin.transfer.tickets import TicketId
 
 HEARTBEAT_SECONDS = 0.5
+# A model has a few sections in each of its layers, and a rank wants each in a few shares at most.
+MAX_WANTS = 2**14
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -41,11 +45,18 @@ class Want(msgspec.Struct, frozen=True, array_like=True):
     first_row: Count
 
 
+class TransportAddress(Address, frozen=True):
+    """Where a rank's Mooncake listens."""
+
+    # Differs after a restart on the same port. Earlier versions neither send nor read it.
+    incarnation: Annotated[str, msgspec.Meta(max_length=64)] = ""
+
+
 class Pull(Message, frozen=True):
     prompt: Prompt
     decoder_ranks: Positive  # each of them pulls from every prefiller rank, if only nothing
-    transport: Address
-    wants: list[Want]
+    transport: TransportAddress
+    wants: Annotated[list[Want], msgspec.Meta(max_length=MAX_WANTS)]
 
 
 class Heartbeat(Message, frozen=True):

@@ -15,6 +15,8 @@ from backend_plugin.transfer.channel import Address, Message, TransferError
 
 # The most that one write moves, and so the size of a staging buffer.
 PIECE_BYTES = 4 * 2**20
+# A decoder rank opens a connection to each rank of a prefiller.
+MAX_RANKS = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -66,7 +68,9 @@ class Describe(Message, frozen=True):
 class Description(Message, frozen=True):
     """A prefiller's ranks, and where each takes requests for its share."""
 
-    ranks: Annotated[list[tuple[Address, RankLayout]], msgspec.Meta(min_length=1)]
+    ranks: Annotated[
+        list[tuple[Address, RankLayout]], msgspec.Meta(min_length=1, max_length=MAX_RANKS)
+    ]
 
 
 class Share(msgspec.Struct, frozen=True, array_like=True):
@@ -88,13 +92,14 @@ def require_compatible(decoder: RankLayout, prefiller: Sequence[RankLayout]) -> 
             if rank.weight_marks.get(name, mark) != mark:
                 raise TransferError(f"{models}, and their weights differ in {name}")
     for name, shard in decoder.layers.items():
-        other_shard = next((rank.layers[name] for rank in prefiller if name in rank.layers), None)
-        if other_shard is None:
+        other_shards = [rank.layers[name] for rank in prefiller if name in rank.layers]
+        if not other_shards:
             raise TransferError(
                 f"the prefiller has no {name} ({models}). A decoder's drafter needs the same "
                 "--speculative-config on the prefiller"
             )
-        _require_same_cache(name, other_shard, shard, models)
+        for other_shard in other_shards:
+            _require_same_cache(name, other_shard, shard, models)
 
 
 def _require_same_cache(name: str, other: LayerShard, own: LayerShard, models: str) -> None:

@@ -1,21 +1,32 @@
 """The Mooncake transfer engine, which reports failures as codes."""
 
+import ctypes
 import importlib
 import os
+import secrets
+import socket
+import sys
+import threading
 import time
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import logger, warn_once
 from backend_plugin.transfer.channel import Address, TransferError
+from backend_plugin.transfer.exchange import TransportAddress
+from backend_plugin.transfer.hosts import family_of, numeric_host
 from backend_plugin.transfer.options import TransferOptions
 
 _PENDING, _DONE = 0, 1
 _SHORTEST_POLL, _LONGEST_POLL = 1e-4, 0.05
+# How many connections Mooncake keeps open to each TCP data port.
+_POOLED_CONNECTIONS = 4
 
 
 class Transport(Protocol):
-    address: Address
+    address: TransportAddress
 
     def register(self, address: int, size: int) -> None: ...
 
@@ -35,18 +46,31 @@ def import_mooncake() -> Any:
         ) from error
 
 
+@dataclass
+class _Route:
+    """The way to one process of a peer. A peer that restarts gets a new one."""
+
+    segment: str = ""  # the peer's name in Mooncake
+    is_open: bool = False
+    opening: threading.Lock = field(default_factory=threading.Lock)
+
+
 class MooncakeTransport:
     def __init__(self, host: str, options: TransferOptions) -> None:
-        protocol = options.mooncake_protocol
-        if protocol == "tcp":
-            os.environ["MC_FORCE_TCP"] = "1"  # or it takes RDMA wherever it finds an adapter
-        else:
-            warn_once("KV transfer over RDMA is untested.")
+        self._protocol = protocol = options.mooncake_protocol
+        _insist_on_protocol(protocol)
+        self._family = _choose_family(host)
         os.environ.setdefault("MC_LOG_LEVEL", "WARNING")
         self._engine = import_mooncake().TransferEngine()
         if code := self._engine.initialize(host, "P2PHANDSHAKE", protocol, options.device_name):
-            raise PluginError(f"Mooncake could not start {protocol} on {host}: code {code}.")
-        self.address = Address(host, self._engine.get_rpc_port())
+            raise PluginError(_start_failure(host, options, code))
+        self.address = TransportAddress(
+            host, self._engine.get_rpc_port(), incarnation=secrets.token_hex(8)
+        )
+        self._routes: dict[Address, _Route] = {}
+        self._routes_by_port: Counter[tuple[str, int]] = Counter()
+        self._naming = threading.Lock()
+        self._probed_byte = ctypes.c_char()
         logger.warning(
             "Mooncake listens on all interfaces without authentication, on port %d and a data "
             "port. Whoever reaches them can read and change KV data in transit: firewall them.",
@@ -61,9 +85,10 @@ class MooncakeTransport:
         self._engine.unregister_memory(address)
 
     def write(self, peer: Address, source: int, target: int, size: int, timeout: float) -> None:
-        # Polled, because the blocking call spins on a core that the model needs.
         start = time.monotonic()
-        batch = self._engine.transfer_submit_write(str(peer), source, target, size)
+        segment = self._open_route(peer, target, start + timeout)
+        # Polled, because the blocking call spins on a core that the model needs.
+        batch = self._engine.transfer_submit_write(segment, source, target, size)
         # A batch id is a pointer, which Mooncake would follow even if it is an error code.
         if not 0 < batch < 2**63:
             raise TransferError(f"Mooncake could not reach {peer}")
@@ -73,3 +98,93 @@ class MooncakeTransport:
             time.sleep(min(max(waited / 8, _SHORTEST_POLL), _LONGEST_POLL))
         if status != _DONE:
             raise TransferError(f"Mooncake's write to {peer} failed: code {status}")
+
+    def _open_route(self, peer: Address, target: int, deadline: float) -> str:
+        route = self._routes.setdefault(peer, _Route())
+        with route.opening:
+            route.segment = route.segment or self._new_segment_name(peer)
+            route.is_open = route.is_open or self._flush_pool(route.segment, target, deadline)
+        if not route.is_open:
+            raise TransferError(f"Mooncake could not reach {peer}")
+        return route.segment
+
+    def _new_segment_name(self, peer: Address) -> str:
+        """A spelling of the peer's address that Mooncake has not seen.
+
+        Mooncake remembers the data port behind each name for ever, and has no call to forget it.
+        Its switch for that cache costs two new connections for every write. So each restart adds
+        a zero in front of the port, which makes Mooncake ask again.
+        """
+        try:
+            host = numeric_host(peer.host, self._family)
+        except (OSError, UnicodeError) as error:
+            raise TransferError(
+                f"the prefiller's Mooncake uses IPv{6 if self._family == socket.AF_INET6 else 4}, "
+                f"and cannot reach the decoder at {peer}: {error}. Give both sides a "
+                "VLLM_HOST_IP of the same IP family"
+            ) from None
+        with self._naming:
+            zeros = "0" * self._routes_by_port[host, peer.port]
+            self._routes_by_port[host, peer.port] += 1
+        return f"[{host}]:{zeros}{peer.port}" if ":" in host else f"{host}:{zeros}{peer.port}"
+
+    def _flush_pool(self, segment: str, target: int, deadline: float) -> bool:
+        """Uses up any connections to an earlier owner of the data port: each fails one transfer.
+
+        It reads, because a failed write could land after the one that repeats it.
+        """
+        if self._protocol != "tcp":
+            return True
+        landing = ctypes.addressof(self._probed_byte)
+        return any(
+            time.monotonic() < deadline
+            and self._engine.transfer_sync_read(segment, landing, target, 1) == 0
+            for _ in range(_POOLED_CONNECTIONS + 1)
+        )
+
+
+def _insist_on_protocol(protocol: str) -> None:
+    """Whatever protocol it is given, Mooncake takes RDMA if it finds an adapter and TCP if not."""
+    if protocol == "tcp":
+        os.environ["MC_FORCE_TCP"] = "1"
+        return
+    if "MC_FORCE_TCP" in os.environ:
+        raise PluginError(
+            f'MC_FORCE_TCP would replace the mooncake_protocol "{protocol}" by TCP. Unset it, or '
+            'choose "tcp".'
+        )
+    os.environ["MC_FORCE_HCA"] = "1"
+    warn_once("KV transfer over RDMA is untested.")
+
+
+def _choose_family(host: str) -> socket.AddressFamily:
+    """Mooncake's handshakes use a single IP family, which is IPv4 unless a variable is set."""
+    try:
+        family = family_of(host)
+    except (OSError, UnicodeError) as error:
+        raise PluginError(
+            f"VLLM_HOST_IP is {host!r}, which is neither an address nor a known name: {error}."
+        ) from None
+    if family == socket.AF_INET6 and "MC_USE_IPV6" not in os.environ:
+        if "mooncake.engine" in sys.modules:  # which reads the variable as it loads
+            raise PluginError(
+                "Other code has loaded Mooncake for IPv4, but VLLM_HOST_IP needs IPv6. "
+                "Set MC_USE_IPV6=1."
+            )
+        os.environ["MC_USE_IPV6"] = "1"
+    return socket.AF_INET6 if "MC_USE_IPV6" in os.environ else socket.AF_INET
+
+
+def _start_failure(host: str, options: TransferOptions, code: int) -> str:
+    protocol = options.mooncake_protocol
+    failure = f'Mooncake could not start the mooncake_protocol "{protocol}" on {host}: code {code}.'
+    if protocol == "tcp":
+        return (
+            f"{failure} It needs two free ports from MC_MIN_RPC_PORT to MC_MAX_RPC_PORT, and those "
+            "of a process that has ended stay busy for a minute."
+        )
+    wanted = f" among {options.device_name}" if options.device_name else ""
+    return (
+        f"{failure} It needs an active RDMA adapter{wanted}, which `ibv_devinfo` would list. "
+        'Without one, choose "tcp".'
+    )

@@ -15,13 +15,14 @@ class TransferOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     request_timeout: Seconds = 600.0  # from a request's ticket to its cache, queues included
     layerwise: bool = True
     mooncake_protocol: Literal["tcp", "rdma"] = "tcp"
-    device_name: str = ""  # RDMA adapters, separated by commas
+    # RDMA adapters, separated by commas.
+    device_name: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]*\Z")] = ""
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, object]) -> "TransferOptions":
         try:
-            options = msgspec.convert(extra_config, cls)
-        except msgspec.ValidationError as error:
+            options = msgspec.convert(extra_config, cls, strict=False)  # charts quote numbers
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise PluginError(
                 f"kv_connector_extra_config: {error}. "
                 f"The keys are: {', '.join(cls.__struct_fields__)}."

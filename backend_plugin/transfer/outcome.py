@@ -9,9 +9,16 @@ class Outcome:
     bytes: int = 0
     # On a prefiller, from the end of prefill until all had landed. On a decoder, the whole wait.
     seconds: float = 0.0
-    failure: str | None = None
+    failure: str | None = None  # why the cache did not arrive
+    cancelled: bool = False  # the only reason is that its request ended first
 
     def merge(self, other: "Outcome") -> None:
         self.bytes += other.bytes
         self.seconds = max(self.seconds, other.seconds)
-        self.failure = self.failure or other.failure
+        if other.failure:
+            self.fail(other.failure, cancelled=other.cancelled)
+
+    def fail(self, reason: str, *, cancelled: bool = False) -> None:
+        """The first reason is kept, except that a fault replaces a cancellation."""
+        if not self.failure or (self.cancelled and not cancelled):
+            self.failure, self.cancelled = reason, cancelled

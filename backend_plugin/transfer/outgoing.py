@@ -52,11 +52,13 @@ class Outgoing:
             return shard.rows(prefill.prompt.tokens)
         return computed // shard.row_tokens if shard.row_tokens else 0
 
-    def end_pull(self, pull: asyncio.Event, decoder_ranks: int, failure: str) -> None:
+    def end_pull(
+        self, pull: asyncio.Event, decoder_ranks: int, failure: str, *, cancelled: bool = False
+    ) -> None:
         self.pulls.remove(pull)
         self.idle_since = now = time.monotonic()
         if failure:
-            self.outcome.failure = self.outcome.failure or failure
+            self.outcome.fail(failure, cancelled=cancelled)
             self.wake()
         else:
             self.landed += 1

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 from backend_plugin.core.log import logger
 from backend_plugin.transfer.background import Background
-from backend_plugin.transfer.channel import Address, Channel, TransferError, connect
+from backend_plugin.transfer.channel import (
+    REQUEST_ENDED,
+    Address,
+    Channel,
+    Refusal,
+    RequestEndedError,
+    TransferError,
+    connect,
+)
 from backend_plugin.transfer.exchange import (
     Heartbeat,
     Landed,
@@ -62,6 +70,7 @@ class Receiver:
         self._fence = fence
         self._staging = Staging(transport)
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._outcomes: dict[str, Outcome] = {}  # of the running tasks
         self._finished: deque[Outcome] = deque()
 
     def start(self, load: Load) -> None:
@@ -71,6 +80,14 @@ class Receiver:
     def cancel(self, request_id: str, reason: str) -> None:
         self._background.soon(self._cancel, request_id, reason)
 
+    def withdraw(self, request_id: str) -> None:
+        """Ends a load whose request has ended, and tells the prefiller that nothing is wrong.
+
+        Each connection goes on until its next turn to speak, which is a heartbeat away at most.
+        Closing it sooner could fail a write, which the prefiller would take for a fault.
+        """
+        self._background.soon(self._withdraw, request_id)
+
     def take_finished(self) -> list[Outcome]:
         """Loads that have ended. Nothing touches their blocks any more."""
         return [self._finished.popleft() for _ in range(len(self._finished))]
@@ -79,20 +96,25 @@ class Receiver:
         outcome, start = Outcome(load.request_id), time.monotonic()
 
         def report(task: asyncio.Task[None]) -> None:
-            del self._tasks[load.request_id]
+            del self._tasks[load.request_id], self._outcomes[load.request_id]
             outcome.seconds = time.monotonic() - start
             try:
                 task.result()
             except (asyncio.CancelledError, Exception) as error:
-                outcome.failure = _reason(error)
+                outcome.fail(_reason(error))
             self._finished.append(outcome)
 
+        self._outcomes[load.request_id] = outcome
         task = self._tasks[load.request_id] = asyncio.create_task(self._load(load, fence, outcome))
         task.add_done_callback(report)
 
     def _cancel(self, request_id: str, reason: str) -> None:
         if task := self._tasks.get(request_id):
             task.cancel(reason)
+
+    def _withdraw(self, request_id: str) -> None:
+        if outcome := self._outcomes.get(request_id):
+            outcome.fail(REQUEST_ENDED, cancelled=True)
 
     async def _load(self, load: Load, fence: Callable[[], None], outcome: Outcome) -> None:
         # Asked each time, so that a prefiller may restart with another shape.
@@ -112,26 +134,38 @@ class Receiver:
     async def _pull(
         self, address: Address, shares: Sequence[Share], load: Load, outcome: Outcome
     ) -> None:
+        async with connect(address, self._background.token, self._background.timeout) as channel:
+            try:
+                await self._take_all(channel, shares, load, outcome)
+            except RequestEndedError as error:
+                # Raising it would cut the other ranks' connections, before they could say why.
+                outcome.fail(str(error), cancelled=True)
+                channel.send(Refusal(REQUEST_ENDED))
+
+    async def _take_all(
+        self, channel: Channel, shares: Sequence[Share], load: Load, outcome: Outcome
+    ) -> None:
         missing = [self._missing_rows(share, load) for share in shares]
         wants = [Want(share, rows.start) for share, rows in zip(shares, missing, strict=True)]
-        async with connect(address, self._background.token, self._background.timeout) as channel:
-            channel.send(Pull(load.prompt, self._ranks, self._transport.address, wants))
-            while True:
-                message: Offer | Heartbeat | Sent = await channel.receive(Offer | Heartbeat | Sent)
-                if isinstance(message, Sent):
-                    break
-                if isinstance(message, Heartbeat):
-                    channel.send(message)
-                    continue
-                index, count = message.want, message.rows
-                if index >= len(missing) or count > len(missing[index]):
-                    raise TransferError(f"{address} offered rows that were not asked for")
-                size = await self._take(channel, shares[index], missing[index][:count], load)
-                outcome.bytes += size
-                missing[index] = missing[index][count:]
-            if any(missing):
-                raise TransferError(f"{address} ended before it had sent everything")
-            channel.send(Landed())
+        channel.send(Pull(load.prompt, self._ranks, self._transport.address, wants))
+        while True:
+            message: Offer | Heartbeat | Sent = await channel.receive(Offer | Heartbeat | Sent)
+            if isinstance(message, Sent):
+                break
+            if outcome.cancelled:
+                raise RequestEndedError
+            if isinstance(message, Heartbeat):
+                channel.send(message)
+                continue
+            index, count = message.want, message.rows
+            if index >= len(missing) or count > len(missing[index]):
+                raise TransferError(f"{channel.peer} offered rows that were not asked for")
+            size = await self._take(channel, shares[index], missing[index][:count], load)
+            outcome.bytes += size
+            missing[index] = missing[index][count:]
+        if any(missing):
+            raise TransferError(f"{channel.peer} ended before it had sent everything")
+        channel.send(Landed())
 
     def _missing_rows(self, share: Share, load: Load) -> range:
         layer = self._layers[share.layer]

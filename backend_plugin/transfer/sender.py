@@ -8,7 +8,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from backend_plugin.transfer.background import Background
-from backend_plugin.transfer.channel import MAX_CONNECTIONS, Address, Channel, TransferError
+from backend_plugin.transfer.channel import (
+    MAX_CONNECTIONS,
+    REQUEST_ENDED,
+    Address,
+    Channel,
+    RequestEndedError,
+    TransferError,
+)
 from backend_plugin.transfer.exchange import (
     HEARTBEAT_SECONDS,
     Heartbeat,
@@ -46,6 +53,8 @@ class Sender:
         self._lock = threading.Lock()
         self._by_ticket: dict[str, Outgoing] = {}
         self._expired: deque[str] = deque(maxlen=MAX_CONNECTIONS)  # tickets
+        # Tickets that a decoder gave back before their request came. It may still come.
+        self._withdrawn: deque[str] = deque(maxlen=MAX_CONNECTIONS)
         self._computing: list[tuple[Outgoing, int]] = []
         self.address = background.listen(host, 0, self._serve)
 
@@ -56,10 +65,10 @@ class Sender:
             for ticket in abandoned:
                 if dropped := self._by_ticket.pop(ticket, None):
                     dropped.follow(None)
-                    dropped.outcome.failure = "its request ended before the prefill did"
+                    dropped.outcome.fail(REQUEST_ENDED, cancelled=True)
                     self._background.soon(dropped.wake)
             for ticket in news:
-                self._by_ticket.setdefault(ticket, Outgoing())
+                self._outgoing(ticket)
             for ticket, outgoing in self._by_ticket.items():
                 if ticket in news or not (outgoing.prefill and outgoing.prefill.finished):
                     outgoing.follow(news.get(ticket))
@@ -102,16 +111,25 @@ class Sender:
                     finished.append(self._by_ticket.pop(ticket).outcome)
         return finished
 
+    def _outgoing(self, ticket: str) -> Outgoing:
+        """The caller holds the lock."""
+        if ticket not in self._by_ticket:
+            self._by_ticket[ticket] = Outgoing()
+            if ticket in self._withdrawn:
+                self._by_ticket[ticket].outcome.fail(REQUEST_ENDED, cancelled=True)
+        return self._by_ticket[ticket]
+
     async def _serve(self, channel: Channel) -> None:
         channel.peer = "the decoder"
         pull: Pull = await channel.receive(Pull)
         for want in pull.wants:
             self._check(want, pull.prompt.tokens)
         news, ticket, failure = asyncio.Event(), pull.prompt.ticket, "the prefiller had an error"
+        cancelled = False
         with self._lock:
             if ticket in self._expired:
                 raise TransferError("the decoder asked too late, and the cache is gone")
-            outgoing = self._by_ticket.setdefault(ticket, Outgoing())
+            outgoing = self._outgoing(ticket)
             outgoing.pulls.add(news)
         try:
             await self._send_all(channel, pull, outgoing, news)
@@ -119,15 +137,17 @@ class Sender:
             await channel.receive(Landed)
             failure = ""
         except TransferError as error:
-            failure = str(error)
+            failure, cancelled = str(error), isinstance(error, RequestEndedError)
             raise
         finally:
             with self._lock:
-                outgoing.end_pull(news, pull.decoder_ranks, failure)
+                outgoing.end_pull(news, pull.decoder_ranks, failure, cancelled=cancelled)
                 # Nobody else will remove a ticket whose request never came.
                 unclaimed = not outgoing.pulls and not outgoing.outcome.request_id
                 if unclaimed and self._by_ticket.get(ticket) is outgoing:
                     del self._by_ticket[ticket]
+                    if cancelled:
+                        self._withdrawn.append(ticket)
 
     def _check(self, want: Want, tokens: int) -> None:
         share, layer = want.share, self._layers.get(want.share.layer)
@@ -151,6 +171,8 @@ class Sender:
         }
         while True:
             news.clear()
+            if outgoing.outcome.cancelled:
+                raise RequestEndedError
             if outgoing.outcome.failure:
                 raise TransferError(outgoing.outcome.failure)
             if prefill := outgoing.prefill:

@@ -4,6 +4,7 @@ The pairing travels over the decoder's `kv_port`. An HTTP request carries only a
 id, so no client can name a host.
 """
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,9 +13,11 @@ from typing import Annotated
 import msgspec
 
 from backend_plugin.transfer.channel import (
+    REQUEST_ENDED,
     Address,
     Channel,
     Message,
+    Refusal,
     TransferError,
     Welcome,
     connect,
@@ -35,7 +38,8 @@ def ticket_in(kv_transfer_params: object) -> str | None:
     """None unless the parameters are a ticket's id and nothing else."""
     try:
         params = msgspec.convert(kv_transfer_params, dict[str, TicketId])
-    except msgspec.ValidationError:
+        msgspec.msgpack.encode(params)  # JSON can spell a lone surrogate, which cannot be sent
+    except (msgspec.ValidationError, UnicodeError):
         return None
     return params.get(TICKET_KEY) if len(params) == 1 else None
 
@@ -87,9 +91,16 @@ class Ticket:
 async def open_ticket(
     decoder: Address, producer: Address, token: str, timeout: float
 ) -> AsyncIterator[Ticket]:
-    """Raises TransferError. Leaving the block closes the ticket."""
+    """Raises TransferError. Leaving the block closes the ticket.
+
+    A task is cancelled when its client leaves. The decoder is told, so that it counts no failure.
+    """
     async with connect(decoder, token, timeout) as channel:
         ticket = secrets.token_hex(16)
         channel.send(OpenTicket(ticket, producer))
         await channel.receive(Welcome)
-        yield Ticket(ticket, channel)
+        try:
+            yield Ticket(ticket, channel)
+        except asyncio.CancelledError:
+            channel.send(Refusal(REQUEST_ENDED))
+            raise

@@ -1,5 +1,7 @@
 """Real prefillers and decoders of a hybrid model are killed, frozen and abandoned mid-transfer."""
 
+import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -160,10 +162,22 @@ def test_a_prefiller_outlives_its_decoder(run, action):
 
 
 def hang_up(site):
-    proxy = site.proxies["fail"]
-    for seconds in (0.002, 0.01, 0.03):  # before the transfer, or as it starts
+    proxy, sides = site.proxies["fail"], (site.prefiller, site.decoders["fail"])
+    failures = [side.metric("layerwise_failures_total") for side in sides]
+
+    def leave_after(milliseconds):
         with suppress(httpx.TimeoutException):
-            post(proxy, site.body(), timeout=seconds)
+            body = {**site.body(), "stream": milliseconds % 2 == 0, "max_tokens": 2}
+            client.post(f"{proxy.url}/v1/completions", json=body, timeout=milliseconds / 1000)
+
+    with httpx.Client() as client, ThreadPoolExecutor(4) as pool:
+        list(pool.map(leave_after, range(1, 101)))  # at every stage of a transfer
+    site.assert_recovers("fail")
+
+    site.prefiller.slow.touch()  # the decoder surely waits for it
+    with pytest.raises(httpx.TimeoutException):
+        post(proxy, site.body(), timeout=0.4)
+    site.prefiller.slow.unlink()
     site.assert_recovers("fail")
 
     site.prefiller.inject("delay")
@@ -176,10 +190,36 @@ def hang_up(site):
     with httpx.stream("POST", f"{proxy.url}/v1/completions", json=body, timeout=60) as stream:
         assert next(stream.iter_lines()).startswith("data:")
     site.assert_recovers("fail")
+    assert [side.metric("layerwise_failures_total") for side in sides] == failures
 
 
-def test_aborts_before_during_and_after_a_transfer(run):
+def test_disconnects_before_during_and_after_a_transfer_count_as_no_failure(run):
     run(hang_up)
+
+
+def terminate(site, side):
+    proxy = site.proxies["fail"]
+    stopped = site.prefiller if side == "prefiller" else site.decoders["fail"]
+    stopped.slow.touch()
+    with ThreadPoolExecutor(8) as pool:
+        bodies = [site.body() | {"stream": i % 2 == 0, "max_tokens": 100} for i in range(8)]
+        asking = [pool.submit(post, proxy, body) for body in bodies]
+        wait_until(lambda: stopped.metric("num_requests_running"), 60, "a running request")
+        os.kill(stopped.process.pid, signal.SIGTERM)
+        for each in asking:
+            text = each.result().text
+            assert re.search(r'"error":|"finish_reason":"(length|abort)"', text), text
+    wait_until(lambda: not stopped.process.is_alive(), 60, "the server to exit")
+    stopped.slow.unlink()
+    stopped.process.kill()
+    stopped.start()
+    stopped.await_health()
+    site.assert_recovers("fail")
+
+
+@pytest.mark.parametrize("side", ["prefiller", "decoder"])
+def test_sigterm_ends_every_request_and_the_server(run, side):
+    run(terminate, side)
 
 
 def wait_for_a_late_layer(site):

@@ -213,6 +213,20 @@ def test_smolvlm(lab):
     lab(look_with_smolvlm, downloaded(SMOLVLM), png_bytes(disc("red")))
 
 
+def serve_over_ipv6(model):
+    with cluster() as servers:
+        prefiller = servers.prefiller(model, *TINY, host="::1")
+        decoder = servers.decoder(model, *TINY, host="[::1]")
+        proxy = servers.proxy(prefiller, decoder, host="[::1]")
+        assert_same_answer(complete(proxy, PROMPTS[4]), alone(decoder, PROMPTS[4]))
+        decoder.await_metric("external_prefix_cache_hits_total", len(PROMPTS[4]) - 1)
+        assert 'layerwise_kv_port{host="::1"' in httpx.get(f"{decoder.url}/metrics").text
+
+
+def test_ipv6_addresses_with_and_without_brackets(lab):
+    lab(serve_over_ipv6, tiny_model("llama"))
+
+
 def refuse_another_model(model, other):
     with cluster() as servers:
         flags = (*TINY, "--served-model-name=same")

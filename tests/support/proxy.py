@@ -16,7 +16,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from backend_plugin.cli.proxy import add_arguments
-from backend_plugin.transfer.channel import Address, Welcome, listen
+from backend_plugin.transfer.channel import Address, RequestEndedError, Welcome, listen
 from backend_plugin.transfer.proxy.options import ProxyOptions
 from backend_plugin.transfer.proxy.server import serving
 from backend_plugin.transfer.tickets import PORT_METRIC, TICKET_KEY, Decision, OpenTicket
@@ -78,6 +78,7 @@ class Pairing:
     # The prefiller's URL once its cache has landed, or None if the ticket closes first.
     cache_from: asyncio.Future = field(default_factory=asyncio.Future)
     closed: bool = False
+    withdrawn: bool = False  # the proxy said that its client had left
 
 
 class StandIn:
@@ -145,6 +146,8 @@ class StandIn:
         channel.send(Welcome())
         try:
             await channel.receive(Welcome)  # nothing comes but the end
+        except RequestEndedError:
+            pairing.withdrawn = True
         finally:
             pairing.closed = True
             if not pairing.cache_from.done():
@@ -165,7 +168,10 @@ class StandIn:
         return web.Response(body=generate_latest(registry))
 
     async def _serve(self, request):
-        body = await request.json() if request.body_exists else {}
+        try:
+            body = await request.json() if request.body_exists else {}
+        except (ValueError, RecursionError):  # the proxy leaves most values for vLLM to judge
+            return web.json_response({"error": {"code": 400}}, status=400)
         self.requests.append(seen := Seen(request.path_qs, request.headers.copy(), body))
         usual = self._prefill if self.role == "kv_producer" else self._decode
         try:

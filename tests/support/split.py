@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from backend_plugin.transfer.channel import Address, TransferError
+from backend_plugin.transfer.hosts import bare_host
 from tests.support.lab import Forked, preload_vllm, run_vllm
 from tests.support.server import BIN, Server, free_port, wait_until
 
@@ -21,16 +23,17 @@ TINY = (
     "--max-model-len=256",
     "--max-num-batched-tokens=56",
 )
-_COMMON = ("--dtype=float32", "--max-num-seqs=8", "--max-model-len=512", "--host=127.0.0.1")
+_COMMON = ("--dtype=float32", "--max-num-seqs=8", "--max-model-len=512")
+_SLOW_STEP_SECONDS = 0.25
 _START_SECONDS, _ANSWER_SECONDS = 300, 120
 
 
 class Instance(Server):
-    """A `vllm serve` that can be started again on the same ports."""
+    """A `vllm serve` that can be started again on the same ports. Without a role, it is plain."""
 
-    def __init__(self, folder, role, model, flags, program=None, **transfer):
+    def __init__(self, folder, role, model, flags, program=None, host="127.0.0.1", **transfer):
         port = free_port()
-        super().__init__(f"http://127.0.0.1:{port}", folder / f"{role}-{port}.log")
+        super().__init__(f"http://{Address(bare_host(host), port)}", folder / f"{role}-{port}.log")
         config = {
             "kv_connector": "MooncakeLayerwiseConnector",
             "kv_role": role,
@@ -38,7 +41,11 @@ class Instance(Server):
             **transfer,
         }
         self.arguments = ["serve", model, *_COMMON, *flags, f"--port={port}"]
-        self.arguments += ["--kv-transfer-config", json.dumps(config)]
+        self.arguments += [f"--host={bare_host(host)}"]
+        if role:
+            self.arguments += ["--kv-transfer-config", json.dumps(config)]
+        self.slow = folder / f"slow-{port}"  # every step is slow while this file exists
+        self._host = host
         self.fault, self._program = folder / f"fault-{port}", program
         self.start()
 
@@ -46,10 +53,11 @@ class Instance(Server):
         self.process = Forked(self.log, self._run)
 
     def _run(self):
-        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ.update(OMP_NUM_THREADS="1", VLLM_HOST_IP=self._host)
         if self._program:
             os.execv(self._program, [self._program, *self.arguments])
         _obey_faults(self.fault)
+        _slow_down_while_exists(self.slow)
         run_vllm(*self.arguments)
 
     def await_health(self):
@@ -71,7 +79,6 @@ class Instance(Server):
 
 
 def _obey_faults(path):
-    from backend_plugin.transfer.channel import TransferError
     from backend_plugin.transfer.mooncake import MooncakeTransport
 
     write = MooncakeTransport.write
@@ -93,11 +100,25 @@ def _obey_faults(path):
     MooncakeTransport.write = faulty
 
 
+def _slow_down_while_exists(path):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    schedule = Scheduler.schedule
+
+    def slowly(*arguments, **keywords):
+        if path.exists():
+            time.sleep(_SLOW_STEP_SECONDS)
+        return schedule(*arguments, **keywords)
+
+    Scheduler.schedule = slowly
+
+
 class Proxy:
-    def __init__(self, folder, prefillers, decoders):
+    def __init__(self, folder, prefillers, decoders, host="127.0.0.1"):
         port = free_port()
-        self.url, self.log = f"http://127.0.0.1:{port}", folder / f"proxy-{port}.log"
-        command = [str(BIN / "backend-plugin"), "proxy", "--host=127.0.0.1", f"--port={port}"]
+        self.url = f"http://{Address(bare_host(host), port)}"
+        self.log = folder / f"proxy-{port}.log"
+        command = [str(BIN / "backend-plugin"), "proxy", f"--host={host}", f"--port={port}"]
         command += [f"--prefill={one.url}" for one in prefillers]
         command += [f"--decode={one.url}" for one in decoders]
         self.process = Forked(self.log, os.execv, command[0], command)
@@ -123,10 +144,13 @@ class Cluster:
     def decoder(self, model, *flags, **settings):
         return self._own(Instance(self._folder, "kv_consumer", model, flags, **settings))
 
-    def proxy(self, prefiller, decoder):
+    def plain(self, model, *flags):
+        return self._own(Instance(self._folder, None, model, flags))
+
+    def proxy(self, prefiller, decoder, **settings):
         for instance in (prefiller, decoder):
             instance.await_health()
-        return self._own(Proxy(self._folder, [prefiller], [decoder]))
+        return self._own(Proxy(self._folder, [prefiller], [decoder], **settings))
 
     def _own(self, server):
         self._stack.callback(lambda: server.process.kill())

@@ -8,6 +8,7 @@ from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.settings import Variables
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import Address
+from backend_plugin.transfer.hosts import bare_host
 from backend_plugin.transfer.options import TransferOptions
 
 _NAME = "MooncakeLayerwiseConnector"
@@ -48,7 +49,7 @@ def transfer_options(config: VllmConfig) -> TransferOptions:
 
 def own_host() -> str:
     """What control connections bind to and peers are told. Loopback, unless the user says so."""
-    return os.environ.get("VLLM_HOST_IP") or "127.0.0.1"
+    return bare_host(os.environ.get("VLLM_HOST_IP", "")) or "127.0.0.1"
 
 
 def control_address(config: VllmConfig) -> Address:

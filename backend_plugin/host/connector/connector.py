@@ -83,9 +83,9 @@ class MooncakeLayerwiseConnector(KVConnectorBase_V1, SupportsHMA):
             *(connector_output.finished_recving or ()),
         ):
             outcome = self._outcomes.pop(request_id)
-            if outcome.failure:
-                logger.warning("The KV transfer of %s failed: %s.", request_id, outcome.failure)
             self._side.settle(outcome)
+            if outcome.failure and not outcome.cancelled:
+                logger.warning("The KV transfer of %s failed: %s.", request_id, outcome.failure)
             self._stats.record(outcome)
 
     def get_kv_connector_stats(self) -> TransferStats | None:

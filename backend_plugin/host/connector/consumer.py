@@ -42,9 +42,9 @@ class Consumer:
 
     def tokens_to_load(self, request: Request, cached: int) -> int:
         ticket, missing = self._undecided.get(request.request_id), request.num_tokens - 1 - cached
-        if ticket is None or ticket.closed or (cached and missing <= _LOCAL_TAIL_TOKENS):
+        if ticket is None or ticket.closed or ticket.withdrawn:
             return 0
-        return missing
+        return 0 if cached and missing <= _LOCAL_TAIL_TOKENS else missing
 
     def allocated(self, request: Request, blocks: BlockTables, to_load: int) -> None:
         if (ticket := self._undecided.pop(request.request_id, None)) is None:
@@ -62,8 +62,8 @@ class Consumer:
         """The scheduler itself keeps the blocks of a load until it is reported."""
         if ticket := self._undecided.pop(request.request_id, None):
             ticket.decide(prefill_needed=False)
-        if request.request_id in self._loading:
-            self._orders.cancelled[request.request_id] = "the request was aborted"
+        if ticket := self._loading.get(request.request_id):
+            ticket.withdrawn = True
         return False
 
     def take_orders(self) -> StepOrders:
@@ -71,9 +71,13 @@ class Consumer:
         for request_id, ticket in self._loading.items():
             if ticket.closed:
                 orders.cancelled[request_id] = ticket.closed
+            elif ticket.withdrawn:
+                orders.withdrawn.append(request_id)
         return orders
 
     def settle(self, outcome: Outcome) -> None:
         if ticket := self._loading.pop(outcome.request_id, None):
             self._loading_tickets.remove(ticket.id)
+            # A prefiller that drops a request whose client still waits has failed it.
+            outcome.cancelled = outcome.cancelled and ticket.withdrawn and not ticket.closed
             ticket.settle(outcome.failure)

@@ -29,6 +29,7 @@ class StepOrders(KVConnectorMetadata):
     # For a decoder.
     loads: list[Load] = field(default_factory=list)
     cancelled: dict[str, str] = field(default_factory=dict)  # reasons, by request id
+    withdrawn: list[str] = field(default_factory=list)  # ids of requests whose client has left
 
 
 @dataclass

@@ -17,13 +17,21 @@ from backend_plugin.transfer.tickets import PORT_METRIC
 _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
+def _failures(data: dict[str, list[float]]) -> int:
+    return len(data["bytes"]) - len(data["seconds"]) - len(data.get("cancelled", ()))
+
+
 @dataclass
 class TransferStats(KVConnectorStats):
-    """`data` holds lists: `bytes` for every transfer, and `seconds` for those that succeeded."""
+    """`data` holds lists: `bytes` for every transfer, and `seconds` for those that succeeded.
+
+    `cancelled` has an entry for each that stopped because its request had ended.
+    """
 
     def record(self, outcome: Outcome) -> None:
         self.data.setdefault("bytes", []).append(outcome.bytes)
         self.data.setdefault("seconds", []).extend([] if outcome.failure else [outcome.seconds])
+        self.data.setdefault("cancelled", []).extend([1] if outcome.cancelled else [])
 
     def reset(self) -> None:
         self.data: dict[str, list[float]] = {}
@@ -40,7 +48,7 @@ class TransferStats(KVConnectorStats):
         sizes, seconds = self.data["bytes"], self.data["seconds"]
         return {
             "Transfers": len(seconds),
-            "Failures": len(sizes) - len(seconds),
+            "Failures": _failures(self.data),
             "MiB": round(sum(sizes) / 2**20, 1),
             "Mean wait (ms)": round(fmean(seconds or [0]) * 1e3, 1),
         }
@@ -61,7 +69,7 @@ class TransferMetrics(KVConnectorPromMetrics):
             return {i: metric.labels(*labels) for i, labels in per_engine_labelvalues.items()}
 
         self._bytes = create(self._counter_cls, "bytes", "KV bytes sent or received.")
-        self._failures = create(self._counter_cls, "failures", "Transfers that did not finish.")
+        self._failures = create(self._counter_cls, "failures", "Transfers that a fault ended.")
         self._waits = create(
             self._histogram_cls,
             "wait_seconds",
@@ -78,6 +86,6 @@ class TransferMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         sizes, seconds = transfer_stats_data["bytes"], transfer_stats_data["seconds"]
         self._bytes[engine_idx].inc(sum(sizes))
-        self._failures[engine_idx].inc(len(sizes) - len(seconds))
+        self._failures[engine_idx].inc(_failures(transfer_stats_data))
         for wait in seconds:
             self._waits[engine_idx].observe(wait)

@@ -62,6 +62,8 @@ class WorkerTransfer:
                 self.receiver.start(load)
             for request_id, reason in orders.cancelled.items():
                 self.receiver.cancel(request_id, reason)
+            for request_id in orders.withdrawn:
+                self.receiver.withdraw(request_id)
 
     def end_step(self) -> KVConnectorOutput | None:
         """After any drafter has run."""

@@ -33,10 +33,17 @@ _DECODER_ONLY = frozenset(
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _NULL = Raw(b"null")
+# Each of `[`, `{` and `:` may cost an object, while every other client's stream waits. They are
+# counted in strings too, where a prompt of a million tokens has fewer.
+MAX_STRUCTURE_MARKS = 2**21
 
 
 class Completion:
     def __init__(self, body: bytes, *, chat: bool) -> None:
+        if sum(map(body.count, (b"[", b"{", b":"))) > MAX_STRUCTURE_MARKS:
+            raise ProxyError(
+                400, f"The body has more than {MAX_STRUCTURE_MARKS} lists, objects and keys."
+            )
         self._chat = chat
         self._fields = _parse_object(body, "The body")
         extras = self._fields.get("vllm_xargs", _NULL)
@@ -89,7 +96,7 @@ class Completion:
             return False
         try:
             msgspec.json.decode(prompt, type=tuple[Raw])
-        except msgspec.ValidationError:
+        except (msgspec.ValidationError, RecursionError):
             return True
         return False
 
@@ -103,7 +110,7 @@ def _media_urls(text: Raw | None) -> Iterator[str]:
         for part in _objects(message.get("content")):
             for media in filter(None, map(part.get, _MEDIA_KEYS)):
                 if url := media.get("url") if isinstance(media, dict) else media:
-                    yield str(url)
+                    yield url if isinstance(url, str) else "not a URL"
 
 
 def _objects(values: object) -> list[dict[str, object]]:

@@ -58,6 +58,11 @@ class Dispatcher:
                     failed.add(error.instance)
                     failure = error
                     continue
+                if answer.unavailable:  # as a decoder is while it shuts down
+                    failed.add(decoder)
+                    if self.decoders.candidates(failed):
+                        answer.finished = False  # so that its prefill is cancelled
+                        continue
                 yield answer
                 return
         raise failure if self.decoders.live else ProxyError(503, f"No decoder is live. {failure}")
@@ -136,7 +141,7 @@ class Dispatcher:
         call: Call,
         completion: Completion,
     ) -> UnreachableError | None:
-        """May outlast the decoder's answer. Returns the error if the prompt never arrived."""
+        """May outlast the decoder's answer. Returns the error if the prompt was not taken."""
         try:
             if not await decision:
                 return None
@@ -144,7 +149,8 @@ class Dispatcher:
                 await answer.begin(call, completion.for_prefiller(ticket.kv_transfer_params))
             if answer.status != 200:
                 said = answer.first[:_LOGGED_BYTES].decode(errors="replace")
-                raise InstanceError(prefiller, f"it answered with status {answer.status}, {said!r}")
+                kind = UnreachableError if answer.unavailable else InstanceError
+                raise kind(prefiller, f"it answered with status {answer.status}, {said!r}")
         except (ProxyError, TransferError) as error:
             logger.warning("A prefill was given up. %s", error)
             ticket.give_up(str(error))

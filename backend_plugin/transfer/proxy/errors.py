@@ -13,5 +13,7 @@ class ProxyError(Exception):
     def to_json(self) -> bytes:
         """OpenAI's form, as vLLM fills it in."""
         kind = self.status.phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        # aiohttp turns a peer's invalid UTF-8 into lone surrogates, which JSON cannot hold.
+        message = str(self).encode(errors="replace").decode()
+        error = {"message": message, "type": kind, "param": self.param, "code": self.status}
         return msgspec.json.encode({"error": error})

@@ -9,12 +9,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from backend_plugin.transfer.channel import Address, TransferError, connect
+from backend_plugin.transfer.hosts import bare_host
+from backend_plugin.transfer.proxy.answer import read_body
 from backend_plugin.transfer.proxy.instances import Instance, describe
 from backend_plugin.transfer.proxy.options import ProxyOptions
 from backend_plugin.transfer.tickets import PORT_METRIC
 
 # A busy server may miss a check or two.
 CHECKS_TO_DROP = 3
+# vLLM's /metrics has about 60 KB.
+MAX_PAGE_BYTES = 16 * 2**20
 _EVERY_INTERFACE = ("", "0.0.0.0", "::")
 
 
@@ -75,19 +79,23 @@ class HealthChecks:
             ):
                 if response.status != 200:
                     raise _UnusableError(f"{path} answered with status {response.status}")
-                return await response.text("utf-8", errors="replace")
+                page = await read_body(response, instance, MAX_PAGE_BYTES)
+                return page.decode(errors="replace")
         except TimeoutError:
             raise _UnusableError(f"{path} did not answer in {seconds:g} s") from None
 
 
 def _control_address(instance: Instance, metrics: str) -> Address:
     lines = "\n".join(line for line in metrics.splitlines() if line.startswith(PORT_METRIC))
-    gauges = {
-        (sample.labels.get("role"), sample.labels.get("host", ""), sample.value)
-        for family in text_string_to_metric_families(lines)
-        for sample in family.samples
-        if sample.name == PORT_METRIC
-    }
+    try:
+        gauges = {
+            (sample.labels.get("role"), bare_host(sample.labels.get("host", "")), sample.value)
+            for family in text_string_to_metric_families(lines)
+            for sample in family.samples
+            if sample.name == PORT_METRIC
+        }
+    except (ValueError, IndexError) as error:
+        raise _UnusableError(f"its {PORT_METRIC} cannot be read: {error!s:.200}") from None
     if not gauges:
         raise _UnusableError(
             f"its /metrics has no {PORT_METRIC}. Start it with MooncakeLayerwiseConnector in "

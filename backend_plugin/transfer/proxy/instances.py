@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 
 from backend_plugin.core.log import logger
 from backend_plugin.transfer.channel import Address
@@ -26,7 +27,7 @@ class InstanceError(ProxyError):
 
 
 class UnreachableError(InstanceError):
-    """The instance never got the request."""
+    """The instance never got the request, or turned it away as it was shutting down or full."""
 
 
 class Instance:
@@ -78,7 +79,7 @@ class Instance:
                 yield
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise self.drop_as_unreachable(error) from None
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, HttpProcessingError) as error:
             # One request can cause this, so it is for the health checks to drop the instance.
             raise InstanceError(self, f"the connection broke ({describe(error)})") from None
         except TimeoutError:
@@ -108,11 +109,16 @@ class Pool:
     def live(self) -> bool:
         return any(instance.live for instance in self.instances)
 
-    def choose(self, failed: Collection[Instance]) -> Instance | None:
-        """The least loaded, for a request that `failed` have let down. Equals take turns."""
+    def candidates(self, failed: Collection[Instance]) -> list[Instance]:
+        """Those that may be tried for a request that `failed` have let down."""
         untried = [instance for instance in self._turns if instance not in failed]
-        candidates = [instance for instance in untried if instance.live]
-        if not candidates or len(self._turns) - len(untried) >= MAX_TRIES_PER_SIDE:
+        if len(self._turns) - len(untried) >= MAX_TRIES_PER_SIDE:
+            return []
+        return [instance for instance in untried if instance.live]
+
+    def choose(self, failed: Collection[Instance]) -> Instance | None:
+        """The least loaded candidate. Equals take turns."""
+        if not (candidates := self.candidates(failed)):
             return None
         chosen = min(candidates, key=lambda instance: (instance.failed_checks > 0, instance.load))
         self._turns.remove(chosen)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from yarl import URL
 
 from backend_plugin.core.errors import PluginError
+from backend_plugin.transfer.hosts import bare_host
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,10 @@ class ProxyOptions:
     client_timeout: float
     health_interval: float
     health_timeout: float
+    shutdown_timeout: float = 30.0
 
     def __post_init__(self) -> None:
-        if not self.host.strip():  # which would mean every interface
+        if not bare_host(self.host).strip():  # which would mean every interface
             raise PluginError("--host is empty. Give an address, such as 127.0.0.1.")
         if not 0 <= self.port <= 65535:
             raise PluginError(f"--port must be from 0 to 65535, not {self.port}.")
@@ -33,6 +35,10 @@ class ProxyOptions:
                 raise PluginError(
                     f"--{name.replace('_', '-')} must be positive and finite, not {value}."
                 )
+        if not 0 <= self.shutdown_timeout < math.inf:
+            raise PluginError(
+                f"--shutdown-timeout must be finite and at least 0, not {self.shutdown_timeout}."
+            )
         origins = [origin_of(url) for url in (*self.prefill, *self.decode)]
         if repeated := [origin for origin in origins if origins.count(origin) > 1]:
             raise PluginError(f"{repeated[0]} is given twice. List each instance once.")
@@ -64,6 +70,7 @@ def origin_of(text: str) -> str:
             raise ValueError("nothing may follow the port")
     except ValueError as error:
         raise PluginError(
-            f"{text!r} is not an instance's URL, such as http://127.0.0.1:8101: {error}."
+            f"{text!r} is not an instance's URL, such as http://127.0.0.1:8101 or "
+            f"http://[::1]:8101: {error}."
         ) from None
     return str(url.origin())

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from backend_plugin.core.log import logger
-from backend_plugin.transfer.proxy.answer import END_OF_STREAM, Answer, Call
+from backend_plugin.transfer.proxy.answer import END_OF_STREAM, Answer, Call, is_plain
 from backend_plugin.transfer.proxy.completion import Completion
 from backend_plugin.transfer.proxy.dispatch import Dispatcher
+from backend_plugin.transfer.proxy.drain import Drain
 from backend_plugin.transfer.proxy.errors import ProxyError
 from backend_plugin.transfer.proxy.instances import Pool
 from backend_plugin.transfer.proxy.options import ProxyOptions
@@ -31,15 +32,17 @@ _PASSED_HEADERS = (
 class Routes:
     def __init__(self, dispatcher: Dispatcher, options: ProxyOptions) -> None:
         self._dispatcher, self._options = dispatcher, options
+        self._drain = Drain(options.shutdown_timeout)
 
     def application(self) -> web.Application:
         app = web.Application(
-            middlewares=[self._respond], client_max_size=self._options.max_body_bytes
+            middlewares=[self._count, self._respond], client_max_size=self._options.max_body_bytes
         )
         app.router.add_post(_COMPLETIONS, self._complete)
         app.router.add_post(_CHAT, self._complete)
         app.router.add_get(_MODELS, self._models)
         app.router.add_get("/health", self._health)
+        app.on_shutdown.append(lambda _: self._drain.run())  # once no new request is accepted
         return app
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
@@ -66,7 +69,7 @@ class Routes:
         try:
             if (request.content_length or 0) <= limit:
                 with suppress(web.HTTPRequestEntityTooLarge):  # a body of no stated length
-                    async with asyncio.timeout(seconds):
+                    async with self._drain.interruptible(), asyncio.timeout(seconds):
                         return await request.read()
         except TimeoutError:
             raise ProxyError(
@@ -79,7 +82,9 @@ class Routes:
     async def _relay(
         self, request: web.Request, call: Call, completion: Completion | None
     ) -> web.StreamResponse:
-        async with self._dispatcher.answer(call, completion) as answer:
+        async with AsyncExitStack() as stack:
+            async with self._drain.interruptible():
+                answer = await stack.enter_async_context(self._dispatcher.answer(call, completion))
             if answer.streamed:
                 return await self._stream(request, answer)
             return web.Response(status=answer.status, headers=answer.headers, body=answer.first)
@@ -90,15 +95,21 @@ class Routes:
         with suppress(ConnectionError):  # the client has left
             await response.prepare(request)
             try:
-                while events:
-                    async with self._writing(request):
-                        await response.write(events)
-                    events = await answer.next_events()
+                async with self._drain.interruptible():
+                    while events:
+                        async with self._writing(request):
+                            await response.write(events)
+                        events = await answer.next_events()
             except ProxyError as error:
                 logger.warning("A stream was cut short. %s", error)
                 async with self._writing(request):
                     await response.write(b"data: %b\n\n%b" % (error.to_json(), END_OF_STREAM))
         return response
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        with self._drain.request():
+            return await handler(request)
 
     @web.middleware
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -131,7 +142,7 @@ class Routes:
 def _headers(request: web.Request) -> dict[str, str]:
     passed = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
     for name, value in passed.items():
-        if not (value.isascii() and value.isprintable()):
+        if not is_plain(value):
             raise ProxyError(400, f"The {name} header must be printable ASCII.")
     return passed
 

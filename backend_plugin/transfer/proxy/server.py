@@ -12,12 +12,14 @@ from aiohttp import web
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import logger, optional_step
 from backend_plugin.transfer.channel import MAX_CONNECTIONS, Address
+from backend_plugin.transfer.hosts import bare_host
 from backend_plugin.transfer.proxy.dispatch import Dispatcher
 from backend_plugin.transfer.proxy.health import HealthChecks
 from backend_plugin.transfer.proxy.options import ProxyOptions
 from backend_plugin.transfer.proxy.routes import Routes
 
-_DRAIN_SECONDS = 30
+# After the drain, for the errors to be written. aiohttp waits this long twice.
+_LAST_WRITE_SECONDS = 1
 # Well under vLLM's 5 s, so that no request is sent on a connection that it is closing.
 _KEEP_ALIVE_SECONDS = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -34,7 +36,7 @@ async def serve_until_stopped(options: ProxyOptions, token: str) -> None:
     async with serving(options, token) as address:
         logger.info("The proxy is listening on http://%s", address)
         await stopped.wait()
-        logger.info("Stopping. Running requests have %d s to finish.", _DRAIN_SECONDS)
+        logger.info("Stopping. Running requests have %g s to finish.", options.shutdown_timeout)
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)  # a second one does not wait
 
@@ -59,16 +61,16 @@ async def serving(options: ProxyOptions, token: str) -> AsyncIterator[Address]:
             auto_decompress=False,
             access_log=None,
             keepalive_timeout=options.client_timeout,
-            shutdown_timeout=_DRAIN_SECONDS / 2,  # aiohttp waits this long twice
+            shutdown_timeout=_LAST_WRITE_SECONDS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        host = bare_host(options.host)
         try:
-            await web.TCPSite(runner, options.host, options.port, backlog=MAX_CONNECTIONS).start()
+            await web.TCPSite(runner, host, options.port, backlog=MAX_CONNECTIONS).start()
         except (OSError, UnicodeError) as error:
             raise PluginError(
-                f"Cannot listen on {Address(options.host, options.port)}: {error}. "
-                "Change --host or --port."
+                f"Cannot listen on {Address(host, options.port)}: {error}. Change --host or --port."
             ) from None
         yield Address(*runner.addresses[0][:2])
 

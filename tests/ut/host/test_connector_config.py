@@ -2,6 +2,7 @@ import pytest
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
+from backend_plugin.core.errors import PluginError
 from tests.support.engine import inspect_in_process
 from tests.support.patches import forced
 from tests.support.tiny_models import tiny_model
@@ -35,5 +36,5 @@ def test_only_the_patch_keeps_a_decoder_from_accepting_embeddings():
     ],
 )
 def test_a_setting_that_would_not_work_is_refused(changes, cause):
-    with pytest.raises(Exception, match=cause):
+    with pytest.raises(PluginError, match=cause):
         decoder_config(tiny_model("llama"), **changes)

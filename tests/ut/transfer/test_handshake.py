@@ -127,6 +127,7 @@ def test_only_a_ticket_passes_as_transfer_parameters(params):
         ({"prefill": {"tp_size": 2}}, "unknown field `prefill`"),
         ({"timeout": 0}, "timeout"),
         ({"mooncake_protocol": "udp"}, "mooncake_protocol"),
+        ({"mooncake_protocol": "efa"}, "'efa'.*mooncake_protocol"),
         ({"device_name": "mlx5_0"}, "needs the protocol"),
     ],
 )

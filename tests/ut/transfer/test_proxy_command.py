@@ -17,7 +17,15 @@ import pytest
 from backend_plugin.cli.main import main
 from backend_plugin.transfer.channel import Address
 from examples.split_serving import halves
-from tests.support.proxy import HOST, TOKEN, asynchronous, next_event, reserved_port, stand_ins
+from tests.support.proxy import (
+    HOST,
+    TOKEN,
+    asynchronous,
+    next_event,
+    reserved_port,
+    stand_ins,
+    until,
+)
 from tests.support.tools import ROOT, require_tool
 
 
@@ -55,7 +63,10 @@ async def python(*arguments, log):
         ("--decode=http://127.0.0.1:{port}?a=b", "nothing may follow the port"),
         ("--decode=http://me:hunter2@127.0.0.1:{port}", "cannot hold a user or password"),
         ("--decode=HTTP://127.0.0.1:{port}/", "is given twice"),
+        ("--decode=http://::1:{port}", "or http://[::1]:8101"),
         ("--host=", "--host is empty"),
+        ("--host=[]", "--host is empty"),
+        ("--shutdown-timeout=-1", "--shutdown-timeout must be finite and at least 0"),
         ("--port=65536", "--port must be from 0 to 65535"),
         ("--max-body-bytes=0", "--max-body-bytes must be positive"),
         ("--request-timeout=inf", "--request-timeout must be positive and finite"),
@@ -100,6 +111,38 @@ async def test_the_command_serves_on_loopback_without_torch_and_drains_on_a_sign
     assert "aiohttp" in imported
     assert not imported & {"torch", "vllm"}
     assert "Traceback" not in log.read_text()
+
+
+@asynchronous
+async def test_requests_that_outlast_the_shutdown_timeout_get_an_error(tmp_path):
+    command = [require_tool("backend-plugin"), "proxy", "--port=0", "--shutdown-timeout=0.2"]
+    async with (
+        stand_ins() as c,
+        python(*command, *c.flags, log=tmp_path / "log") as (process, logged),
+    ):
+        c.address = Address(HOST, int((await logged(r"listening on .*:(\d+)\n"))[1]))
+        await c.connect()
+        uploaded, uploading = await asyncio.open_connection(HOST, c.address.port)
+        c.stack.callback(uploading.close)
+        uploading.write(
+            b"POST /v1/completions HTTP/1.1\r\nHost: p\r\nContent-Type: application/json\r\n"
+            b"Content-Length: 9\r\n\r\n{"
+        )
+        c.decoder.may_finish.clear()
+        flowing = await c.post(stream=True)
+        await next_event(flowing)
+        c.decoder.may_start.clear()
+        waiting = asyncio.gather(*(c.error(503, stream=stream) for stream in (False, True)))
+        await until(lambda: len(c.decoder.requests) == 3)
+
+        process.terminate()
+        assert all("--shutdown-timeout" in message for message in await waiting)
+        assert (await next_event(flowing))["error"]["code"] == 503
+        assert await flowing.content.read() == b"data: [DONE]\n\n"
+        assert b" 503 " in await uploaded.readline()
+        assert await asyncio.to_thread(process.wait) == 0
+        await until(lambda: {seen.outcome for seen in c.decoder.requests} == {"aborted"})
+    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 def test_the_example_keeps_hyperthreads_together(tmp_path):

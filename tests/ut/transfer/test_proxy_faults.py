@@ -1,6 +1,7 @@
 """Instances that are misconfigured, fail, die, freeze and come back."""
 
 import asyncio
+import json
 
 import pytest
 from aiohttp import web
@@ -74,6 +75,35 @@ async def test_a_request_drops_a_dead_instance_and_tries_another(side, engine):
         assert "connect" in await c.problem(dead)
 
 
+async def shutting_down(request, body):
+    error = {"error": {"message": "shutting down", "code": 503}}
+    if not body.get("stream"):
+        return web.json_response(error, status=503)
+    response = await event_stream(request)
+    await response.write(f"data: {json.dumps(error)}\n\ndata: [DONE]\n\n".encode())
+    return response
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("side", ["prefillers", "decoders"])
+@asynchronous
+async def test_a_request_gets_past_an_instance_that_is_shutting_down(side, stream):
+    async def answer():
+        response = await c.post(stream=stream)
+        return await (next_event(response) if stream else response.json())
+
+    async with cluster(prefillers=2, decoders=2) as c:
+        stopping, survivor = getattr(c, side)
+        stopping.reply = shutting_down
+        assert survivor.url in (await answer()).values()
+        assert stopping.requests
+        survivor.reply = shutting_down
+        if side == "decoders":
+            assert (await answer())["error"]["message"] == "shutting down"
+        else:
+            assert (await answer())["cache_from"] is None
+
+
 @asynchronous
 async def test_a_request_tries_three_decoders_at_most():
     async def hang_up(request, body):
@@ -143,6 +173,7 @@ async def test_a_failed_prefill_closes_the_ticket_and_the_decoder_answers(fault,
             c.prefiller.may_start.set()
         assert await request == {"decoder": c.decoder.url, "cache_from": None}
     assert [seen.outcome for seen in c.decoder.requests] == ["finished"]
+    assert [pairing.withdrawn for pairing in c.decoder.tickets.values()] == [False]
     reason = {"refusal": "prompt too long", "death": "broke"}.get(fault, "stopped answering")
     assert any("prefill was given up" in each and reason in each for each in plugin_warnings)
 

@@ -182,6 +182,7 @@ async def test_a_disconnect_cancels_both_sides(moment, stream):
         request.cancel()
     outcomes = [seen.outcome for seen in c.decoder.requests + c.prefiller.requests]
     assert outcomes == ["aborted"] * (1 if moment == "queued" else 2)
+    assert [pairing.withdrawn for pairing in c.decoder.tickets.values()] == [True]
 
 
 @asynchronous

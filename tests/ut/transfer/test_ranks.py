@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from itertools import product
+from itertools import permutations, product
 from unittest import mock
 
 import pytest
@@ -12,6 +12,7 @@ import torch
 from backend_plugin.transfer.channel import TransferError
 from backend_plugin.transfer.exchange import Prompt
 from backend_plugin.transfer.layout import PIECE_BYTES
+from backend_plugin.transfer.outcome import Outcome
 from tests.support.lab import laboratory
 from tests.support.server import wait_until
 from tests.support.transfer_ranks import (
@@ -177,6 +178,48 @@ def ask_too_late():
 
 def test_a_decoder_that_asks_too_late_is_told_at_once(lab):
     lab(ask_too_late)
+
+
+def leave(moment):
+    sources = [empty_layers("ab", 2, rank, 2, 32) for rank in range(2)]
+    targets = [empty_layers("ab", 2, rank, 2, 16) for rank in range(2)]
+    with Pair(sources, targets, TOKENS, timeout=2) as pair:
+        transport, writing, left = transport_of("prefiller"), threading.Event(), threading.Event()
+
+        def write_once_it_has_left(*arguments):
+            writing.set()
+            left.wait(30)
+            type(transport).write(transport, *arguments)
+
+        with mock.patch.object(transport, "write", write_once_it_has_left):
+            pair.load()
+            if moment == "during a write":
+                pair.begin(TOKENS)
+                pair.finish()
+                assert writing.wait(30)
+            for receiver in pair.receivers:
+                receiver.withdraw("d")
+            left.set()
+            received = outcomes(pair.receivers)
+        if moment == "before the prefill":
+            pair.begin(TOKENS)
+            pair.finish()
+        return received + outcomes(pair.senders)
+
+
+@pytest.mark.parametrize("moment", ["before the prefill", "during a write"])
+def test_a_client_that_leaves_is_a_fault_on_no_rank(lab, moment):
+    ended = lab(leave, moment)
+    assert [outcome.cancelled for outcome in ended] == [True] * 4, ended
+
+
+def test_a_fault_on_one_rank_outweighs_a_cancellation_on_another():
+    fault, cancellation = Outcome("r", failure="fault"), Outcome("r", 0, 0, "left", cancelled=True)
+    for ranks in permutations([fault, cancellation, Outcome("r")]):
+        merged = Outcome("r")
+        for rank in ranks:
+            merged.merge(rank)
+        assert merged == fault
 
 
 def end_early(how):

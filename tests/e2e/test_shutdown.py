@@ -1,0 +1,80 @@
+"""SIGTERM reaches a real `vllm serve` that has running and waiting requests."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.lab import laboratory, preload_vllm
+from tests.support.patches import forced
+from tests.support.server import wait_until
+from tests.support.split import TINY, cluster, post
+from tests.support.tiny_models import tiny_model
+
+pytestmark = pytest.mark.version_sensitive
+
+REQUESTS = 12  # four more than can run at once
+BODY = {"prompt": [5, 6, 7], "max_tokens": 200}
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with laboratory() as call:
+        yield call
+
+
+def ending(response):
+    """An error's code, or why the answer finished."""
+    last = json.loads(response.text.removesuffix("data: [DONE]\n\n").rpartition("data: ")[2])
+    return last["error"]["code"] if "error" in last else last["choices"][0]["finish_reason"]
+
+
+@contextmanager
+def terminated_under_load(model, *flags):
+    """Yields the server, whose steps are slow, and a list that gets each request's ending."""
+    with ThreadPoolExecutor(REQUESTS) as pool, cluster() as servers:
+        server, endings = servers.plain(model, *TINY, *flags), []
+        server.await_health()
+        server.slow.touch()
+        asking = [pool.submit(post, server, BODY | {"stream": i % 2 == 0}) for i in range(REQUESTS)]
+        server.await_metric("num_requests_running", 8)
+        server.await_metric("num_requests_waiting", REQUESTS - 8)
+        os.kill(server.process.pid, signal.SIGTERM)
+        yield server, endings
+        endings += [ending(each.result()) for each in asking]
+        wait_until(lambda: not server.process.is_alive(), 60, "the server to exit")
+
+
+def cut_short(model, *flags):
+    with terminated_under_load(model, *flags) as (_, endings):
+        pass
+    return endings
+
+
+def test_by_default_every_request_ends_at_once(lab):
+    # The engine may find the time to abort them itself before it is killed.
+    assert set(lab(cut_short, tiny_model("llama"))) <= {503, "abort"}
+
+
+def test_requests_that_outlast_the_timeout_get_an_error(lab):
+    assert lab(cut_short, tiny_model("llama"), "--shutdown-timeout=1") == [503] * REQUESTS
+
+
+def drain(model, patched):
+    preload_vllm()
+    with (
+        forced("shutdown_ends_requests", patched),
+        terminated_under_load(model, "--shutdown-timeout=100") as (server, endings),
+    ):
+        wait_until(lambda: "draining" in server.log.read_text().lower(), 60, "the drain")
+        late = [ending(post(server, BODY | {"stream": stream})) for stream in (False, True)]
+        server.slow.unlink()
+    return endings, late
+
+
+@pytest.mark.parametrize(("patched", "refusal"), [(True, 503), (False, "abort")])
+def test_running_requests_finish_in_time_and_only_the_patch_refuses_new_ones(lab, patched, refusal):
+    assert lab(drain, tiny_model("llama"), patched) == (["length"] * REQUESTS, [refusal] * 2)
