@@ -17,4 +17,5 @@ def test_architecture_agrees_with_transformers(name):
         max_num_batched_tokens=64,
         block_size=16,
     )
+    assert [len(out.prompt_logprobs) for out in outputs] == [3, 70, 150]
     assert_matches_transformers(model, outputs)

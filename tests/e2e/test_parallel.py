@@ -1,7 +1,6 @@
 """Several ranks under the multiprocess executor give what one rank gives."""
 
 import os
-from contextlib import suppress
 
 import pytest
 import torch
@@ -43,19 +42,49 @@ def test_earlier_stages_hear_of_tokens_rejections_and_rollbacks():
     assert runs[0][0] > runs[0][1] > 10
 
 
-def test_drafts_in_a_pipeline_need_their_patch():
+@pytest.fixture
+def close_queues():
+    """Call it with an engine that will stop with a step in flight.
+
+    That step keeps the executor's queues in a reference cycle. If the garbage collector came to
+    close one, ZeroMQ would wait for its socket for ever, in whichever test ran next.
+    """
+    queues = []
+
+    def remember(llm):
+        executor = llm.llm_engine.model_executor
+        queues.extend([executor.rpc_broadcast_mq, *executor.response_mqs])
+
+    yield remember
+    for queue in queues:
+        queue.local_socket.context.destroy(linger=0)
+
+
+def test_drafts_in_a_pipeline_need_their_patch(close_queues):
+    """The bad step is stopped here. It would give wrong tokens, or end a rank."""
     model = tiny_model("llama")
     with small_engine(model) as llm:
         plain = generate(llm, PROMPTS[:1], sampled())
-    outputs = None
-    with (
-        forced("pipeline_drafts", False),
-        speculating_engine(model, NGRAM, **ranks(pipeline=2)) as llm,
-        suppress(Exception),
-    ):
+    with speculating_engine(model, NGRAM, **ranks(pipeline=2)) as llm:
         on_ranks(llm, use_proposer, Scripted(plain))
-        outputs = generate(llm, PROMPTS[:1], sampled())
-    assert outputs is None or outputs[0].outputs[0].token_ids != plain[0].outputs[0].token_ids
+        close_queues(llm)
+        scheduler = scheduler_of(llm)
+        schedule = scheduler.schedule
+
+        def checked(*arguments, **named):
+            step = schedule(*arguments, **named)
+            for request_id, drafts in step.scheduled_spec_decode_tokens.items():
+                assert step.num_scheduled_tokens[request_id] > len(drafts), "drafts without a token"
+            return step
+
+        scheduler.schedule = checked
+        assert_same(generate(llm, PROMPTS[:1], sampled()), plain)
+        assert acceptance(llm)[1] > 0
+        with (
+            forced("pipeline_drafts", False),
+            pytest.raises(AssertionError, match="drafts without a token"),
+        ):
+            generate(llm, PROMPTS[:1], sampled())
 
 
 def test_a_request_that_is_preempted_at_any_point_of_the_pipeline_goes_on():
@@ -178,7 +207,7 @@ def free_memory(monkeypatch):
 
 def test_ranks_divide_the_cores_and_the_memory(monkeypatch, free_memory):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    free_memory(64 * MIB)
+    free_memory((64 + 2 * 64) * MIB)  # each rank sets 64 aside for what it makes on first use
     settings = {"max_model_len": 1024, "max_num_seqs": 256, "max_num_batched_tokens": 256}
     compiled_before = _resources(None)[2]
     with small_engine(tiny_model("llama"), **settings, **ranks(2)) as llm:
@@ -205,13 +234,15 @@ def _fail_once(runner):
         runner.run_model = lambda *_: vars(runner).pop("run_model") and 1 / 0
 
 
-def test_a_rank_that_fails_stops_the_engine_at_once():
+def test_a_rank_that_fails_stops_the_engine_at_once(capfd, close_queues):
     """Otherwise the next stage would wait for minutes, or compute from another step's tensors."""
     with small_engine(tiny_model("llama"), **ranks(pipeline=2)) as llm:
+        close_queues(llm)
         on_ranks(llm, _fail_once)
         with pytest.raises(Exception, match=r"(?i)cancelled|failed") as failure:
             generate(llm, PROMPTS[:1])
         assert not isinstance(failure.value, TimeoutError)
+    assert "ZeroDivisionError" in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(

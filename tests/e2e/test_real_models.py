@@ -11,6 +11,7 @@ from tests.support.engine import (
     on_device,
     run_once,
 )
+from tests.support.tools import lack
 from tests.support.truth import assert_matches_transformers
 
 PROMPTS = [
@@ -50,6 +51,8 @@ def test_16_bit_types_stay_near_float32(dtype, tolerance):
 def test_every_instruction_set_gives_the_same_answer():
     extension = load_extension()
     best, *others = extension.runnable_isas()
+    if not others:
+        lack(f"this CPU runs only the {best} kernels")
     with engine(SMOLLM, enable_prefix_caching=False) as llm:
         expected = generate(llm, PROMPTS, greedy(6))
         try:

@@ -35,6 +35,7 @@ def test_smollm_under_chunked_prefill(lazy, calls):
         assert llm.llm_engine.vllm_config.cache_config.block_size == 128
         outputs = generate(llm, prompts, greedy(6, prompt_logprobs=1))
     assert outputs[0].outputs[0].text.startswith(" Paris")
+    assert all(len(out.prompt_logprobs) == len(out.prompt_token_ids) for out in outputs)
     assert_matches_transformers(SMOLLM, outputs)
     assert calls["hccl_group"] > 0
     assert calls["compile"] == 0

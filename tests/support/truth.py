@@ -43,11 +43,13 @@ def assert_matches_transformers(model, outputs, tolerance=1e-3):
             assert row.max() - row[token] <= tolerance
         reported = list(enumerate(completion.logprobs, len(prompt) - 1))
         reported += enumerate((output.prompt_logprobs or [None])[1:])
-        worst = max(
+        errors = [
             abs(score.logprob - truth[position, token].item())
             for position, scores in reported
             for token, score in scores.items()
-        )
+        ]
+        # Python's own max() would pass over a NaN.
+        worst = torch.tensor(errors).max().item()
         assert worst <= tolerance, worst
 
 

@@ -173,6 +173,16 @@ def test_only_a_full_commit_id_is_pinned(project, commit):
     assert project.git("diff", "HEAD") == ""
 
 
+@pytest.mark.parametrize("lane", [OLDEST, RELEASES[1]])
+def test_in_a_fresh_clone_the_oldest_lane_installs_the_newest_to_talk_to(project, lane):
+    for name in ("pyproject.toml", "setup.py", "CMakeLists.txt"):
+        (project.path / name).touch()
+    plan = project.make("--dry-run", "test", f"VLLM={lane}", "WHEEL=w.whl", "REQUIRE_ALL_TOOLS=1")
+    newest = f".venvs/{NEWEST}-wheel"
+    assert (f"-p {newest} --no-deps --reinstall-package" in plan) == (lane == OLDEST)
+    assert (f'NEWEST_VLLM="{project.path / newest}/bin/vllm"' in plan) == (lane == OLDEST)
+
+
 def test_the_verified_lane_needs_a_pin(project):
     result = project.run("make", "fetch", "VLLM=verified")
     assert result.returncode != 0

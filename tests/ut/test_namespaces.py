@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +20,9 @@ def fail():
 
 def leave_a_child(marker, seconds):
     subprocess.Popen(["sh", "-c", "sleep 600; true", marker], start_new_session=True)
+    while not survivors(marker):
+        time.sleep(0.01)
+    Path(marker).touch()
     time.sleep(seconds)
 
 
@@ -38,9 +42,13 @@ def test_a_failure_comes_back_with_its_traceback():
 
 
 def test_nothing_outlives_the_call(tmp_path):
-    marker = str(tmp_path)
-    in_own_network(leave_a_child, marker, 0)
-    assert survivors(marker) == []
-    with pytest.raises(TimeoutError):
-        in_own_network(leave_a_child, marker, 600, timeout=2)
-    assert survivors(marker) == []
+    """The marker's file shows that there was a child, and that `survivors` can see one."""
+    returned, timed_out = tmp_path / "returned", tmp_path / "timed-out"
+    in_own_network(leave_a_child, str(returned), 0, timeout=60)
+    for timeout in (2, 20):  # a busy machine may need the second
+        if not timed_out.exists():
+            with pytest.raises(TimeoutError):
+                in_own_network(leave_a_child, str(timed_out), 600, timeout=timeout)
+    for marker in (returned, timed_out):
+        assert marker.exists()
+        assert survivors(str(marker)) == []

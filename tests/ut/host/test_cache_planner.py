@@ -68,7 +68,7 @@ def check_plan(name, stages):
         assert sum(expected) >= (2 if name == "two-groups" else 1)
         assert name != "hybrid" or not all(expected)
         if not HAS_LAYER_CONFIGS:
-            assert [flags(stage) for stage in seen.stages] == [expected] * stages
+            assert [flags(stage) for stage in seen.stages] == [expected] * stages, "wrong flags"
         block_size = seen.llm.llm_engine.vllm_config.cache_config.block_size
         _, again = (generate(seen.llm, PROMPTS[:1], greedy(1))[0] for _ in range(2))
         assert again.num_cached_tokens >= (len(PROMPTS[0]) // block_size - 1) * block_size
@@ -82,7 +82,7 @@ def test_groups_with_a_draft_layer_are_flagged_and_prefixes_hit(name, stages):
 
 def test_the_gate_forced_the_wrong_way_fails():
     if patch_is_active(PATCH):
-        with forced(PATCH, False), pytest.raises(AssertionError):
+        with forced(PATCH, False), pytest.raises(AssertionError, match="wrong flags"):
             check_plan("hybrid", 2)
     else:
         with pytest.raises(PluginError, match="cannot be applied"), forced(PATCH, True):

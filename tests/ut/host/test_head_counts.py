@@ -134,5 +134,6 @@ def test_a_drafter_keeps_its_own_count_and_the_gate_forced_the_wrong_way_fails(m
 
     assert counts() == [(False, 4), (False, 4), (True, 2), (True, 2)]
     gate = "connector_head_counts"
-    with forced(gate, not patch_is_active(gate)), pytest.raises(AttributeError):
+    wrong_way = forced(gate, not patch_is_active(gate))
+    with wrong_way, pytest.raises(AttributeError, match=r"KVCacheGroup\w*' object has no"):
         counts()

@@ -1,8 +1,12 @@
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
+import vllm
+from packaging.version import Version
 from vllm.exceptions import VLLMValidationError
 from vllm.utils import math_utils
 from vllm.v1 import kv_cache_interface
@@ -17,6 +21,7 @@ from tests.support.engine import SMOLLM, generate
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
+from tests.support.tools import ROOT
 
 PLUS_ONE = Replacement(
     "vllm.utils.math_utils:cdiv", ("a", "b"), lambda cdiv: lambda a, b: cdiv(a, b) + 1
@@ -69,11 +74,56 @@ def test_a_missing_or_changed_target_stops_start_up_and_applies_no_part(registry
     assert registry.outcomes["trial"].status is Status.FAILED
 
 
-@pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
-def test_no_patch_applies_where_it_is_obsolete(patch):
-    assert patch.upstream.startswith("https://")
-    obsolete = patch.obsolete_when is not None and patch.obsolete_when.is_open(INSTALLED)
-    assert not (obsolete and patch.gate.is_open(INSTALLED))
+each_patch = pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
+
+
+def documented_to_apply(name):
+    """Whether the table in docs/new-vllm.md lists the installed release for this patch."""
+    row = re.search(rf"^\| `{name}` \| (.+?) \|", (ROOT / "docs/new-vllm.md").read_text(), re.M)
+    assert row, f"docs/new-vllm.md has no row for {name}"
+    installed = Version(vllm.__version__).release[:2]
+    listed = [Version(release).release for release in re.findall(r"\d+\.\d+", row[1])]
+    match row[1].split()[0]:
+        case "All":
+            return True
+        case "From":
+            return installed >= listed[0]
+        case "Before":
+            return installed < listed[0]
+        case "With":  # a vendor's stack, which this environment lacks
+            return False
+    assert listed, f"{row[1]!r} names no release"
+    return installed in listed
+
+
+@each_patch
+def test_a_patch_applies_on_exactly_the_releases_that_the_docs_give(patch):
+    assert patch_is_active(patch.name) == documented_to_apply(patch.name)
+    if patch.obsolete_when is not None:
+        assert not (patch.obsolete_when.is_open(INSTALLED) and patch_is_active(patch.name))
+
+
+@each_patch
+def test_a_patch_has_a_test_that_forces_its_gate(patch):
+    """Only such a test shows that the patch is needed, and that it does its job."""
+    texts = (path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert any(f'"{patch.name}"' in text and "forced(" in text for text in texts)
+
+
+def test_the_vocabulary_mask_is_compiled_only_without_its_patch():
+    from torch._dynamo.utils import counters
+    from vllm.model_executor.layers import vocab_parallel_embedding as module
+
+    def mask_and_count_frames():
+        torch.compiler.reset()
+        counters.clear()
+        ids, outside = module.get_masked_input_and_mask(torch.tensor([3, 9]), 8, 16, 0, 16, 16)
+        assert (ids.tolist(), outside.tolist()) == ([0, 1], [True, False])
+        return counters["frames"]["total"]
+
+    assert mask_and_count_frames() == 0
+    with forced("plain_vocabulary_mask", False):
+        assert mask_and_count_frames() > 0
 
 
 def test_ungated_experts_need_their_patch():
@@ -106,7 +156,7 @@ def test_the_targets_context_needs_its_patch_wherever_that_applies():
 def test_step_modules_need_their_patch_exactly_where_it_applies():
     name, step = "step_mtp_layer_types", tiny_step()
     needed = patch_is_active(name)
-    outcome = pytest.raises(IndexError) if needed else nullcontext()
+    outcome = pytest.raises(IndexError, match="list index") if needed else nullcontext()
     with forced(name, False), outcome, speculating_engine(step.folder, step.speculation) as llm:
         assert llm.llm_engine.model_config.hf_config.mtp_layer_types
 
@@ -120,5 +170,5 @@ def test_a_token_beyond_the_embedding_fails_only_its_request(token):
             generate(llm, [[5, token]])
         assert generate(llm, [[5, 511]])[0].finished
         if patch_is_active(name) and token > 0:
-            with forced(name, False), pytest.raises(IndexError):
+            with forced(name, False), pytest.raises(IndexError, match="out of range"):
                 generate(llm, [[5, token]])

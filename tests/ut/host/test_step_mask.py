@@ -21,12 +21,12 @@ PATCH = "compressed_splitfuse_mask"
 
 def full_kernel(mask, first_row, new, length):
     """These two stand in for kernels that take one form each, and say what a request sees."""
-    assert len(mask) != 2048
+    assert len(mask) != 2048, "the other form of mask"
     return mask[first_row : first_row + new, :length]
 
 
 def compressed_kernel(mask, first_row, new, length):
-    assert mask.shape == (2048, 2048)
+    assert mask.shape == (2048, 2048), "the other form of mask"
     return torch.cat([torch.zeros(new, length - new), mask[:new, :new]], 1)
 
 
@@ -65,7 +65,7 @@ def test_the_compressed_mask():
 
 @pytest.mark.parametrize(("gate", "kernel"), [(True, full_kernel), (False, compressed_kernel)])
 def test_the_gate_forced_the_wrong_way_fails(gate, kernel):
-    with forced(PATCH, gate), pytest.raises(AssertionError):
+    with forced(PATCH, gate), pytest.raises(AssertionError, match="the other form of mask"):
         check([(5, 2)], kernel)
 
 
