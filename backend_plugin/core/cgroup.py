@@ -1,19 +1,19 @@
 """This process's memory and CPU limits, under cgroup v1 or v2."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from backend_plugin.core.errors import PluginError
 
-# Per version: the limit's file, the usage's file, and memory.stat's keys for the page cache.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
+_NUMBER = re.compile(r"-?[0-9]{1,20}")  # the kernel's have 64 bits
+_MEMBERSHIP = re.compile(r"^[0-9]+:(?P<controllers>[^:\n]*):(?P<group>.*)$", re.MULTILINE)
+_MOUNT = re.compile(
+    r"^(?:[^ \n]+ ){3}(?P<group>[^ \n]+) (?P<top>[^ \n]+) .*? - "
+    r"(?P<kind>cgroup2?) [^ \n]* (?P<options>[^ \n]*)$",
+    re.MULTILINE,
 )
 
 
@@ -24,15 +24,23 @@ class MemoryLimit:
 
 
 def memory_limits(root: Path) -> list[MemoryLimit]:
-    """Every limit on this process's group and its ancestors."""
+    """The tightest limit on this process's group and on each of its visible ancestors."""
     limits = []
     for group in _groups(root, "memory"):
-        for limit_file, usage_file, cache_keys in _MEMORY_FILES:
-            if limit := _numbers(group / limit_file):
-                usage = sum(_numbers(group / usage_file))
-                stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-                page_cache = sum(int(stats.get(key, 0)) for key in cache_keys)
-                limits.append(MemoryLimit(limit[0], max(usage - page_cache, 0)))
+        stats = _stats(group / "memory.stat")
+        # Above memory.high the kernel does not kill the process, but throttles it to a crawl.
+        if caps := [*_numbers(group / "memory.max"), *_numbers(group / "memory.high")]:
+            usage_file, prefix = "memory.current", ""
+        elif caps := _numbers(group / "memory.limit_in_bytes"):
+            # This is the only trace of a limit on an ancestor that the container cannot see.
+            caps.append(stats.get("hierarchical_memory_limit", caps[0]))
+            usage_file, prefix = "memory.usage_in_bytes", "total_"
+        else:
+            continue
+        page_cache = sum(stats.get(prefix + key, 0) for key in ("inactive_file", "active_file"))
+        used = max(sum(_numbers(group / usage_file)) - page_cache, 0)
+        if binding := [cap for cap in caps if cap >= 0]:  # v1 spells no limit as -1 too
+            limits.append(MemoryLimit(min(binding), used))
     return limits
 
 
@@ -44,45 +52,57 @@ def cpu_quota(root: Path) -> float | None:
             *_numbers(group / "cpu.cfs_quota_us"),
             *_numbers(group / "cpu.cfs_period_us"),
         ]
-        if len(numbers) == 2 and numbers[0] > 0:
+        if len(numbers) == 2 and min(numbers) > 0:
             quotas.append(numbers[0] / numbers[1])
     return min(quotas, default=None)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The directories of this process's group and of its visible ancestors."""
-    paths: dict[str, PurePosixPath] = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
-    for line in _read(root / "proc/self/mountinfo").splitlines():
-        mount, _, filesystem = (part.split() for part in line.partition(" - "))
-        if filesystem[0] == "cgroup2":
+    paths = {
+        name: PurePosixPath(line["group"])
+        for line in _MEMBERSHIP.finditer(_read(root / "proc/self/cgroup"))
+        for name in line["controllers"].split(",")
+    }
+    for mount in _MOUNT.finditer(_read(root / "proc/self/mountinfo")):
+        if mount["kind"] == "cgroup2":
             own = paths.get("")
-        elif filesystem[0] == "cgroup" and controller in filesystem[-1].split(","):
+        elif controller in mount["options"].split(","):
             own = paths.get(controller)
         else:
             continue
-        mounted_group, top = mount[3], root / mount[4].lstrip("/")
+        mounted_group, top = _unescape(mount["group"]), root / _unescape(mount["top"]).lstrip("/")
         # A container often mounts its own group as the top of the tree.
         inside = own is not None and own.is_relative_to(mounted_group) and ".." not in own.parts
         below = own.relative_to(mounted_group) if own and inside else PurePosixPath()
         yield from (top / level for level in (below, *below.parents))
 
 
+def _unescape(path: str) -> str:
+    """mountinfo writes spaces and backslashes in octal. systemd's group names have backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
+
+
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())  # it may list paths, in any encoding
     except FileNotFoundError:
         return ""
-    except OSError as error:
-        raise PluginError(f"Cannot read the container's limits: {error}. Allow it.") from error
+    except (OSError, ValueError) as error:
+        raise PluginError(f"Cannot read the container's limits in {path}: {error}.") from error
 
 
 def _numbers(path: Path) -> list[int]:
     """The file's integers. A file that is absent, or says `max`, has none."""
     words = _read(path).split()
-    try:
-        return [] if words[:1] == ["max"] else [int(word) for word in words]
-    except ValueError:
-        raise PluginError(f"Cannot read the container's limits: {path} holds {words}.") from None
+    if words[:1] == ["max"]:
+        return []
+    if not all(map(_NUMBER.fullmatch, words)):
+        shown = " ".join(words)[:80]
+        raise PluginError(f"Cannot read the container's limits: {path} holds {shown!r}.")
+    return list(map(int, words))
+
+
+def _stats(path: Path) -> dict[str, int]:
+    lines = (line.partition(" ") for line in _read(path).splitlines())
+    return {key: int(value) for key, _, value in lines if _NUMBER.fullmatch(value)}
