@@ -1,9 +1,16 @@
 """Whether vLLM can serve on this machine without us."""
 
-from backend_plugin.core.log import logger
+from pathlib import Path
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.log import warn_once
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def vllm_has_own_accelerator() -> bool:
+    """Raises PluginError for a GPU that is there but does not work: nobody chose the CPU then."""
     # vLLM calls this while it imports itself, so the import waits until now.
     from vllm.platforms import builtin_platform_plugins
 
@@ -12,5 +19,40 @@ def vllm_has_own_accelerator() -> bool:
             if name != "cpu" and detect() is not None:
                 return True
         except Exception as error:  # as for vLLM, a detector that fails has found nothing
-            logger.debug("vLLM's %s detector failed: %s", name, error)
+            warn_once(f"vLLM could not look for a {name} device ({error}), so none is used.")
+    if fault := _gpu_fault():
+        raise PluginError(
+            f"This machine has an NVIDIA GPU that cannot be used. NVML says: {fault}. Repair the "
+            "driver or, to serve on the CPU, set BACKEND_PLUGIN_DEVICE=cpu."
+        )
     return False
+
+
+def _gpu_fault() -> str | None:
+    """vLLM's own detector takes every error of NVML to mean that there is no GPU."""
+    from vllm.platforms import vllm_version_matches_substr
+    from vllm.utils.import_utils import import_pynvml
+
+    nvml = import_pynvml()
+    try:
+        nvml.nvmlInit()
+        try:
+            nvml.nvmlDeviceGetCount()
+        finally:
+            nvml.nvmlShutdown()
+    except nvml.NVMLError as error:
+        # An image may carry the library to a machine without a GPU, where no driver is loaded.
+        no_gpu = error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND or (
+            error.value == nvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_nvidia_card()
+        )
+        if not no_gpu and not vllm_version_matches_substr("cpu"):
+            return str(error)
+    return None
+
+
+def _has_nvidia_card() -> bool:
+    return any(
+        vendor.read_text().startswith(_NVIDIA)
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
+        for vendor in _PCI_DEVICES.glob("*/vendor")
+    )
