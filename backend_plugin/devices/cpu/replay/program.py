@@ -27,13 +27,22 @@ from backend_plugin.devices.cpu.replay.recorder import (
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.int8)
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 
+# Buffers by size. Programs that run one at a time can share them, since each copies its output.
+BufferPool = dict[int, list[Tensor]]
+
 
 class Program:
     """Each run of our own ops is one call to C++. torch's ops between them are called from here."""
 
-    def __init__(self, recording: Recording, plan: Sequence[Tensor], extension: Extension) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        plan: Sequence[Tensor],
+        extension: Extension,
+        pool: BufferPool | None = None,
+    ) -> None:
         self._extension = extension
-        self._buffers = _allocate(recording)
+        self._buffers = _allocate(recording, {} if pool is None else pool)
         self._plan = [_describe(tensor) for tensor in plan]
         self._described: dict[Any, tuple[NDArray[np.int64], Tensor]] = {}
         self._inputs = [self._tensor(view) for view in recording.inputs]
@@ -100,7 +109,7 @@ class Program:
         return int(value or 0)
 
 
-def _allocate(recording: Recording) -> dict[int, Tensor]:
+def _allocate(recording: Recording, pool: BufferPool) -> dict[int, Tensor]:
     """A buffer takes over the memory of a dead one of its size, so layers reuse warm memory."""
     moments = [
         {view.buffer for view in recording.inputs},
@@ -109,12 +118,15 @@ def _allocate(recording: Recording) -> dict[int, Tensor]:
     ]
     last_use = {buffer: moment for moment, used in enumerate(moments) for buffer in used}
     memory: dict[int, Tensor] = {}
-    unused = defaultdict[int, list[Tensor]](list)
+    unused = defaultdict(list, {size: buffers[::-1] for size, buffers in pool.items()})
     for moment, used in enumerate(moments):
         for buffer in used - memory.keys():
-            size = -(-recording.buffer_bytes[buffer] // 64) * 64  # viewable as any dtype
-            spare = unused[size]
-            memory[buffer] = spare.pop() if spare else torch.zeros(size, dtype=torch.int8)
+            # A power of two, so that programs for different numbers of tokens can share it.
+            size = 1 << max(recording.buffer_bytes[buffer] - 1, 63).bit_length()
+            if not unused[size]:
+                unused[size].append(torch.zeros(size, dtype=torch.int8))
+                pool.setdefault(size, []).append(unused[size][0])
+            memory[buffer] = unused[size].pop()
         for buffer in used:
             if last_use[buffer] == moment:
                 unused[len(memory[buffer])].append(memory[buffer])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backend_plugin.core.log import logger
 from backend_plugin.devices.cpu.extension import Extension
-from backend_plugin.devices.cpu.replay.program import Program
+from backend_plugin.devices.cpu.replay.program import BufferPool, Program
 from backend_plugin.devices.cpu.replay.recorder import record
 
 # Beyond this, Python is a small share of a pass.
@@ -25,6 +25,7 @@ class CpuReplayer:
         self._extension = extension
         self._passes = Counter[Hashable]()
         self.programs: dict[Hashable, Program] = {}
+        self._pool: BufferPool = {}
         self.obstacle: str | None = None
 
     def run(
@@ -55,5 +56,5 @@ class CpuReplayer:
             self.obstacle = recording.obstacle
             logger.info("This model's steps are not replayed, because %s.", self.obstacle)
         else:
-            self.programs[key] = Program(recording, plan, self._extension)
+            self.programs[key] = Program(recording, plan, self._extension, self._pool)
         return output
