@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from backend_plugin.core.errors import ServerFault
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 from backend_plugin.host.probes import has_symbol
@@ -30,11 +31,12 @@ def _end_failed_requests(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _error_output(request: Any, reason: str) -> Any:
-    """`LLM` shows the reason as `stop_reason`. From vLLM 0.33, a server sends it with HTTP 400."""
+    """`LLM` shows the reason as `stop_reason`. From vLLM 0.33, a server sends it with HTTP 400,
+    unless the fault is the server's own."""
     from vllm.v1.engine import EngineCoreOutput
 
     by_release = {}
-    if has_symbol("vllm.v1.engine:EngineCoreOutput.error"):
+    if has_symbol("vllm.v1.engine:EngineCoreOutput.error") and not isinstance(reason, ServerFault):
         from vllm.outputs import RequestError
 
         by_release["error"] = RequestError(code="validation_error", message=reason)
@@ -42,7 +44,7 @@ def _error_output(request: Any, reason: str) -> Any:
         request_id=request.request_id,
         new_token_ids=[],
         finish_reason=request.get_finished_reason(),
-        stop_reason=reason,
+        stop_reason=str(reason),
         events=request.take_events(),
         trace_headers=request.trace_headers,
         **by_release,

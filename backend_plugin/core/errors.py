@@ -15,3 +15,7 @@ class UnsupportedError(PluginError):
             if way_out is None
             else f"vllm-backend-plugin does not support {subject}. {way_out}"
         )
+
+
+class ServerFault(str):
+    """Why a request has failed, where the request itself is not to blame."""

@@ -51,6 +51,7 @@ def runner_output(
         req_ids=ids,
         sampled_token_ids=result.token_ids,
         logprobs=logprobs,
+        num_nans_in_logits=result.nans or None,
         prompt_logprobs_dict={
             request_id: LogprobsTensors(*map(torch.from_numpy, arrays))
             for request_id, arrays in result.prompt_logprobs.items()

@@ -34,7 +34,7 @@ from backend_plugin.runner.padding import (
     to_host,
 )
 from backend_plugin.runner.request import Request, Work
-from backend_plugin.runner.sampling.prompt_logprobs import LOGIT_ROWS_AT_ONCE
+from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.padded import PaddedNetwork

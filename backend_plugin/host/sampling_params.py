@@ -32,6 +32,8 @@ REFUSED_FIELDS = frozenset({
 
 _ALL_TOKENS = -1
 _LARGEST_BIAS = 1e30  # an infinite one could leave no token to choose
+# vLLM sends a request to its engine in this format, and would answer a failure with HTTP 500.
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 _OTHER_FIELDS = [
     field
     for field in msgspec.structs.fields(SamplingParams)
@@ -91,6 +93,13 @@ def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
         off = value is None or value is False or (isinstance(value, dict | list) and not value)
         if not off and not (type(value) is type(field.default) and value == field.default):
             yield field.name, "is not supported by vllm-backend-plugin: leave it out"
+    for name in sorted(HANDLED_FIELDS):
+        try:
+            _ENCODER.encode(getattr(params, name, None))
+        except OverflowError:
+            yield name, "holds an integer that does not fit in 64 bits"
+        except UnicodeEncodeError:
+            yield name, "holds text that is not valid Unicode"
     for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
         if not math.isfinite(getattr(params, name)):
             yield name, "must be finite"

@@ -1,15 +1,18 @@
 """Finishes a step: from the model's hidden states to each request's new tokens."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
+from backend_plugin.runner.sampling.logit_parts import logits_in_parts
 from backend_plugin.runner.sampling.logprobs import Logprobs
 from backend_plugin.runner.sampling.sampler import Row, Sampler
 
@@ -31,6 +34,11 @@ class StepResult:
     token_ids: list[list[int]]  # per request; empty in the middle of a prompt
     logprobs: Logprobs | None = None  # a row for each of those tokens
     prompt_logprobs: dict[str, Logprobs] = field(default_factory=dict)
+    # The ids of requests whose new tokens mean nothing, because their logits held NaN, or because
+    # their own rules left no token to choose.
+    corrupted: set[str] = field(default_factory=set)
+    cornered: set[str] = field(default_factory=set)
+    nans: dict[str, int] = field(default_factory=dict)  # in each request's logits, if counted
 
 
 def finish_step(
@@ -39,6 +47,8 @@ def finish_step(
     sampler: Sampler,
     grammar_masks: Mapping[str, NDArray[np.int32]],
     agree: Agree = list,
+    *,
+    count_nans: bool = False,
 ) -> StepResult:
     """Sample, and append the tokens to their requests.
 
@@ -66,19 +76,66 @@ def finish_step(
                 hidden_rows.append(end - len(work.drafts) - 1 + assumed)
     if rows:
         hidden = forward.hidden if len(rows) == ends[-1] else forward.hidden[hidden_rows]
-        tokens, logprobs = sampler.sample(compute_logits(hidden), rows)
-        tokens = agree(tokens)
-        kept = _accepted_rows(rows, tokens)
-        outputs = dict(zip((work.request for work in forward.batch), result.token_ids, strict=True))
-        for index in kept:
-            outputs[rows[index].request].append(tokens[index])
-            rows[index].request.token_ids.append(tokens[index])
-        if logprobs is not None:
-            result.logprobs = Logprobs(
-                logprobs.token_ids[kept], logprobs.scores[kept], logprobs.ranks[kept]
-            )
+        sampled = _sample_rows(hidden, rows, compute_logits, sampler, count_nans)
+        sampled.tokens = agree(sampled.tokens)
+        _keep_accepted(forward.batch, rows, sampled, result)
     remember_states(forward.batch, forward.plan)
     return result
+
+
+@dataclass
+class _Sampled:
+    """One entry for each row."""
+
+    tokens: list[int] = field(default_factory=list)
+    best_logits: list[float] = field(default_factory=list)  # after the request's rules
+    nans: list[int] = field(default_factory=list)  # empty unless they are counted
+    logprobs: Logprobs | None = None
+
+
+def _sample_rows(
+    hidden: Tensor,
+    rows: Sequence[Row],
+    compute_logits: Callable[[Tensor], Tensor],
+    sampler: Sampler,
+    count_nans: bool,
+) -> _Sampled:
+    sampled, reports = _Sampled(), []
+    for part, logits in logits_in_parts(hidden, compute_logits):
+        if count_nans:
+            sampled.nans += logits.isnan().sum(1, dtype=torch.int32).tolist()
+        tokens, report = sampler.sample(logits, rows[part])
+        sampled.tokens += tokens
+        sampled.best_logits += logits.amax(1).tolist()
+        if report is not None:
+            reports.append((part, report))
+    if reports:
+        width = max(report.token_ids.shape[1] for _, report in reports)
+        sampled.logprobs = Logprobs.zeros(len(rows), width - 1)
+        for part, report in reports:
+            sampled.logprobs.fill(part, report)
+    return sampled
+
+
+def _keep_accepted(
+    batch: Sequence[Work], rows: Sequence[Row], sampled: _Sampled, result: StepResult
+) -> None:
+    kept = _accepted_rows(rows, sampled.tokens)
+    outputs = dict(zip((work.request for work in batch), result.token_ids, strict=True))
+    for index in kept:
+        request, best = rows[index].request, sampled.best_logits[index]
+        outputs[request].append(sampled.tokens[index])
+        request.token_ids.append(sampled.tokens[index])
+        if math.isnan(best):
+            result.corrupted.add(request.id)
+        elif best == -math.inf:
+            result.cornered.add(request.id)
+        if sampled.nans:
+            result.nans[request.id] = result.nans.get(request.id, 0) + sampled.nans[index]
+    if (logprobs := sampled.logprobs) is not None:
+        result.logprobs = Logprobs(
+            logprobs.token_ids[kept], logprobs.scores[kept], logprobs.ranks[kept]
+        )
 
 
 def _accepted_rows(rows: Sequence[Row], tokens: Sequence[int]) -> list[int]:

@@ -5,6 +5,7 @@ import asyncio
 import openai
 import pytest
 
+from backend_plugin.host.probes import has_symbol
 from tests.support.engine import SMOLLM
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import tiny_model
@@ -17,7 +18,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def client(tmp_path_factory):
     """No flags and no variables, as on a user's first try."""
     log = tmp_path_factory.mktemp("server") / "log"
-    with serve(SMOLLM, log=log, variables={"BACKEND_PLUGIN_DEVICE": ""}) as server:
+    with serve(SMOLLM, log=log) as server:
         assert "Serving on the cpu device" in log.read_text()
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
@@ -58,6 +59,7 @@ def test_a_choice_is_enforced(client):
     ("settings", "cause"),
     [
         ({"extra_body": {"vllm_xargs": {"mirostat": 2}}}, "extra_args"),
+        ({"extra_body": {"top_k": 2**70}}, "top_k"),
         ({"logit_bias": {"999999": 5}}, "logit_bias"),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "context length"),
         ({"extra_body": {"structured_outputs": {"regex": "(unclosed"}}}, "(?i)regex"),
@@ -66,6 +68,17 @@ def test_a_choice_is_enforced(client):
 def test_a_bad_request_fails_alone(client, settings, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(client, **settings)
+    assert "Paris" in chat(client).choices[0].message.content
+
+
+def test_allowed_tokens_that_the_grammar_forbids(client):
+    conflict = {"allowed_token_ids": [5], "structured_outputs": {"choice": ["Lyon"]}}
+    # Before 0.33, vLLM lets an engine give no reason for a request's failure.
+    explains = has_symbol("vllm.v1.engine:EngineCoreOutput.error")
+    with pytest.raises(openai.APIStatusError) as caught:
+        chat(client, extra_body=conflict)
+    assert caught.value.status_code == (400 if explains else 500)
+    assert ("allowed_token_ids" in caught.value.message) == explains
     assert "Paris" in chat(client).choices[0].message.content
 
 

@@ -44,5 +44,6 @@ def gather_logprobs(scores: Tensor, chosen: Tensor, alternatives: Tensor) -> Log
     """`scores` is [rows, vocab], `chosen` is [rows] and `alternatives` is [rows, count]."""
     token_ids = torch.cat([chosen.unsqueeze(1), alternatives], 1)
     picked = scores.gather(1, token_ids)
-    ranks = (scores > picked[:, :1]).sum(1) + 1
-    return Logprobs(token_ids.int().cpu().numpy(), picked.cpu().numpy(), ranks.int().cpu().numpy())
+    # torch widens what it sums, and by default to int64.
+    ranks = (scores > picked[:, :1]).sum(1, dtype=torch.int32) + 1
+    return Logprobs(token_ids.int().cpu().numpy(), picked.cpu().numpy(), ranks.cpu().numpy())

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from backend_plugin.runner.sampling.logit_parts import logits_in_parts
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_logprobs
-
-# Logits for a whole chunk would take gigabytes.
-LOGIT_ROWS_AT_ONCE = 128
 
 
 class PromptLogprobs:
@@ -25,10 +23,9 @@ class PromptLogprobs:
         mode: ScoreMode,
     ) -> None:
         """Score the tokens that follow `hidden`, whose first row is at `position`."""
-        end = min(position + len(hidden), len(self._next_tokens))
-        for start in range(position, end, LOGIT_ROWS_AT_ONCE):
-            stop = min(start + LOGIT_ROWS_AT_ONCE, end)
-            scores = mode.scores(compute_logits(hidden[start - position : stop - position]))
+        scored = hidden[: max(0, len(self._next_tokens) - position)]
+        for part, logits in logits_in_parts(scored, compute_logits):
+            start, stop, scores = position + part.start, position + part.stop, mode.scores(logits)
             chosen = torch.tensor(self._next_tokens[start:stop], device=scores.device)
             likeliest = scores.topk(self._alternatives).indices
             self.result.fill(slice(start, stop), gather_logprobs(scores, chosen, likeliest))

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
+_LARGEST_PENALTY = 1e30  # a larger one acts the same, and might not fit in float32
+_LARGEST_LOGIT = 1e33  # still finite in float32 after the lowest temperature, 1e-5
+
 
 class LogitRules:
     def __init__(self, settings: SamplingSettings, prompt: Sequence[int]) -> None:
@@ -39,7 +42,11 @@ class LogitRules:
         if (penalty := settings.repetition_penalty) != 1:
             seen = _indices(list(self._prompt_tokens.union(output)), logits)
             values = logits[seen]
-            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+            # Within these bounds no ban is lifted (-inf * 0 is NaN) and none is added by overflow.
+            penalty = min(max(penalty, 1 / _LARGEST_PENALTY), _LARGEST_PENALTY)
+            penalised = torch.where(values > 0, values / penalty, values * penalty)
+            bounded = penalised.clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+            logits[seen] = torch.where(values == -math.inf, values, bounded)
         if self._counts_output and output:
             counts = Counter(output)
             logits[_indices(list(counts), logits)] -= (

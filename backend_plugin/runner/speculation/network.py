@@ -4,7 +4,8 @@ A head's position p joins the target's features at p with token p + 1, and predi
 A head may have several modules; each further one takes the last one's output and a later token.
 """
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -14,8 +15,13 @@ from torch import Tensor
 
 from backend_plugin.core.plan import GroupLayout, Phase, StepPlan
 from backend_plugin.runner.batch import Span, plan_spans
+from backend_plugin.runner.padding import join
 from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.step import ForwardPass, StepResult
+
+# A head keeps the target's hidden states for its backlog, and blocks can be thousands of tokens.
+LONGEST_BACKLOG = 64
 
 
 class DraftNetwork(Protocol):
@@ -50,8 +56,14 @@ class _Job:
 
 
 class NetworkProposer:
-    def __init__(self, network: DraftNetwork, groups: Mapping[int, GroupLayout]) -> None:
-        self._network, self._groups = network, groups
+    def __init__(
+        self,
+        network: DraftNetwork,
+        groups: Mapping[int, GroupLayout],
+        most_tokens: int = sys.maxsize,
+    ) -> None:
+        """A pass stays within `most_tokens`, unless one request's backlog alone is longer."""
+        self._network, self._groups, self._most_tokens = network, groups, most_tokens
         self._backlogs: WeakKeyDictionary[Request, _Backlog] = WeakKeyDictionary()
 
     def propose(
@@ -66,8 +78,23 @@ class NetworkProposer:
             if job := self._enqueue(work, rows, counts[index], drafts[index]):
                 jobs.append(job)
         if jobs:
-            self._extend(jobs, self._catch_up(jobs))
+            self._extend(jobs, join([self._catch_up(some) for some in self._passes(jobs)]))
         return drafts
+
+    def _passes(self, jobs: list[_Job]) -> Iterator[list[_Job]]:
+        """When many requests resume drafting at once, their backlogs can far exceed a step."""
+        first = tokens = 0
+        for index, job in enumerate(jobs):
+            length = job.backlog.end - job.backlog.start
+            if index > first and tokens + length > self._most_tokens:
+                yield jobs[first:index]
+                first, tokens = index, 0
+            tokens += length
+        yield jobs[first:]
+
+    def _predict(self, hidden: Tensor, module: int) -> list[int]:
+        parts = hidden.split(LOGIT_ROWS_AT_ONCE)
+        return [token for part in parts for token in self._network.predict(part, module)]
 
     def _enqueue(self, work: Work, features: Tensor, count: int, drafts: list[int]) -> _Job | None:
         """Add a step to the request's backlog. A job comes back if that cannot wait."""
@@ -89,7 +116,8 @@ class NetworkProposer:
         # full block cannot wait: other requests may reuse it, and a sliding window may free it.
         sizes = (group.block_size for group in self._groups.values())
         leaves_block = any(backlog.start // size != end // size for size in sizes)
-        if count or leaves_block or end >= limit or work.phase in (Phase.PREFILL, Phase.CHUNK):
+        is_due = leaves_block or end >= limit or end - backlog.start >= LONGEST_BACKLOG
+        if count or is_due or work.phase in (Phase.PREFILL, Phase.CHUNK):
             return _Job(request, backlog, count, drafts)
         return None
 
@@ -103,7 +131,7 @@ class NetworkProposer:
             to_predict, hidden = network.run(plan, hidden, module)
             last_rows = (plan.query_starts[1:] - 1).tolist()
             if wanted := [index for index, job in enumerate(jobs) if job.count > module]:
-                tokens = network.predict(to_predict[[last_rows[index] for index in wanted]], module)
+                tokens = self._predict(to_predict[[last_rows[index] for index in wanted]], module)
                 for index, token in zip(wanted, tokens, strict=True):
                     jobs[index].drafts.append(token)
 
@@ -142,5 +170,5 @@ class NetworkProposer:
             ]
             carried = hidden[going] if network.is_head else None
             to_predict, hidden = network.run(plan_spans(spans, self._groups), carried, 0)
-            for job, token in zip(jobs, network.predict(to_predict, 0), strict=True):
+            for job, token in zip(jobs, self._predict(to_predict, 0), strict=True):
                 job.drafts.append(token)

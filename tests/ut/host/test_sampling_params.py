@@ -43,6 +43,24 @@ def test_numbers_that_would_poison_the_logits(field, value):
         validate_sampling_params(params)
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("top_k", 2**70),
+        ("seed", -(2**70)),
+        ("max_tokens", 2**64),
+        ("stop_token_ids", [2**70]),
+        ("logit_bias", {2**70: 1.0}),
+        ("stop", ["\ud800"]),
+    ],
+)
+def test_values_that_cannot_be_sent_to_the_engine(field, value):
+    params = SamplingParams()
+    setattr(params, field, value)
+    with pytest.raises(VLLMValidationError, match=f"^{field} holds"):
+        validate_sampling_params(params)
+
+
 def test_settings_never_index_past_the_vocabulary():
     params = SamplingParams(logprobs=-1, prompt_logprobs=20, stop_token_ids=[3, 99], top_k=-1)
     settings = sampling_settings(params, vocab_size=10, spare_seed=5)

@@ -114,6 +114,15 @@ def test_extreme_rules_still_choose_the_likeliest():
     assert sample([tiny_penalty, row(logit_bias={4: math.inf})])[0] == [1, 4]
 
 
+@pytest.mark.parametrize("penalty", [1e-320, 1e-45, 1e38, 1e308])
+@pytest.mark.parametrize("temperature", [0, 0.01, 2])
+@pytest.mark.parametrize("allowed", [[3], [1, 2], [4, 5]])
+def test_no_penalty_lifts_a_ban_or_bans_everything(penalty, temperature, allowed):
+    rules = {"allowed_token_ids": allowed, "repetition_penalty": penalty}
+    tokens, _ = sample([row(range(8), seed=n, temperature=temperature, **rules) for n in range(9)])
+    assert set(tokens) <= set(allowed)
+
+
 def test_broken_logits_yield_a_token_in_range():
     tokens, _ = sample([row(), row(top_p=0.5, top_k=3), row(temperature=0)], LOGITS * math.nan)
     assert all(0 <= token < len(LOGITS) for token in tokens)
