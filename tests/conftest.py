@@ -1,14 +1,14 @@
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
-# Tests run side by side, and a thread that spins while it waits would take another's core.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# Otherwise a machine with a GPU would test vLLM's own platform.
-os.environ.setdefault("BACKEND_PLUGIN_DEVICE", "cpu")
+# On a machine with an accelerator, a user too has to ask for the CPU.
+if any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager", "/dev/accel"])):
+    os.environ.setdefault("BACKEND_PLUGIN_DEVICE", "cpu")
 
 settings.register_profile(
     "seeded",
@@ -19,6 +19,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def threads_for_the_tests_own_arithmetic(request):
+    """One, as test processes run side by side, except where the ops themselves are under test.
+
+    An engine still chooses its own threads as it starts, as it does for a user.
+    """
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(2 if request.path.parent.name in ("ops", "conformance") else 1)
 
 
 @pytest.fixture

@@ -34,6 +34,9 @@ class Capabilities:
     integer_weights: bool = False
     # True where the attention ops take an int8 cache, with 8 more bytes for each token and head.
     integer_cache: bool = False
+    # Where the host's CPUs compute: roughly how many multiply-adds a thread does in a second of a
+    # large matrix product. It sizes the default step.
+    thread_speed: float = 25e9
 
 
 class Replayer(Protocol):

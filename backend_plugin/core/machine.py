@@ -2,8 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,6 +40,9 @@ class Machine:
         cpus = cpus or os.sched_getaffinity(0)
         cores = len({self._core_of(cpu) for cpu in cpus})
         threads = max(cores, min(len(cpus), _SMALL_MACHINE_CPUS // ranks))
+        return self.within_quota(threads, ranks)
+
+    def within_quota(self, threads: int, ranks: int = 1) -> int:
         quota = cgroup.cpu_quota(self.root)
         # Rounded down: one throttled thread stalls the others at every barrier.
         return threads if quota is None else max(1, min(threads, int(quota / ranks)))
@@ -67,6 +72,17 @@ class Machine:
                 counts[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (counts[i] + 1))] += 1
             shares = [run for node, n in zip(nodes, counts, strict=True) for run in _runs(node, n)]
         return [{cpu for unit in share for cpu in unit} for share in shares]
+
+    def busy_seconds(self, cpus: Collection[int]) -> float:
+        """How long any process has computed on these CPUs since boot. 0 if the system won't say."""
+        ticks = 0
+        with suppress(OSError), (self.root / "proc/stat").open() as lines:
+            next(lines, None)  # the sum of all CPUs
+            for line in takewhile(lambda line: line.startswith("cpu"), lines):
+                name, user, nice, system, _ = line.split(maxsplit=4)
+                if int(name.removeprefix("cpu")) in cpus:
+                    ticks += int(user) + int(nice) + int(system)
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def numa_nodes(self) -> list[int]:
         """The nodes that hold the affinity mask's CPUs. Empty where the system does not say."""

@@ -4,6 +4,7 @@ import ctypes
 import os
 from functools import cache
 
+from backend_plugin.core.affinity import undo_openmp_pinning
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import warn_once
@@ -39,6 +40,7 @@ def activate_platform(platform_path: str) -> None:
     REGISTRY.apply([*declared_patches(), *platform_class.plugin_device().patches])
     _register_native_llama()
     register_roundings()
+    undo_openmp_pinning()
     _make_forks_safe()
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from backend_plugin.core.machine import Machine
 from tests.support.server import BIN, free_port
 from tests.support.tiny_models import tiny_model
 
@@ -86,7 +87,8 @@ def test_doctor_fails_when_serving_would(tmp_path, faults, message):
 
 
 def test_an_unguarded_script_that_has_used_torchs_threads(tmp_path):
-    """vLLM forks its engine, and an inherited OpenMP pool would hang it."""
+    """vLLM forks its engine, and an inherited OpenMP pool would hang it. Its threads would also
+    inherit the one CPU that OMP_PROC_BIND has pinned the script to."""
     script = f"""
 import torch
 torch.set_num_threads(2)
@@ -95,6 +97,13 @@ from backend_plugin.devices.cpu.platform import CpuPlatform  # before vLLM has c
 from vllm import LLM
 llm = LLM({tiny_model("llama")!r}, skip_tokenizer_init=True, max_num_seqs=2)
 print("tokens:", len(llm.generate({{"prompt_token_ids": [5] * 600}})[0].outputs[0].token_ids) > 0)
+import os, psutil
+core = max(psutil.Process().children(), key=lambda child: child.memory_info().rss)
+print("CPUs:", sorted(set().union(*(os.sched_getaffinity(one.id) for one in core.threads()))))
+print("first thread:", sorted(core.cpu_affinity()))
 """
-    done = run([sys.executable, "-c", script], tmp_path)
+    done = run([sys.executable, "-c", script], tmp_path, OMP_PROC_BIND="true")
     assert "tokens: True" in done.stdout, done.stderr
+    cpus = sorted(os.sched_getaffinity(0))
+    assert f"CPUs: {cpus}\nfirst thread: {cpus}" in done.stdout
+    assert f"threads: {Machine().default_threads()})" in done.stdout

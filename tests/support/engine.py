@@ -9,6 +9,7 @@ from functools import cache
 from unittest import mock
 
 import psutil
+import torch
 
 _COLLECT_ABOVE_BYTES = 4 * 2**30
 
@@ -51,6 +52,7 @@ def _forget_engine():
     from backend_plugin.host.process_groups import stop_process_groups
 
     stop_process_groups()
+    torch.set_num_threads(1)  # for the test's own arithmetic, beside the other test processes
     if psutil.Process().memory_info().rss > _COLLECT_ABOVE_BYTES:
         gc.unfreeze()
         gc.collect()
@@ -110,7 +112,7 @@ def assert_same(actual, expected, tolerance=1e-3):
 
 def on_device(device, function, *arguments, **keywords):
     """Call a function of tests/support on that device. vLLM fixes one per process."""
-    if device == os.environ["BACKEND_PLUGIN_DEVICE"]:
+    if device == os.environ.get("BACKEND_PLUGIN_DEVICE", "cpu"):
         return function(*arguments, **keywords)
     return _process_for(device).submit(function, *arguments, **keywords).result()
 

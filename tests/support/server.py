@@ -43,9 +43,10 @@ def wait_until(condition, seconds, what):
 
 
 @contextmanager
-def serve(model, *flags, log, variables=None):
+def serve(model, *flags, log, variables=None, prefix=()):
     port = free_port()
-    command = [BIN / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
+    address = ["--host=127.0.0.1", f"--port={port}"]
+    command = [*prefix, BIN / "vllm", "serve", model, *address, *flags]
     with log.open("w") as output:
         process = subprocess.Popen(
             command,

@@ -17,6 +17,9 @@ from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
 
+# Multiply-adds in a second. AVX2 and NEON are near the default.
+_THREAD_SPEEDS = {"avx512_bf16": 100e9, "avx512_vnni": 40e9, "avx512": 40e9, "portable": 8e9}
+
 
 class CpuDevice(ReferenceDevice):
     name = "cpu"
@@ -27,14 +30,16 @@ class CpuDevice(ReferenceDevice):
         if isa := Variables.read().isa:
             self._extension.select_isa(isa)
         self.ops = ops = CpuOps(torch.ops.backend_plugin)
+        isa = self._extension.selected_isa()
         # Without bfloat16 instructions, a few rows already keep the arithmetic units busy.
-        ops.compacts = self._extension.selected_isa() == "avx512_bf16"
+        ops.compacts = isa == "avx512_bf16"
         self.capabilities = Capabilities(
             block_size_multiple=16,
             head_size_multiple=2,
             shares_host_memory=True,
             integer_weights=True,
             integer_cache=True,
+            thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 
     def start(self, threads: int | None) -> None:
@@ -61,5 +66,5 @@ class CpuDevice(ReferenceDevice):
         return {
             "instruction_set": self._extension.selected_isa(),
             "runnable_instruction_sets": ", ".join(self._extension.runnable_isas()),
-            "threads": self.choose_threads(),
+            "threads": self.thread_count(),
         }

@@ -58,5 +58,5 @@ class HpuDevice(ReferenceDevice):
             "cards": self.bridge.card_count(),
             "gaudi_software": self.bridge.version,
             "mode": "lazy" if self.bridge.lazy else "eager or compiled",
-            "threads": self.choose_threads(),
+            "threads": self.thread_count(),
         }

@@ -1,24 +1,24 @@
 """The reference device."""
 
 import mmap
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from backend_plugin.core.device import Capabilities, Replayer
-from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import optional_step
 from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
+from backend_plugin.core.threads import plan_threads
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
 class ReferenceDevice:
     name = "reference"
+    _threads: int | None = None  # once it has started
 
     def __init__(self, torch_device: torch.device, machine: Machine | None = None) -> None:
         self.torch_device = torch_device
@@ -30,24 +30,16 @@ class ReferenceDevice:
         self.patches: Sequence[Patch] = ()
 
     def start(self, threads: int | None) -> None:
-        torch.set_num_threads(self.choose_threads(threads))
+        self._threads = threads or self.choose_threads()
+        torch.set_num_threads(self._threads)
 
     def choose_threads(self, threads: int | None = None) -> int:
-        """The option if given, then OMP_NUM_THREADS, then what fits the machine."""
-        if threads is not None:
-            cpus = len(os.sched_getaffinity(0))
-            if threads > cpus:
-                raise PluginError(
-                    f"--additional-config asks for {threads} threads, but this process may run "
-                    f"on {cpus} CPUs. Lower threads, or leave it out."
-                )
-            return threads
-        if variable := os.environ.get("OMP_NUM_THREADS", "").strip():
-            outermost = variable.split(",")[0]
-            if not outermost.isdecimal() or int(outermost) < 1:
-                raise PluginError(f"OMP_NUM_THREADS must be a positive integer, not {variable!r}.")
-            return int(outermost)
-        return self.machine.default_threads()
+        """For the first rank, without vLLM's flags. `threads` is the option of that name."""
+        on_host = self.capabilities.shares_host_memory
+        return plan_threads(self.machine, threads, on_host, ranks=None).threads
+
+    def thread_count(self) -> int:
+        return self._threads or self.choose_threads()
 
     def finish_loading(self) -> None:
         pass
@@ -84,4 +76,4 @@ class ReferenceDevice:
         return event.synchronize
 
     def describe(self) -> dict[str, str | int]:
-        return {"torch_device": str(self.torch_device), "threads": self.choose_threads()}
+        return {"torch_device": str(self.torch_device), "threads": self.thread_count()}
