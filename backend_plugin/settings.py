@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from backend_plugin.core.errors import PluginError
@@ -59,12 +60,26 @@ class Options:
 
     @classmethod
     def parse(cls, additional_config: object) -> "Options":
+        import msgspec  # vLLM brings it, and `doctor` must start even without vLLM
+
         if not isinstance(additional_config, Mapping):
             raise PluginError(f"--additional-config must be an object, not {additional_config!r}.")
-        known = [field.name for field in fields(cls)]
-        if unknown := [key for key in additional_config if key not in known]:
-            raise PluginError(
-                f"--additional-config has no option {unknown[0]!r}. "
-                f"The options are: {', '.join(known)}."
-            )
-        return cls(**additional_config)
+        known = {field.name: field.type for field in fields(cls)}
+        problems, values = [], {}
+        for name, value in additional_config.items():
+            if name not in known:
+                problems.append(
+                    f"--additional-config has no option {name!r}. "
+                    f"The options are: {', '.join(known)}."
+                )
+                continue
+            # Charts quote their numbers. What does not convert is refused below, as it was given.
+            with suppress(msgspec.ValidationError):
+                value = msgspec.convert(value, known[name], strict=False)
+            try:
+                values[name] = getattr(cls(**{name: value}), name)
+            except PluginError as error:
+                problems.append(str(error))
+        if problems:
+            raise PluginError(" ".join(problems))
+        return cls(**values)

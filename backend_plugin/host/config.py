@@ -5,35 +5,28 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
+from backend_plugin.host.problems import gathering_problems, reporting
 from backend_plugin.host.refusals import refuse_unsupported_config
 from backend_plugin.settings import Options
 
+# vLLM keeps processed images in the engine's memory, by default 4 GiB of them on any machine.
+_IMAGE_CACHE_SHARE_OF_MEMORY = 1 / 16
+
 
 def choose_eager_execution(config: VllmConfig) -> None:
-    """Runs before vLLM fills in its defaults, while a choice of the user's can still be told."""
+    """A flag that asks for anything else has been refused. Some models' config hooks ask too."""
     compilation = config.compilation_config
-    if compilation.mode not in (None, CompilationMode.NONE):
-        raise UnsupportedError(
-            f"torch.compile (--compilation-config mode {compilation.mode.name})",
-            "Its ops are already native code: leave the mode out.",
-        )
-    if compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
-        raise UnsupportedError("CUDA graphs", "Leave out cudagraph_mode.")
-    if compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size:
-        # vLLM sets these itself for some models, so they cannot be refused.
-        logger.warning("CUDA graph capture sizes have no effect: this backend captures none.")
-        compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
+    compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.mode = CompilationMode.NONE
     compilation.cudagraph_mode = CUDAGraphMode.NONE
 
 
 def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None:
-    options = Options.parse(config.additional_config)
-    if options.bucket_growth is not None and not device.capabilities.static_shapes:
-        raise UnsupportedError(
-            f"bucket_growth on the {device.name} device", "It pads nothing: leave the option out."
-        )
-    refuse_unsupported_config(config, device)
+    with gathering_problems():
+        with reporting():
+            _check_options(config, device)
+        refuse_unsupported_config(config, device)
+    _fit_image_cache(config, device)
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = worker_class
     config.parallel_config.disable_custom_all_reduce = True
@@ -42,11 +35,7 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
 
         config.parallel_config.distributed_executor_backend = PluginRayExecutor
     if config.scheduler_config.async_scheduling:
-        # vLLM has by now turned it on by default, so the user's choice cannot be told.
-        logger.info(
-            "Async scheduling is off, whatever --async-scheduling says: the model runner "
-            "returns each step's tokens before the next step is scheduled."
-        )
+        # vLLM turns it on by default, but our runner returns each step's tokens before the next.
         config.scheduler_config.async_scheduling = False
     cache = config.cache_config
     if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
@@ -57,3 +46,23 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
             cache.mamba_ssm_cache_dtype,
         )
     cache.mamba_ssm_cache_dtype = "float32"
+
+
+def _check_options(config: VllmConfig, device: Device) -> None:
+    if (
+        Options.parse(config.additional_config).bucket_growth
+        and not device.capabilities.static_shapes
+    ):
+        raise UnsupportedError(
+            f"bucket_growth on the {device.name} device", "It pads nothing: leave the option out."
+        )
+
+
+def _fit_image_cache(config: VllmConfig, device: Device) -> None:
+    media = config.model_config.multimodal_config if config.model_config else None
+    if media is None or not device.capabilities.shares_host_memory:
+        return
+    fitting = device.memory().total * _IMAGE_CACHE_SHARE_OF_MEMORY / 2**30
+    if fitting < media.mm_processor_cache_gb == type(media)().mm_processor_cache_gb:
+        logger.info("--mm-processor-cache-gb defaults to %.2f on this machine.", fitting)
+        media.mm_processor_cache_gb = fitting

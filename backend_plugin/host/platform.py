@@ -75,17 +75,21 @@ class PluginPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
+        from backend_plugin.host.problems import reporting
         from backend_plugin.host.quantization.registry import admit_quantization
 
-        admit_quantization(quant, cls.plugin_device())
+        with reporting():
+            admit_quantization(quant, cls.plugin_device())
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from backend_plugin.host.config import choose_eager_execution
         from backend_plugin.host.connector.config import settle_connector
+        from backend_plugin.host.problems import reporting
 
         choose_eager_execution(vllm_config)
-        settle_connector(vllm_config)
+        with reporting():
+            settle_connector(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

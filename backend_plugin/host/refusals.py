@@ -1,8 +1,7 @@
-"""The models and settings that are refused at start-up, each with its way out."""
+"""The models and combinations of settings that are refused at start-up, each with its way out."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from vllm import envs
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
@@ -10,54 +9,36 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.load_formats import load_format_problems
+from backend_plugin.host.probes import has_symbol
+from backend_plugin.host.problems import report_unsupported
+from backend_plugin.host.versions import VLLM, is_open
 
 INTEGER_CACHE = "int8_per_token_head"
 
 _LEAVE_OUT = "Leave it out."
 _OTHER_MODEL = "docs/models.md lists the models that run."
+_USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers."
 
-# Settings that must stay off, by their path in VllmConfig. Not every release has each of them.
-_UNSUPPORTED_SETTINGS = {
-    "lora_config": "LoRA (--enable-lora)",
-    "ec_transfer_config": "--ec-transfer-config",
-    "watermark_config": "--watermark-config",
-    "weight_transfer_config": "--weight-transfer-config",
-    "profiler_config.profiler": "--profiler-config",
-    "model_config.logits_processors": "--logits-processors",
-    "model_config.enable_prompt_embeds": "--enable-prompt-embeds",
-    "model_config.enable_sleep_mode": "--enable-sleep-mode",
-    "model_config.enable_cumem_allocator": "--enable-cumem-allocator",
-    "model_config.enable_trace_replay": "--enable-trace-replay",
-    "model_config.return_sampling_mask": "--return-sampling-mask",
-    "model_config.use_fp64_gumbel": "--use-fp64-gumbel",
-    "model_config.checkpoint_prepare_on_startup": "--checkpoint-prepare-on-startup",
-    "model_config.multimodal_config.enable_mm_embeds": "--enable-mm-embeds",
-    "model_config.multimodal_config.mm_encoder_only": "--mm-encoder-only",
-    "model_config.multimodal_config.video_pruning_rate": "--video-pruning-rate",
-    "cache_config.kv_offloading_size": "--kv-offloading-size",
-    "cache_config.kv_sharing_fast_prefill": "--kv-sharing-fast-prefill",
-    "cache_config.kv_cache_dtype_skip_layers": "--kv-cache-dtype-skip-layers",
-    "cache_config.use_replayssm": "--use-replayssm",
-    "offload_config.uva.cpu_offload_gb": "--cpu-offload-gb",
-    "offload_config.prefetch.offload_group_size": "--offload-group-size",
-    "parallel_config.enable_batch_sharded_sampling": "--enable-batch-sharded-sampling",
-    "parallel_config.enable_fault_tolerance": "--enable-fault-tolerance",
-    "parallel_config.ray_workers_use_nsight": "--ray-workers-use-nsight",
-    "parallel_config.enable_dbo": "--enable-dbo",
-    "parallel_config.ubatch_size": "--ubatch-size",
-    "parallel_config.enable_eplb": "--enable-eplb",
-    "parallel_config.enable_expert_parallel": "--enable-expert-parallel",
-    "parallel_config.numa_bind": "--numa-bind",
-    "observability_config.cudagraph_metrics": "--cudagraph-metrics",
-    "observability_config.enable_layerwise_nvtx_tracing": "--enable-layerwise-nvtx-tracing",
-}
-
-# Sections that only steer vLLM's own kernels, with the fields that vLLM fills in by itself.
-_SECTIONS_KEPT_AT_DEFAULTS = {
-    "attention_config": ("sparse_mla_prefill_workspace_factor",),
-    "aux_output_config": (),
-    "mamba_config": (),
-    "kernel_config": ("ir_op_priority", "enable_flashinfer_autotune", "enable_jit_warmup"),
+# Where a flag's name says too little, or there is a better way out than leaving it out.
+_EXPLAINED_FLAGS = {
+    "--enable-lora": ("LoRA (--enable-lora)", _LEAVE_OUT),
+    "--compilation-config.mode": (
+        "torch.compile (--compilation-config.mode)",
+        "Its ops are already native code: leave the mode out.",
+    ),
+    "--compilation-config.cudagraph_mode": (
+        "CUDA graphs (--compilation-config.cudagraph_mode)",
+        _LEAVE_OUT,
+    ),
+    **{
+        flag: (f"{flag} above 1", _USE_RANKS)
+        for flag in (
+            "--data-parallel-size",
+            "--decode-context-parallel-size",
+            "--prefill-context-parallel-size",
+        )
+    },
 }
 
 SPECULATION_METHODS = ("eagle3", "eagle", "mtp", "draft_model", "ngram")
@@ -72,12 +53,6 @@ _SPECULATION_FIELDS = frozenset({
     "target_parallel_config",
 })  # fmt: skip
 
-_SIZES_KEPT_AT_ONE = (
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-)
-
 _UNSUPPORTED_ATTENTION = {
     "use_mla": "this model's form of latent attention",
     "use_sparse": "sparse attention",
@@ -88,8 +63,17 @@ _UNSUPPORTED_ATTENTION = {
 
 
 def refuse_unsupported_config(config: VllmConfig, device: Device) -> None:
-    for subject, way_out in _problems(config, device):
-        raise UnsupportedError(subject, way_out)
+    report_unsupported(_problems(config, device))
+
+
+def refusal_of(flag: str) -> tuple[str, str]:
+    """The subject and the way out."""
+    return _EXPLAINED_FLAGS.get(flag, (flag, _LEAVE_OUT))
+
+
+def cache_dtype_advice(device: Device) -> str:
+    smaller = f" For a smaller one, use {INTEGER_CACHE}." * device.capabilities.integer_cache
+    return f"Leave it out: the cache takes the model's dtype.{smaller}"
 
 
 def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device) -> None:
@@ -107,34 +91,65 @@ def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device)
 
 def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     if config.model_config is not None:
-        yield from _model_problems(config.model_config, device)
+        model_problems = list(_model_problems(config.model_config, device))
+        yield from model_problems
+        yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
-    for path, subject in _UNSUPPORTED_SETTINGS.items():
-        if _setting(config, path):
-            yield subject, _LEAVE_OUT
-    for section, filled_in in _SECTIONS_KEPT_AT_DEFAULTS.items():
-        for name in _changed_fields(getattr(config, section)):
-            if name not in filled_in:
-                yield f"the setting {section}.{name}", _LEAVE_OUT
-    yield from _parallel_problems(config.parallel_config)
+    yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
+    yield from _executor_problems(config.parallel_config)
+    yield from load_format_problems(config)
 
     cache = config.cache_config
-    if config.model_config is not None:
-        dtype = str(config.model_config.dtype).removeprefix("torch.")
-        rounded = [INTEGER_CACHE] if device.capabilities.integer_cache else []
-        if cache.cache_dtype not in ("auto", dtype, *rounded):
-            yield (
-                f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model",
-                "Leave it out: the cache takes the model's dtype."
-                + "".join(f" For a smaller one, use {name}." for name in rounded),
-            )
-        if cache.mamba_cache_dtype not in ("auto", dtype):
-            yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
-    if getattr(cache, "mamba_cache_mode", None) == "all":
+    if is_open(VLLM.before("0.35")) and cache.mamba_cache_mode == "all":
         yield "--mamba-cache-mode all", "Use align, which is the default."
     if cache.block_size % (multiple := device.capabilities.block_size_multiple):
         yield f"--block-size {cache.block_size}", f"Use a multiple of {multiple}."
+
+
+def _features(config: VllmConfig) -> dict[str, object]:
+    """Those that we would get wrong, by flag. host/flags.py has judged the flags themselves, but a
+    program may build its config directly, and a variable can set the data-parallel size."""
+    parallel, model = config.parallel_config, config.model_config
+    features = {
+        "--enable-lora": config.lora_config,
+        "--ec-transfer-config": config.ec_transfer_config,
+        "--watermark-config": config.watermark_config,
+        "--weight-transfer-config": config.weight_transfer_config,
+        "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+        "--kv-offloading-size": config.cache_config.kv_offloading_size,
+        "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+    }
+    if model is not None:
+        features["--logits-processors"] = model.logits_processors
+        features["--enable-prompt-embeds"] = model.enable_prompt_embeds
+        features["--return-sampling-mask"] = model.return_sampling_mask
+        if (media := model.multimodal_config) is not None:
+            features["--enable-mm-embeds"] = media.enable_mm_embeds
+            features["--mm-encoder-only"] = media.mm_encoder_only
+            features["--video-pruning-rate"] = media.video_pruning_rate
+    return features
+
+
+def _cache_dtype_problems(
+    config: VllmConfig, device: Device, model_runs: bool
+) -> Iterator[tuple[str, str]]:
+    cache, model = config.cache_config, config.model_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    integers = [INTEGER_CACHE] if device.capabilities.integer_cache else []
+    if cache.cache_dtype not in ("auto", dtype, *integers):
+        if "float" in cache.cache_dtype:
+            subject = f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model"
+            yield subject, cache_dtype_advice(device)
+        elif model_runs:  # the flag cannot have set this one, or host/flags.py would have said so
+            subject = f"the {cache.cache_dtype} KV cache that this checkpoint asks for"
+            yield subject, f"Try --kv-cache-dtype {dtype}."
+    if cache.mamba_cache_dtype not in ("auto", dtype):
+        yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
 
 
 def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
@@ -142,6 +157,7 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
+        "models with sparse attention": bool(getattr(model.hf_text_config, "index_topk", None)),
         "chunked local attention": model.attention_chunk_size is not None,
     }
     for kind, applies in kinds.items():
@@ -149,20 +165,18 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
             yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
     if model.dtype not in device.capabilities.dtypes:
         names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
-        yield f"--dtype {model.dtype}", f"Use one of: {', '.join(names)}."
+        yield (
+            f"--dtype {str(model.dtype).removeprefix('torch.')}",
+            f"Use one of: {', '.join(names)}.",
+        )
 
 
-def _parallel_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:
-    for name in _SIZES_KEPT_AT_ONE:
-        if getattr(parallel, name) > 1:
-            yield (
-                f"--{name.replace('_', '-')} above 1",
-                "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers.",
-            )
+def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:
     executor = parallel.distributed_executor_backend
     if parallel.world_size > 1 and executor in ("uni", "external_launcher"):
         yield f"several ranks under --distributed-executor-backend {executor}", "Use mp or ray."
-    if executor == "ray" and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True):
+    has_graphs = has_symbol("vllm.v1.executor.ray_executor")
+    if has_graphs and executor == "ray" and not envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND:
         yield "Ray's compiled graphs", "Unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND."
 
 
@@ -174,11 +188,16 @@ def _speculation_problems(
             f"the speculation method {speculation.method}",
             f"The methods that work are: {', '.join(SPECULATION_METHODS)}.",
         )
+        return  # vLLM has filled in that method's own fields
     for field in dataclasses.fields(speculation):
         default = getattr(field.default, "default", field.default)  # inside a pydantic Field
         value = getattr(speculation, field.name)
         if field.init and field.name not in _SPECULATION_FIELDS and value and value != default:
-            yield f"{field.name} in --speculative-config", _LEAVE_OUT
+            yield (
+                f"speculation with {field.name}",
+                "Leave it out of --speculative-config or, if the drafter's checkpoint sets it, use "
+                "another drafter.",
+            )
     inherited = (None, speculation.target_model_config.quantization)
     if speculation.method in ("mtp", "ngram") and speculation.quantization not in inherited:
         yield (
@@ -187,15 +206,3 @@ def _speculation_problems(
         )
     if speculation.method == "draft_model":
         yield from _model_problems(speculation.draft_model_config, device)
-
-
-def _setting(config: Any, path: str) -> Any:
-    for name in path.split("."):
-        config = getattr(config, name, None)
-    return config
-
-
-def _changed_fields(section: Any) -> list[str]:
-    default = type(section)()
-    names = (field.name for field in dataclasses.fields(section) if field.init)
-    return [name for name in names if getattr(section, name) != getattr(default, name)]

@@ -143,6 +143,21 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
     ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **_SLIDING,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": 512,
+            "final_logit_softcapping": 30.0,
+            "initializer_range": 0.05,
+            "tie_word_embeddings": True,
+        },
+    ),
     "gpt-oss": ("gpt_oss", {**_SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
     "deepseek-v3": (

@@ -1,0 +1,38 @@
+"""Checks the user's flags before vLLM builds a config from them, and lists all problems at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from backend_plugin.core.gates import symbol_exists
+from backend_plugin.core.patch import Patch, Replacement
+
+_TARGET = "vllm.engine.arg_utils:EngineArgs.create_engine_config"
+
+
+def _check_first(create: Callable[..., Any]) -> Callable[..., Any]:
+    def check_and_create(self: Any, usage_context: Any = None, headless: bool = False) -> Any:
+        from backend_plugin.host.flags import check_flags
+        from backend_plugin.host.platform import current_device
+        from backend_plugin.host.problems import gathering_problems
+        from backend_plugin.host.threads import check_threads
+
+        device = current_device()
+        with gathering_problems():
+            config = create(check_flags(self, device), usage_context, headless)
+            check_threads(config, device)
+            return config
+
+    return check_and_create
+
+
+PATCH = Patch(
+    name="flags_checked_first",
+    reason=(
+        "A platform sees the config only after vLLM's model hooks have changed it, and after vLLM "
+        "has stopped at the first flag that needs a GPU. It can go when a platform is shown the "
+        "engine arguments themselves."
+    ),
+    upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/engine/arg_utils.py",
+    gate=symbol_exists(_TARGET),
+    replacements=(Replacement(_TARGET, ("self", "usage_context", "headless"), _check_first),),
+)

@@ -1,0 +1,180 @@
+"""From a command line to a config: what is refused, what is warned of, and the defaults."""
+
+import copy
+import dataclasses
+import os
+
+import psutil
+import pytest
+from transformers import AutoConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.host import flags
+from backend_plugin.host.platform import current_device
+from backend_plugin.host.refusals import refuse_unsupported_config
+from backend_plugin.settings import Options
+from tests.support.cgroups import write_files
+from tests.support.engine import inspect_in_process
+from tests.support.patches import forced
+from tests.support.tiny_models import tiny_model
+
+EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+
+
+@pytest.fixture(scope="module")
+def configure():
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+
+    def create(*words, model=None, usage=UsageContext.OPENAI_API_SERVER):
+        given = [f"--model={model or tiny_model('llama')}", "--skip-tokenizer-init", *words]
+        with inspect_in_process():
+            # A copy, because vLLM writes into the parser's defaults.
+            arguments = AsyncEngineArgs.from_cli_args(copy.deepcopy(parser.parse_args(given)))
+            return arguments.create_engine_config(usage)
+
+    return create
+
+
+def config_only(folder, model_type, architecture, **settings):
+    AutoConfig.for_model(model_type, architectures=[architecture], **settings).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def test_a_gpu_chart_gets_one_message_with_every_flag(configure):
+    chart = [
+        "--enable-lora", "--enable-sleep-mode", "--enable-expert-parallel", "--enable-eplb",
+        "--kv-cache-dtype=fp8", "--quantization=fp8", "--attention-backend=FLASHINFER",
+        "--cpu-offload-gb=4", "--data-parallel-size=2", "--moe-backend=triton", "--block-size=24",
+        "--gdn-prefill-backend=triton", "--compilation-config.mode=3",
+        "--attention-config.use_trtllm_attention=true", "--load-format=fastsafetensors",
+    ]  # fmt: skip
+    others = [
+        '--additional-config={"treads": 2, "replay": "perhaps"}',
+        '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}',
+    ]
+    with pytest.raises(PluginError, match="found 17 problems") as caught:
+        configure(*chart, *others)
+    names = [word.partition("=")[0] for word in chart if "quantization" not in word]
+    names += ["fp8 quantization", "'treads'", "replay must be", "NixlConnector"]
+    assert [name for name in names if name not in str(caught.value)] == []
+    with forced("flags_checked_first", False), pytest.raises((PluginError, ValueError)) as caught:
+        configure(*chart, *others)
+    assert "--enable-lora" not in str(caught.value)
+
+
+def test_a_flag_that_no_list_knows_is_refused(configure, monkeypatch):
+    """As a renamed or a new one would be."""
+    monkeypatch.setattr(flags, "WORKING_FLAGS", flags.WORKING_FLAGS - {"watermark"})
+    configure()
+    with pytest.raises(PluginError, match="does not support --watermark"):
+        configure("--watermark=0.1")
+
+
+def test_a_config_built_without_flags_is_checked_too(configure):
+    config = configure()
+    config.model_config.enable_prompt_embeds = True
+    with pytest.raises(PluginError, match="--enable-prompt-embeds"):
+        refuse_unsupported_config(config, current_device())
+
+
+def test_defaults_and_flags_that_turn_things_off_pass_in_silence(configure, plugin_warnings):
+    configure("--no-enable-lora", "--no-async-scheduling", "--moe-backend=auto", "--enforce-eager")
+    assert plugin_warnings == []
+
+
+def test_what_has_no_effect_is_named(configure, monkeypatch, plugin_warnings):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "1")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    configure("--max-lora-rank=64", "--async-scheduling", "--compilation-config.cache_dir=/x")
+    assert {warning.split()[0] for warning in plugin_warnings} == {
+        "--max-lora-rank",
+        "--async-scheduling",
+        "--compilation-config.cache_dir",
+        "VLLM_USE_DEEP_GEMM",
+    }
+
+
+def test_options_may_be_quoted(configure):
+    config = configure('--additional-config={"threads": "1", "replay": "false"}')
+    assert Options.parse(config.additional_config) == Options(threads=1, replay=False)
+
+
+def test_an_installed_logits_processor(configure, tmp_path, monkeypatch, plugin_warnings):
+    files = {
+        "banning-1.dist-info/METADATA": "Name: banning\nVersion: 1",
+        "banning-1.dist-info/entry_points.txt": "[vllm.logits_processors]\nno_fives = banning:Ban",
+    }
+    write_files(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(PluginError, match="logits processor no_fives, which banning installs"):
+        configure()
+    monkeypatch.setenv("VLLM_PLUGINS", "backend_plugin")
+    configure()
+    assert ["no_fives" in warning for warning in plugin_warnings] == [True]
+
+
+def test_a_models_own_settings_are_not_blamed_on_the_user(configure, tmp_path):
+    sparse = config_only(tmp_path, "deepseek_v32", "DeepseekV32ForCausalLM")
+    with pytest.raises(PluginError, match=r"^\S+ does not support models with sparse attention"):
+        configure(model=sparse)
+
+
+@pytest.fixture
+def host(monkeypatch):
+    device, real = current_device(), psutil.virtual_memory()
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(
+        device, "capabilities", dataclasses.replace(device.capabilities, thread_speed=100e9)
+    )
+
+    def become(cpus, gibibytes):
+        memory = real._replace(total=gibibytes << 30, available=gibibytes << 30)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        # CPUs that no machine has, and so none with a hyperthread.
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9000, 9000 + cpus)))
+        monkeypatch.setattr("backend_plugin.core.cgroup.cpu_quota", lambda root: None)
+
+    return become
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gibibytes", "words", "expected"),
+    [
+        (2, 24, [], (256, 128)),
+        (2, 256, [], (256, 128)),
+        (96, 24, [], (512, 256)),
+        (96, 256, [], (512, 256)),
+        (1000, 256, [], (2048, 256)),
+        (2, 256, ["--max-num-seqs=512"], (1024, 512)),
+        (2, 256, ["--max-num-batched-tokens=4096"], (4096, 256)),
+        (2, 256, ["--no-enable-chunked-prefill"], (2048, 128)),
+    ],
+)
+def test_the_step_follows_compute_and_not_memory(
+    configure, host, tmp_path, cpus, gibibytes, words, expected
+):
+    host(cpus, gibibytes)
+    model = config_only(tmp_path, "llama", "LlamaForCausalLM", **EIGHT_BILLION)
+    step = configure(*words, model=model).scheduler_config
+    assert (step.max_num_batched_tokens, step.max_num_seqs) == expected
+
+
+def test_steps_are_larger_for_sparse_experts_and_offline(configure, host, tmp_path):
+    host(2, 256)
+    experts = config_only(tmp_path / "experts", "qwen3_moe", "Qwen3MoeForCausalLM")
+    assert configure(model=experts).scheduler_config.max_num_batched_tokens == 512
+    dense = config_only(tmp_path / "dense", "llama", "LlamaForCausalLM", **EIGHT_BILLION)
+    offline = configure(model=dense, usage=UsageContext.LLM_CLASS)
+    assert offline.scheduler_config.max_num_batched_tokens == 2048
+
+
+def test_without_its_patch_the_step_would_follow_memory(configure, host, tmp_path):
+    host(2, 256)
+    model = config_only(tmp_path, "llama", "LlamaForCausalLM", **EIGHT_BILLION)
+    with forced("step_size_from_compute", False):
+        assert configure(model=model).scheduler_config.max_num_batched_tokens > 2048
