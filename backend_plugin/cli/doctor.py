@@ -31,8 +31,10 @@ class DoctorReport(Report):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a name or folder; only its config is read")
     parser.add_argument("--dtype", default="auto", help="as for `vllm serve`")
-    parser.add_argument("--max-model-len", type=int, help="as for `vllm serve`")
+    parser.add_argument("--max-model-len", help="as for `vllm serve`")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.epilog = "After a model, any other engine argument of `vllm serve` may follow."
+    parser.set_defaults(vllm_flags=[])
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -63,7 +65,11 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
 
 
 def _check_device(report: DoctorReport, platform_class: Any) -> None:
-    memory = platform_class.plugin_device().memory()
+    from backend_plugin.host.environment import entry_point_problems, warn_of_idle_variables
+    from backend_plugin.host.problems import report_unsupported
+
+    device = platform_class.plugin_device()
+    memory = device.memory()
     report.memory = {"total_bytes": memory.total, "free_bytes": memory.free}
     for path in (platform_class.worker_class, platform_class.attention_backend_class):
         import_class(path)
@@ -72,15 +78,20 @@ def _check_device(report: DoctorReport, platform_class: Any) -> None:
             f"Only {format_bytes(memory.free)} of memory is free. Free some, or raise the "
             "container's limit."
         )
+    warn_of_idle_variables(device)
+    report_unsupported(entry_point_problems())
 
 
 def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
     from backend_plugin.host.model_survey import survey_model
 
     report.model = {"name": arguments.model}
-    survey = survey_model(arguments.model, arguments.dtype, arguments.max_model_len)
-    report.model.update(asdict(survey))
-    survey.require_room(report.memory["free_bytes"])
+    survey = survey_model(
+        arguments.model, arguments.dtype, arguments.max_model_len, arguments.vllm_flags
+    )
+    report.device.update(survey.rank)
+    report.model.update(survey.facts())
+    report.model["cache_bytes"] = survey.cache_bytes()
 
 
 def _list_patches(report: DoctorReport) -> None:

@@ -10,8 +10,14 @@ from backend_plugin.core.gates import Gate
 @dataclass(frozen=True)
 class Replacement:
     target: str  # "module:function" or "module:Class.method"
-    parameters: tuple[str, ...]  # the target's; any others stop start-up
+    # The target's; any others stop start-up. A last "*" stands for any that are only passed on.
+    parameters: tuple[str, ...]
     wrap: Callable[[Any], Any]  # from the original to its replacement
+
+    def fits(self, parameters: tuple[str, ...]) -> bool:
+        if self.parameters[-1:] == ("*",):
+            return parameters[: len(self.parameters) - 1] == self.parameters[:-1]
+        return parameters == self.parameters
 
 
 @dataclass(frozen=True)

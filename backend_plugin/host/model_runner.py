@@ -18,13 +18,16 @@ from backend_plugin.core.plan import Phase, StepPlan
 from backend_plugin.host.cache_layers import cache_layers
 from backend_plugin.host.connector.worker import WorkerTransfer
 from backend_plugin.host.drafters import load_drafter
+from backend_plugin.host.encoder_trial import warm_up_encoder
 from backend_plugin.host.kv_cache import KVCache
 from backend_plugin.host.loading import load_model, prepare_model
+from backend_plugin.host.logit_checks import LogitChecks
 from backend_plugin.host.media import Media
 from backend_plugin.host.model_calls import ModelCalls
 from backend_plugin.host.outputs import runner_output
 from backend_plugin.host.pipeline import Stage
 from backend_plugin.host.requests import RequestTable, grammar_masks
+from backend_plugin.host.versions import VLLM, is_open
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request, Work
@@ -67,10 +70,13 @@ class PluginModelRunner:
             embeds = model_config.is_multimodal_model and self.stage.is_first
             self.media = Media(self.model, device.torch_device, model_config.uses_mrope, embeds)
         when, _, kind = model_config.logprobs_mode.partition("_")
+        # By version, not by probe: if the field were renamed, masked tokens would be sampled.
+        masked = model_config.masked_token_ids if is_open(VLLM.at_least("0.35")) else None
         self._sampler = Sampler(
             ScoreMode(processed=when == "processed", normalised=kind == "logprobs"),
-            masked_token_ids=getattr(model_config, "masked_token_ids", None) or (),
+            masked_token_ids=masked or (),
         )
+        self._checks = LogitChecks(config)
         self.speculator: Speculator | None = None
         self.transfer: WorkerTransfer | None = None
         self._awaiting_sample: tuple[SchedulerOutput, ForwardPass, float] | None = None
@@ -88,7 +94,9 @@ class PluginModelRunner:
             if self.drafter:
                 self.drafter.cache = self.cache
                 proposer = NetworkProposer(
-                    self.drafter, self.cache.groups_of(self.drafter.layer_names)
+                    self.drafter,
+                    self.cache.groups_of(self.drafter.layer_names),
+                    config.scheduler_config.max_num_batched_tokens,
                 )
             else:
                 proposer = NgramProposer(
@@ -99,13 +107,20 @@ class PluginModelRunner:
                 proposer, config.model_config.max_model_len, adaptive, self._agree
             )
 
-    @torch.inference_mode()
     def warm_up(self) -> None:
-        """One token, in the block that no request owns, so that a broken model fails start-up."""
+        """So that a broken model fails start-up, and not its first request."""
+        if self.media and self.media.embeds:
+            warm_up_encoder(self.config, self.model, self.device.torch_device)
+        self.run_trial_token()
+
+    @torch.inference_mode()
+    def run_trial_token(self) -> None:
+        """One token, in the block that no request owns. Every rank must call this."""
         request = Request("warm-up", [0], 1, SamplingSettings(), [[0]] * self.cache.group_count)
         forward = self._forward([Work(request, 1)])
         if self.stage.is_last:
             result = finish_step(forward, self.compute_logits, self._sampler, {}, self._agree)
+            self._checks.require_sound(result)
             if self.speculator:
                 self.speculator.proposer.propose(forward, result, [1])
 
@@ -135,7 +150,15 @@ class PluginModelRunner:
             remember_states(forward.batch, forward.plan)
             return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         masks = grammar_masks(grammar, step) if grammar else {}
-        result = finish_step(forward, self.compute_logits, self._sampler, masks, self._agree)
+        result = finish_step(
+            forward,
+            self.compute_logits,
+            self._sampler,
+            masks,
+            self._agree,
+            count_nans=self._checks.counts_nans,
+        )
+        failures = self._checks.failures_in(result) | (self.media.failures if self.media else {})
         if self.speculator:
             self._drafts = self.speculator.draft(
                 forward, result, step.num_spec_tokens_to_schedule, time.perf_counter() - start
@@ -143,7 +166,6 @@ class PluginModelRunner:
         if not self._shards.is_first_rank:  # vLLM reads the tokens from that one
             return self._end_step(EMPTY_MODEL_RUNNER_OUTPUT)
         drafts = None if self.stage.is_first else self._drafts
-        failures = self.media.failures if self.media else None
         return self._end_step(runner_output(forward.batch, result, drafts, failures))
 
     def take_drafts(self) -> DraftTokenIds | None:

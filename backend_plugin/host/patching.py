@@ -100,7 +100,7 @@ class PatchRegistry:
 def _prepare(replacement: Replacement) -> _Swap:
     original = find_symbol(replacement.target)
     parameters = tuple(inspect.signature(original).parameters)
-    if parameters != replacement.parameters:
+    if not replacement.fits(parameters):
         raise PluginError(
             f"{replacement.target} takes ({', '.join(parameters)}), not "
             f"({', '.join(replacement.parameters)}). Install a supported vLLM release."

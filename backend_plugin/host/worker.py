@@ -21,23 +21,23 @@ from backend_plugin.core.memory import format_bytes
 from backend_plugin.host.cache_planner import describe_layers
 from backend_plugin.host.cache_size import choose_cache_bytes
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.neighbours import take_share_of_cores
 from backend_plugin.host.platform import current_device
 from backend_plugin.host.process_groups import start_process_groups, stop_process_groups
-from backend_plugin.settings import Options
+from backend_plugin.host.refused_calls import RefusedCalls
+from backend_plugin.host.threads import ComputeThreads, describe_rank
 
 
-class PluginWorker(WorkerBase):
+class PluginWorker(RefusedCalls, WorkerBase):
     runner_class: ClassVar[type[PluginModelRunner]] = PluginModelRunner
     model_runner: PluginModelRunner
 
     def init_device(self) -> None:
-        device, parallel = current_device(), self.vllm_config.parallel_config
-        if device.capabilities.shares_host_memory and (parallel.world_size > 1 or parallel.use_ray):
-            take_share_of_cores(parallel, self.local_rank)
-        device.start(Options.parse(self.vllm_config.additional_config).threads)
+        device = current_device()
+        self._threads = ComputeThreads(self.vllm_config, device, self.local_rank)
+        device.start(self._threads.plan.threads)
         self.device = device.torch_device
-        facts = ", ".join(f"{name}: {value}" for name, value in device.describe().items())
+        described = describe_rank(self._threads.plan, device)
+        facts = ", ".join(f"{name}: {value}" for name, value in described.items())
         logger.info("Serving on the %s device (%s).", device.name, facts.replace("_", " "))
         start_process_groups(
             self.vllm_config, self.rank, self.local_rank, self.distributed_init_method
@@ -69,8 +69,9 @@ class PluginWorker(WorkerBase):
         return [layout.name for layout in backend.supported_kv_cache_layouts()]
 
     def determine_available_memory(self) -> int:
+        drafter = self.model_runner.drafter.model if self.model_runner.drafter else None
         with set_current_vllm_config(self.vllm_config):
-            size = choose_cache_bytes(self.vllm_config, self.get_model(), current_device())
+            size = choose_cache_bytes(self.vllm_config, self.get_model(), current_device(), drafter)
         logger.info("The KV cache takes up to %s.", format_bytes(size))
         return size
 
@@ -91,12 +92,34 @@ class PluginWorker(WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
         with self._in_step_with_other_ranks():
             return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         with self._in_step_with_other_ranks():
-            return self.model_runner.sample(grammar_output)
+            output = self.model_runner.sample(grammar_output)
+        self._threads.end_step()
+        return output
+
+    def probe_forward(self) -> str | None:
+        """For `/health_generate`. vLLM wants an error returned, not raised."""
+        try:
+            self.execute_dummy_batch()
+        except Exception as error:
+            logger.exception("The readiness probe failed.")
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def execute_dummy_batch(self) -> None:
+        with self._in_step_with_other_ranks():
+            self.model_runner.run_trial_token()
+
+    def synchronize_device(self) -> None:
+        current_device().fence()()
+
+    def list_loras(self) -> set[int]:
+        return set()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         return self.model_runner.take_drafts()

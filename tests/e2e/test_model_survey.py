@@ -64,6 +64,17 @@ def test_a_model_that_cannot_be_served(doctor, tmp_path, model_type, settings, m
     assert message in report["problems"][0]
 
 
+def test_it_takes_the_flags_of_vllm_serve(doctor):
+    flags = ["--additional-config", '{"threads": 1}', "--kv-cache-memory-bytes", 10**7]
+    status, report = doctor(tiny_model("llama"), "--max-model-len", "1k", *flags)
+    assert (status, report["device"]["threads"]) == (0, 1)
+    assert report["model"].items() >= {"cache_bytes": 10**7, "max_model_len": 1000}.items()
+    for flag in ("--enable-lora", "--no-such-flag"):
+        status, report = doctor(tiny_model("llama"), flag)
+        assert status == 1
+        assert flag in report["problems"][0]
+
+
 def test_a_folder_without_a_config(doctor, tmp_path):
     status, report = doctor(tmp_path)
     assert status == 1

@@ -1,14 +1,20 @@
 """Start-up refuses what it cannot do, and says why."""
 
+import os
+import time
+
 import pytest
+import torch
 from transformers import AutoConfig
 
+from backend_plugin.core import contention
+from backend_plugin.core.affinity import confine_threads
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
 from backend_plugin.devices.cpu import tuning
 from tests.support.cgroups import MIB, write_cgroup, write_numa_nodes
-from tests.support.engine import SMOLLM, engine, generate, runner_of
+from tests.support.engine import SMOLLM, engine, generate, greedy, runner_of
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers, random_prompts
 
@@ -40,7 +46,7 @@ def device():
         ({"block_size": 24}, "--block-size 24. Use a multiple of 16"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
-        ({"attention_config": {"backend": "FLASH_ATTN"}}, "attention_config.backend"),
+        ({"attention_config": {"backend": "FLASH_ATTN"}}, "--attention-config.backend"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
         ({"compilation_config": {"cudagraph_mode": "FULL"}}, "CUDA graphs"),
         ({"additional_config": {"treads": 2}}, "no option 'treads'. The options are: threads"),
@@ -82,6 +88,32 @@ def test_the_cache_fits_a_container(tmp_path, monkeypatch, device, version, numa
     with llama(max_model_len=1024, max_num_seqs=2048, max_num_batched_tokens=2048) as llm:
         bytes_per_token = 2 * 2 * 2 * 16 * 4
         assert 100 * MIB < cache_tokens(llm) * bytes_per_token < 150 * MIB
+
+
+def test_the_variables_of_vllms_cpu_build(monkeypatch):
+    mask = os.sched_getaffinity(0)
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", str(max(mask)))
+    try:
+        with llama() as llm:
+            assert cache_tokens(llm) * 2 * 2 * 2 * 16 * 4 == 2**30
+            assert (os.sched_getaffinity(0), torch.get_num_threads()) == ({max(mask)}, 1)
+        monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "99999")
+        with pytest.raises(PluginError, match="VLLM_CPU_KVCACHE_SPACE asks for"), llama():
+            pass
+    finally:
+        confine_threads(mask)
+
+
+@pytest.mark.parametrize(("option", "expected"), [({}, 1), ({"threads": 2}, 2)])
+def test_only_the_default_threads_give_way_to_neighbours(monkeypatch, option, expected):
+    """The neighbours are simulated: by this account they take every CPU."""
+    monkeypatch.setattr(Machine, "busy_seconds", lambda self, cpus: 1e3 * time.monotonic())
+    monkeypatch.setattr(contention, "WINDOW_SECONDS", 0)
+    with llama(additional_config=option) as llm:
+        outputs = generate(llm, random_prompts(9), greedy(40))
+        assert torch.get_num_threads() == expected
+    assert_matches_transformers(tiny_model("llama"), outputs)
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(monkeypatch, device):

@@ -41,6 +41,6 @@ def check_patch(patch: Patch, plugin: Sources, candidate: Candidate) -> Iterator
             kind, detail = candidate.explain_absence(target)
             yield Finding(*place(target), kind, target, detail)
         signature = signature_of(found, candidate.classes)
-        if signature and signature.names != replacement.parameters:
+        if signature and not replacement.fits(signature.names):
             detail = f"takes {signature}; the patch expects ({', '.join(replacement.parameters)})"
             yield Finding(*place(target), Kind.PATCH_SIGNATURE, target, detail)
