@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group, get_world_group
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import Device
@@ -19,11 +20,13 @@ from backend_plugin.host.cache_layers import DRAFT_PREFIX, cache_layers
 from backend_plugin.host.cache_planner import mark_draft_layers
 from backend_plugin.host.draft_heads import (
     expose_auxiliary_states,
+    head_context_length,
+    optional_parameters,
     share_embedding,
     share_output_layer,
 )
 from backend_plugin.host.kv_cache import KVCache
-from backend_plugin.host.loading import load_model
+from backend_plugin.host.loading import load_draft_head, load_model
 from backend_plugin.host.model_calls import ModelCalls
 from backend_plugin.host.patching import patch_is_active
 from backend_plugin.host.pipeline import Stage
@@ -38,11 +41,14 @@ def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) 
     if speculation is None or speculation.method == "ngram":
         return None
     if speculation.method == "eagle3":
-        expose_auxiliary_states(target, speculation.draft_model_config.hf_config)
+        layers = config.model_config.get_total_num_hidden_layers()
+        expose_auxiliary_states(target, layers, speculation.draft_model_config.hf_config)
     get_world_group().barrier()  # free memory is known once every rank has read its weights
     drafter = Drafter(config, target, device) if stage.is_last else None
     if speculation.method != "draft_model":
         share_embedding(drafter.model if drafter else None, target)
+        if drafter:
+            drafter.account.settle(drafter.model, optional_parameters(drafter.model))
     return drafter
 
 
@@ -59,7 +65,6 @@ class Drafter:
         self._method, self._device = speculation.method, device.torch_device
         self.model_config = speculation.draft_model_config
         self.is_head = self._method != "draft_model"
-        self.max_length = self.model_config.max_model_len
         ranks = get_tp_group()
         sharded = speculation.draft_parallel_config.tensor_parallel_size > 1
         self._group = ranks if sharded else lone_group()
@@ -69,15 +74,23 @@ class Drafter:
         target_layers, own = set(cache_layers(config)), _config_for(config, self._group.world_size)
         if self.is_head:
             _restore_module_layer_types(config.model_config, self.model_config)
-        prefix = "" if self.is_head else DRAFT_PREFIX
         with set_current_vllm_config(own), as_whole_model(self._group), _without_layer_partition():
-            self.model = load_model(own, self.model_config, device, ranks, prefix)
+            if self.is_head:
+                self.model, self.account = load_draft_head(own, self.model_config, device, ranks)
+            else:
+                self.model = load_model(own, self.model_config, device, ranks, DRAFT_PREFIX)
+        self.max_length = self.model_config.max_model_len
+        if self.is_head and speculation.max_model_len is None:
+            reach = min(head_context_length(self.model), config.model_config.max_model_len)
+            self.max_length = max(self.max_length, reach)
         self.calls = ModelCalls(self.model, config, device)
-        shares_output = self.is_head and share_output_layer(self.model, target)
+        shares_output = self.is_head and share_output_layer(
+            self.model, target, [unfilled.layer for unfilled in self.account.unfilled]
+        )
         self._output_group = ranks if shares_output else self._group
         self.layer_names = set(cache_layers(config)) - target_layers
         mark_draft_layers(config, self.layer_names)
-        if any(hasattr(cache_layers(config)[name], "mamba_type") for name in self.layer_names):
+        if any(isinstance(cache_layers(config)[name], MambaBase) for name in self.layer_names):
             raise UnsupportedError(
                 "a drafter with recurrent layers", "Use one with attention only."
             )

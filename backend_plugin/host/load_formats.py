@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 _USE_THE_DEFAULT = "Leave it out: the default reads the same safetensors files."
 
@@ -42,10 +42,13 @@ def load_format_problems(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield flag, REFUSED_FORMATS[name]
     if (package := WORKING_FORMATS.get(name)) and find_spec(package) is None:
         yield f"{flag} without the package {package.replace('_', '-')}", "Install it."
-    if name in SAVED_STATE_FORMATS and model is not None:
-        if model.is_moe or model.model_arch_config.quantization_config is not None:
-            yield (
-                f"{flag} for a quantized checkpoint or a model with experts",
-                "The engine that saved it may have reordered those weights for its own kernels. "
-                "Serve the original checkpoint.",
-            )
+    if name in SAVED_STATE_FORMATS and model is not None and _is_rearranged_when_loaded(model):
+        yield (
+            f"{flag} for a quantized checkpoint or a model with experts",
+            "The engine that saved it may have reordered those weights for its own kernels. "
+            "Serve the original checkpoint.",
+        )
+
+
+def _is_rearranged_when_loaded(model: ModelConfig) -> bool:
+    return model.is_moe or model.model_arch_config.quantization_config is not None

@@ -1,10 +1,13 @@
 """A miswired drafter still gives the right text, so these check the drafts themselves."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.plan import Phase
 from tests.support import drafters
+from tests.support.checkpoints import edited
 from tests.support.engine import (
     assert_same,
     counter,
@@ -27,6 +30,7 @@ from tests.support.truth import assert_matches_transformers
 
 pytestmark = pytest.mark.version_sensitive
 
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 CHECKPOINTS = {
     "eagle3": drafters.tiny_eagle3,
     "eagle3-as-speculator": drafters.tiny_eagle3_as_speculator,
@@ -48,11 +52,68 @@ def test_drafts_equal_a_plain_rendering(name):
         if name == "eagle3":
             assert counter(llm, "spec_decode_num_accepted_tokens") >= 6
     assert_matches_transformers(checkpoint.folder, outputs)
+    assert_drafts_are_right(checkpoint, records[::7])
     assert max(len(drafts) for _, drafts in records) == 3
-    for known, drafts in records[::7]:
+
+
+def assert_drafts_are_right(checkpoint, records):
+    assert records
+    for known, drafts in records:
         for index, token in enumerate(drafts):
             logits = checkpoint.next_logits(known, drafts[:index])
             assert logits.max() - logits[token] < 1e-3, (len(known), index)
+
+
+def drafts_for_a_long_prompt(checkpoint, **head_fields):
+    head = edited(checkpoint.speculation["model"], **head_fields)
+    speculation = {**checkpoint.speculation, "model": str(head)}
+    with speculating_engine(checkpoint.folder, speculation) as llm:
+        records = record_drafts(llm)
+        generate(llm, PROMPTS[5:], greedy(8))
+    return records
+
+
+@pytest.mark.parametrize("name", ["eagle", "eagle3"])
+def test_a_head_with_a_short_context_is_extended_to_the_targets(name):
+    checkpoint = CHECKPOINTS[name]()
+    records = drafts_for_a_long_prompt(checkpoint, max_position_embeddings=64)
+    assert_drafts_are_right(checkpoint, records)
+
+
+def test_a_head_borrows_an_embedding_whatever_the_target_calls_it():
+    checkpoint = drafters.tiny_eagle3_for_gpt_oss()
+    assert_drafts_are_right(checkpoint, drafts_for_a_long_prompt(checkpoint))
+
+
+def test_nested_layer_ids_that_start_at_1_name_outputs():
+    """This head reads the inputs of layers 2, 3 and 4."""
+    checkpoint = drafters.tiny_eagle3_for_gpt_oss()
+    fields = {LAYER_IDS: None, "eagle_config": {LAYER_IDS: [1, 2, 3]}}
+    assert_drafts_are_right(checkpoint, drafts_for_a_long_prompt(checkpoint, **fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "layers"),
+    [
+        ({"eagle_config": {LAYER_IDS: [1, 17, 32]}}, (2, 18, 33)),
+        ({"eagle_config": {LAYER_IDS: [2, 18, 33]}}, (2, 18, 33)),
+        ({"eagle_config": {LAYER_IDS: [24, 30, 36]}}, (24, 30, 36)),
+        ({"eagle_config": {LAYER_IDS: [1, 18, 36]}}, (1, 18, 36)),
+        ({"eagle_config": {"layer_ids": [1, 17, 32]}}, (1, 17, 32)),
+        ({LAYER_IDS: [1, 17, 32]}, (1, 17, 32)),
+        ({"target_layer_ids": [3, 17, 35]}, (4, 18, 36)),
+        ({}, ()),
+    ],
+)
+def test_each_trainers_layer_ids_become_inputs(fields, layers):
+    from backend_plugin.host.draft_heads import tapped_layers
+
+    assert tapped_layers(SimpleNamespace(**fields), 36) == layers
+
+
+def test_a_layer_id_beyond_the_target_is_refused():
+    with pytest.raises(PluginError, match=r"layer_ids is \[1, 2, 9\], but the target has 4 layers"):
+        drafts_for_a_long_prompt(drafters.tiny_eagle3(), **{LAYER_IDS: [1, 2, 9]})
 
 
 def test_a_drafter_in_two_cache_groups_with_the_hybrid_manager_on_and_off():

@@ -5,19 +5,18 @@ format's every bit. The CPU device rounds the rows to 8 bits as well.
 """
 
 import json
-import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from backend_plugin.core.device import Capabilities
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization.formats import Gptq
 from tests.data.write_quantized import FOLDER, PROMPT
 from tests.support import drafters
+from tests.support.checkpoints import edited, read_tensors, refusal, reloading
 from tests.support.engine import (
     SMOLLM,
     assert_same,
@@ -156,14 +155,6 @@ def test_a_drafter_has_a_quantization_of_its_own():
         assert accepted > 0.6 * drafted > 0
 
 
-def altered(source, target, **changes):
-    shutil.copytree(source, target, dirs_exist_ok=True)
-    config = json.loads(Path(target, "config.json").read_text())
-    config["quantization_config"].update(changes)
-    Path(target, "config.json").write_text(json.dumps(config))
-    return target
-
-
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -175,32 +166,28 @@ def altered(source, target, **changes):
         ("w8a8", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
     ],
 )
-def test_other_variants_are_refused(tmp_path, name, changes, message):
+def test_other_variants_are_refused(name, changes, message):
     source = compressed(name)[0] if name in SCHEMES else FOLDER / name
-    with (
-        pytest.raises(PluginError, match=message),
-        small_engine(altered(source, tmp_path, **changes)),
-    ):
-        pass
+    assert message in refusal(edited(source, quantization=changes))
 
 
-def labelled_as_awq(name, target):
+def quantization_config(name):
+    return json.loads((FOLDER / name / "config.json").read_text())["quantization_config"]
+
+
+def labelled_as_awq(name):
     """Enough for a refusal that comes before any weight is read."""
-    shutil.copytree(tiny_model(name), target, dirs_exist_ok=True)
-    config = json.loads((target / "config.json").read_text())
-    quantized = json.loads((FOLDER / "awq-4/config.json").read_text())["quantization_config"]
-    (target / "config.json").write_text(json.dumps({**config, "quantization_config": quantized}))
-    return target
+    return edited(tiny_model(name), quantization=quantization_config("awq-4"))
 
 
-def test_a_checkpoint_with_quantized_experts_is_refused(tmp_path):
-    model = labelled_as_awq("qwen3-moe", tmp_path)
+def test_a_checkpoint_with_quantized_experts_is_refused():
+    model = labelled_as_awq("qwen3-moe")
     with pytest.raises(PluginError, match=r"with experts.*int8 or int4"), small_engine(model):
         pass
 
 
-def test_ranks_cannot_share_a_quantized_mamba2_group(tmp_path, capfd):
-    model = labelled_as_awq("granite-hybrid", tmp_path)
+def test_ranks_cannot_share_a_quantized_mamba2_group(capfd):
+    model = labelled_as_awq("granite-hybrid")
     with pytest.raises(Exception, match="initialization failed"), small_engine(model, **ranks(2)):
         pass
     assert "with fewer groups than ranks" in "".join(capfd.readouterr())
@@ -215,29 +202,90 @@ def test_mtp_modules_have_no_quantization_of_their_own():
         pass
 
 
-@pytest.mark.version_sensitive  # newer releases notice some of these themselves
+def assert_gives_the_logits_of(name, model, **settings):
+    truth = load_file(FOLDER / name / "expected/logits.safetensors")["logits"].log_softmax(1)
+    assert error_against(truth, score("cpu", model, PROMPT, **settings)) < 0.06
+
+
+def zeros_filled_with(name, byte, part=""):
+    return {
+        key: torch.full_like(x.view(torch.uint8), byte).view(torch.int32)
+        for key, x in read_tensors(FOLDER / name).items()
+        if key.endswith(f"{part}.qzeros")
+    }
+
+
+V2 = {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}
+
+
 @pytest.mark.parametrize(
-    ("lost", "message"),
-    [
-        ("mlp.down_proj.scales", "down_proj.scales"),
-        ("self_attn.k_proj.qweight", "qkv_proj.qweight"),
-        ("mlp.up_proj.qzeros", "gate_up_proj.qzeros"),
-        ("input_layernorm.weight", "input_layernorm.weight"),
-    ],
+    ("name", "byte", "changes"),
+    [("gptq-4", 0x88, {}), ("gptq-4", 0x77, V2), ("gptq-8", 0x80, {}), ("gptq-8", 0x00, V2)],
 )
-def test_a_missing_tensor_is_named(tmp_path, lost, message):
-    message = f"(lacks all or part of|not initialized from checkpoint).*{message}"
-    weights = load_file(altered(FOLDER / "gptq-4", tmp_path) / "model.safetensors")
-    del weights[f"model.layers.0.{lost}"]
-    save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "model.safetensors")
-    with pytest.raises((PluginError, ValueError), match=message), small_engine(tmp_path):
-        pass
+def test_a_symmetric_zero_point_is_the_middle_code_whatever_is_stored(name, byte, changes):
+    assert_gives_the_logits_of(name, edited(FOLDER / name, zeros_filled_with(name, byte), changes))
 
 
-def test_a_gptq_rule_may_ask_for_zero_points(tmp_path):
-    model = altered(FOLDER / "gptq-4-zeros", tmp_path, dynamic={"+:.*mlp.*": {"sym": False}})
-    truth = load_file(model / "expected/logits.safetensors")["logits"].log_softmax(1)
-    assert error_against(truth, score("cpu", model, PROMPT)) < 0.06
+@pytest.mark.version_sensitive
+def test_a_rule_makes_one_part_of_a_fused_layer_symmetric():
+    changes = {"sym": False, "dynamic": {r"+:.*\.k_proj": {"sym": True}}}
+    model = edited(FOLDER / "gptq-4", zeros_filled_with("gptq-4", 0x88, "k_proj"), changes)
+    assert_gives_the_logits_of("gptq-4", model)
+
+
+def test_a_gptq_rule_may_ask_for_zero_points():
+    changes = {"sym": True, "dynamic": {r"+:.*\.(q|k|v|o|gate|up|down)_proj": {"sym": False}}}
+    assert_gives_the_logits_of("gptq-4-zeros", edited(FOLDER / "gptq-4-zeros", None, changes))
+
+
+def test_rules_cannot_give_the_parts_of_a_fused_layer_different_widths():
+    model = edited(FOLDER / "gptq-4", quantization={"dynamic": {".*k_proj": {"bits": 8}}})
+    assert "k_proj, model.layers.0.self_attn.v_proj in different ways" in refusal(model)
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_settings_are_read_from_quantize_config_json(is_alone):
+    """Only that file says that the zero points are those of the second version."""
+    whole = quantization_config("gptq-4-zeros")
+    brief = {name: whole[name] for name in ("quant_method", "bits", "group_size", "sym")}
+    model = edited(FOLDER / "gptq-4-zeros", quantization_config=None if is_alone else brief)
+    (model / "quantize_config.json").write_text(json.dumps(whole))
+    assert_gives_the_logits_of("gptq-4-zeros", model, quantization="gptq")
+
+
+@pytest.mark.version_sensitive
+def test_inputs_in_another_order_are_refused_by_tensor():
+    name = "model.layers.0.self_attn.k_proj.g_idx"
+    plain = read_tensors(FOLDER / "gptq-4")[name]
+    with reloading(FOLDER / "gptq-4") as load:
+        assert load({name: None}) is None
+        assert f"{name} does not put each 32 consecutive inputs" in load({name: plain.flip(0)})
+        assert f"{name} has the shape [32], but the model expects [64]" in load({name: plain[:32]})
+
+
+@pytest.mark.version_sensitive
+def test_what_compressed_tensors_records_about_a_weight_is_checked():
+    order, shape = (f"model.layers.0.mlp.up_proj.weight_{kind}" for kind in ("g_idx", "shape"))
+    plain = torch.arange(64, dtype=torch.int32) // 32
+    with reloading(compressed("w4a16")[0]) as load:
+        assert load({order: plain}) is load({order: torch.full_like(plain, -1)}) is None
+        assert order in load({order: plain.flip(0)})
+        message = f"{shape} gives the shape [128, 60], but the model expects [128, 64]"
+        assert message in load({shape: torch.tensor([128, 60])})
+
+
+def test_bytes_that_are_said_to_hold_four_bits_must_do_so():
+    groups = {"all": {"targets": ["Linear"], **SCHEMES["w8a8"], "weights": {**INT8, "num_bits": 4}}}
+    model = edited(compressed("w8a8")[0], quantization={"config_groups": groups})
+    assert "qkv_proj.weight holds values of more than 4 bits" in refusal(model)
+
+
+@pytest.mark.version_sensitive
+def test_rounding_reaches_experts_on_the_transformers_backend():
+    model = tiny_model("qwen3-moe", initializer_range=0.08)
+    output = score("cpu", model, PROMPTS[2], quantization="int8", model_impl="transformers")
+    assert 2e-3 < error_against(true_logprobs(model, PROMPTS[2]), output) < 0.2
 
 
 def test_a_first_version_zero_point_of_0_leaves_its_neighbour_alone():

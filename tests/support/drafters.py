@@ -274,14 +274,9 @@ def tiny_eagle3(**changes):
     torch.manual_seed(0)
     head = Eagle3Head(model.config, vocabulary)
 
-    @torch.no_grad()
-    def inputs(tokens):
-        states = model(tokens[:, :-1], output_hidden_states=True, use_cache=False).hidden_states
-        return model.model.embed_tokens(tokens[:, 1:]), torch.cat([states[i] for i in layers], -1)
-
     prompts = torch.tensor([PROMPTS[1]])
     text = model.generate(prompts, max_new_tokens=24, min_new_tokens=24, do_sample=False)
-    embeddings, features = inputs(text)
+    embeddings, features = _eagle3_inputs(target, layers, text)
     # Left to choose `foreach`, torch would ask torch_npu for a chip.
     optimizer = torch.optim.Adam(head.parameters(), 3e-3, foreach=False)
     labels = torch.searchsorted(vocabulary, text[0, 2:])
@@ -290,16 +285,37 @@ def tiny_eagle3(**changes):
         logits = head.logits(head(embeddings, head.fc(features)))
         nn.functional.cross_entropy(logits[0, :-1], labels).backward()
         optimizer.step()
+    return _saved_eagle3(head, target, layers)
+
+
+@cache
+def tiny_eagle3_for_gpt_oss():
+    """Untrained. vLLM's gpt-oss has `embedding` where other models have `embed_tokens`."""
+    torch.manual_seed(0)
+    head = Eagle3Head(tiny_config("llama"), torch.arange(8, VOCAB))
+    return _saved_eagle3(head, tiny_model("gpt-oss", num_hidden_layers=6), [2, 3, 4])
+
+
+@torch.no_grad()
+def _eagle3_inputs(target, layers, tokens):
+    model = true_model(target)
+    states = model(tokens[:, :-1], output_hidden_states=True, use_cache=False).hidden_states
+    return model.model.embed_tokens(tokens[:, 1:]), torch.cat([states[i] for i in layers], -1)
+
+
+def _saved_eagle3(head, target, layers):
     head.save(folder := model_folder(f"eagle3-for-{Path(target).name}"))
+    config = {**read_config(folder), "eagle_aux_hidden_state_layer_ids": layers}
+    (folder / "config.json").write_text(json.dumps(config))
 
     @torch.no_grad()
     def next_logits(known, drafts):
-        embeddings, features = inputs(torch.tensor([known + drafts]))
+        embeddings, features = _eagle3_inputs(target, layers, torch.tensor([known + drafts]))
         hidden = head.fc(features[:, : len(known) - 1])
         while (length := hidden.shape[1]) <= embeddings.shape[1]:
             hidden = torch.cat([hidden, head(embeddings[:, :length], hidden)[:, -1:]], 1)
         return torch.full((VOCAB,), -torch.inf).index_copy(
-            0, vocabulary, head.logits(hidden[0, -1])
+            0, head.vocabulary, head.logits(hidden[0, -1])
         )
 
     return Checkpoint(target, {"method": "eagle3", "model": str(folder)}, next_logits)

@@ -1,7 +1,8 @@
-"""GPTQ, AWQ and compressed-tensors. vLLM's configs say which layers are quantized, and how."""
+"""GPTQ, AWQ and compressed-tensors. vLLM's configs say which layers are quantized."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -12,17 +13,23 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
-from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import FLOATING_DTYPES
-from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.host.cache_layers import DRAFT_PREFIX
+from backend_plugin.host.quantization.compressed_fields import read_compressed
+from backend_plugin.host.quantization.fields import ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
+from backend_plugin.host.quantization.gptq_fields import Scheme, Settings, read_awq, read_gptq
 from backend_plugin.host.quantization.method import CheckpointMethod
-
-_ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
+from backend_plugin.host.quantization.registry import AWQ_NAMES, GPTQ_NAMES
 
 
 class OnOurKernels:
@@ -32,6 +39,10 @@ class OnOurKernels:
         """None for a layer that is stored as floats."""
         raise NotImplementedError
 
+    def fixed_zeros(self, layer_name: str) -> int | None:
+        """The word to read in place of each one of a checkpoint layer's `qzeros`, if any."""
+        return None
+
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return list(FLOATING_DTYPES)
@@ -39,103 +50,167 @@ class OnOurKernels:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")  # which its checkpoint does not know
         if isinstance(layer, RoutedExperts):
-            raise UnsupportedError("a quantized checkpoint with experts", _ROUND_INSTEAD)
+            raise UnsupportedError("a quantized checkpoint with experts", ROUND_INSTEAD)
         if isinstance(layer, VocabParallelEmbedding) and self.format_of(layer, prefix):
-            raise UnsupportedError(f"a checkpoint whose {prefix} is quantized", _ROUND_INSTEAD)
+            raise UnsupportedError(f"a checkpoint whose {prefix} is quantized", ROUND_INSTEAD)
         if not isinstance(layer, LinearBase):
             return None
         found = self.format_of(layer, prefix)
         return CheckpointMethod(found, prefix) if found else UnquantizedLinearMethod()
 
 
-class GptqConfig(OnOurKernels, AutoGPTQConfig):
+class WithLayerRules(OnOurKernels):
+    """What GPTQ and AWQ share: their settings, the rules in `dynamic`, and a file of their own."""
+
+    read: ClassVar[Callable[..., Settings]]
+    settings: Settings
+    given: dict[str, Any]
+    lm_head_quantized: bool
+    packed_modules_mapping: dict[str, list[str]]
+
+    def read_side_files(self, names: list[str], model: str, revision: str | None) -> None:
+        """vLLM skips these if config.json has the settings, but the tools may read only these."""
+        for name in names:
+            found = get_hf_file_to_dict(name, model, revision)
+            if found is not None:
+                self.settings = type(self).read(self.given, _as_object(found, name))
+                return
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        is_quantized_head = isinstance(layer, ParallelLMHead) and self.lm_head_quantized
+        if not (isinstance(layer, LinearBase) or is_quantized_head):
+            return None
+        schemes = self.schemes_by_part(prefix)
+        if len({x and (x.bits, x.group_size) for x in schemes.values()}) > 1:
+            raise UnsupportedError(
+                f"rules in dynamic that store {', '.join(schemes)} in different ways",
+                f"vLLM fuses those layers into one. {ROUND_INSTEAD}",
+            )
+        return next(iter(schemes.values()))
+
+    def schemes_by_part(self, name: str) -> dict[str, Scheme | None]:
+        """For the checkpoint's layers that make up the layer `name`, or are fused with it."""
+        last = name.rpartition(".")[2]
+        stem, families = name.removesuffix(last), self.packed_modules_mapping.items()
+        fused, parts = next((x for x in families if last in (x[0], *x[1])), (last, [last]))
+        names = [stem + part for part in parts]
+        schemes = dict(zip(names, self.settings.schemes(stem + fused, names), strict=True))
+        return {name: schemes[name]} if name in schemes else schemes
+
+
+class GptqConfig(WithLayerRules, AutoGPTQConfig):
+    read = read_gptq
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        if config.get("desc_act") and config.get("group_size") != -1:
-            raise UnsupportedError("a GPTQ checkpoint with desc_act", _ROUND_INSTEAD)
-        if (kind := _gptq_kind(config)) not in ("gptq", "gptq_v2"):
-            raise UnsupportedError(f"a GPTQ checkpoint in the {kind} format", _ROUND_INSTEAD)
-        if config.get("bits") not in (4, 8):
-            raise UnsupportedError(f"{config.get('bits')}-bit weights", _ROUND_INSTEAD)
-        # vLLM refuses zero points, which we always read.
-        rules = {key: {**rule, "sym": True} for key, rule in (config.get("dynamic") or {}).items()}
-        return super().from_config({**config, "sym": True, "dynamic": rules})
+        settings = read_gptq(_as_object(config, "quantization_config"))
+        # vLLM would refuse zero points and parse the rules again, so it is told of neither.
+        own = super().from_config(
+            {
+                **_basics(settings, config),
+                "sym": True,
+                "desc_act": False,
+                "modules_in_block_to_quantize": config.get("modules_in_block_to_quantize"),
+                "autoround_version": config.get("autoround_version") or "",
+            }
+        )
+        own.settings, own.given = settings, config
+        return own
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.read_side_files(self.get_config_filenames(), model_name, revision)
+        super().maybe_update_config(model_name, hf_config, revision)
 
     def format_of(self, layer: Any, prefix: str) -> Format | None:
-        def with_overrides(own: Any) -> Gptq:
-            first_version = _gptq_kind(self.full_config) == "gptq"
-            return Gptq(own.weight_bits, max(own.group_size, 0), first_version)
+        listed, fused = self.modules_in_block_to_quantize, self.packed_modules_mapping
+        scheme = is_layer_gptq_quantized(prefix, listed, fused) and self.scheme_of(layer, prefix)
+        return self._format(scheme) if scheme else None
 
-        found = get_linear_quant_method(self, layer, prefix, with_overrides)
-        return found if isinstance(found, Gptq) else None
+    def fixed_zeros(self, layer_name: str) -> int | None:
+        """With `sym`, the zero point is the middle code. Tools store that, or one less."""
+        scheme = next(iter(self.schemes_by_part(layer_name).values()))
+        return self._format(scheme).middle_zeros if scheme and scheme.symmetric else None
+
+    def _format(self, scheme: Scheme) -> Gptq:
+        return Gptq(scheme.bits, scheme.group_size, self.settings.zeros_less_one)
 
 
-class AwqConfig(OnOurKernels, AutoAWQConfig):
+class AwqConfig(WithLayerRules, AutoAWQConfig):
+    read = read_awq
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        kind = str(config.get("version") or "gemm").lower()
-        if kind != "gemm" or not config.get("zero_point"):
-            raise UnsupportedError(
-                f"an AWQ checkpoint of version {kind} with zero_point {config.get('zero_point')}",
-                "Use one of version gemm, with zero points.",
-            )
-        return super().from_config(config)
+        settings = read_awq(_as_object(config, "quantization_config"))
+        skipped = config.get("modules_to_not_convert")
+        own = super().from_config(
+            {**_basics(settings, config), "zero_point": True, "modules_to_not_convert": skipped}
+        )
+        own.settings, own.given = settings, config
+        return own
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.read_side_files(self.get_config_filenames(), model_name, revision)
+        super().maybe_update_config(model_name, hf_config, revision)
 
     def format_of(self, layer: Any, prefix: str) -> Format | None:
         skipped, fused = self.modules_to_not_convert, self.packed_modules_mapping
-        if not (isinstance(layer, LinearBase) or self.lm_head_quantized):
-            return None
         if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
             return None
-        return Awq(self.weight_bits, max(self.group_size, 0))
+        scheme = self.scheme_of(layer, prefix)
+        return Awq(scheme.bits, scheme.group_size) if scheme else None
 
 
 class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        for field in ("kv_cache_scheme", "transform_config"):
-            if config.get(field):
-                raise UnsupportedError(f"a checkpoint with a {field}", _ROUND_INSTEAD)
-        return super().from_config(config)
+        fields = read_compressed(_as_object(config, "quantization_config"))
+        for group in fields["config_groups"].values():
+            if group["format"] == "int-quantized" and not group.get("input_activations"):
+                # vLLM asserts that this format rounds its rows, as we do in any case.
+                group["input_activations"] = {"strategy": "token", "dynamic": True}
+        try:
+            return super().from_config(fields)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise PluginError(
+                f"The compressed-tensors library rejects this checkpoint's config_groups: {error}"
+            ) from error
 
     def format_of(self, layer: Any, prefix: str) -> Format | None:
-        scheme = self.get_scheme_dict(layer, prefix)
-        if not scheme or (weights := scheme["weights"]) is None:
+        if not (scheme := self.get_scheme_dict(layer, prefix)):
             return None
-        kind, strategy, rows = scheme["format"], weights.strategy, scheme["input_activations"]
-        packed = kind == "pack-quantized"
-        if not (
-            weights.type == "int"
-            and (packed or (kind == "int-quantized" and weights.symmetric))
-            and (strategy in ("channel", "group") or (strategy == "tensor" and weights.symmetric))
-        ):
-            raise UnsupportedError(
-                f"{kind} weights of {weights.num_bits}-bit {weights.type}, "
-                f"{'symmetric' if weights.symmetric else 'asymmetric'} and scaled by {strategy}",
-                _ROUND_INSTEAD,
-            )
-        if weights.actorder in ("group", "dynamic"):
-            raise UnsupportedError("a checkpoint with actorder group", _ROUND_INSTEAD)
+        weights, rows = scheme["weights"], scheme["input_activations"]
         unused: tuple[str, ...] = ()
         if rows is not None and not rows.dynamic:
             unused = ("input_scale",) if rows.symmetric else ("input_scale", "input_zero_point")
-        group_size = weights.group_size if strategy == "group" else 0
         return CompressedTensors(
             weights.num_bits,
-            group_size,
-            packed,
+            weights.group_size if weights.strategy == "group" else 0,
+            scheme["format"] == "pack-quantized",
             not weights.symmetric,
-            strategy == "tensor",
+            weights.strategy == "tensor",
             unused,
         )
 
 
-def _gptq_kind(config: dict[str, Any]) -> str:
-    return config.get("checkpoint_format") or config.get("format") or "gptq"
+def _as_object(config: Any, name: str) -> dict[str, Any]:
+    if not isinstance(config, dict):
+        raise PluginError(f"The checkpoint's {name} must be a JSON object.")
+    return config
+
+
+def _basics(settings: Settings, config: dict[str, Any]) -> dict[str, Any]:
+    bits, group_size, _ = settings.default
+    return {"bits": bits, "group_size": group_size or -1, "lm_head": bool(config.get("lm_head"))}
 
 
 @cache
 def register_checkpoint_formats() -> None:
-    register_quantization_config("auto_gptq")(GptqConfig)
-    register_quantization_config("auto_awq")(AwqConfig)
+    for name in GPTQ_NAMES:
+        register_quantization_config(name)(GptqConfig)
+    for name in AWQ_NAMES:
+        register_quantization_config(name)(AwqConfig)
     register_quantization_config("compressed-tensors")(CompressedConfig)

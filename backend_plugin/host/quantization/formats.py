@@ -71,6 +71,16 @@ class Format(ABC):
 class Gptq(Format):
     zeros_less_one: bool  # as the format's first version stores them
 
+    @property
+    def middle_zeros(self) -> int:
+        """A word of `qzeros` whose zero points are all 2 ** (bits - 1), as a signed int32."""
+        word = self._ones * (2 ** (self.bits - 1) - self.zeros_less_one)
+        return word - 2**32 if word >= 2**31 else word
+
+    @property
+    def _ones(self) -> int:
+        return 0x11111111 if self.bits == 4 else 0x01010101
+
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
         outputs = sum(parts)
         return {
@@ -82,8 +92,7 @@ class Gptq(Format):
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         values = self._signed(tensors["qweight"].T)[:, :inputs]
         # The ones were taken from whole words, so a zero point of 0 borrowed from its neighbour.
-        ones = 0x11111111 if self.bits == 4 else 0x01010101
-        zeros = self._signed(tensors["qzeros"] + ones * self.zeros_less_one)
+        zeros = self._signed(tensors["qzeros"] + self._ones * self.zeros_less_one)
         return Unpacked(values, tensors["scales"].T, zeros.T[: sum(parts)])
 
 

@@ -56,5 +56,5 @@ def register_roundings() -> None:
 
 
 def bits_on_load(layer: Any) -> int | None:
-    config = getattr(layer, "quant_config", None)
+    config = layer.quant_config
     return config.bits if isinstance(config, RoundOnLoad) else None

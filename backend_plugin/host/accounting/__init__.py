@@ -1,0 +1,1 @@
+"""Checks that a checkpoint fills every parameter, and that each of its tensors fits."""
