@@ -1,10 +1,10 @@
 """Mixture-of-experts layers. vLLM keeps the router's projection and any shared expert."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
@@ -23,15 +23,6 @@ _ACTIVATIONS = {
     "swigluoai": ExpertActivation.GPT_OSS,
     "relu2_no_mul": ExpertActivation.RELU_SQUARED,
 }
-# Layer attributes that change the result, with the values that our op computes.
-_FIXED_SETTINGS = {
-    "apply_router_weight_on_input": (False,),
-    "hash_indices_table": (None,),
-    "swiglu_alpha": (None,),
-    "swiglu_beta": (None,),
-    "swiglu_limit": (None,),
-    "scoring_func": ("softmax", "sigmoid"),
-}
 
 
 class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
@@ -40,14 +31,12 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         """We route too: vLLM's routers are CUDA kernels."""
         return True
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        way_out = "docs/models.md lists the models that run."
-        if layer.activation.value not in _ACTIVATIONS:
-            raise UnsupportedError(f"experts with {layer.activation.value}", way_out)
-        for name, allowed in _FIXED_SETTINGS.items():
-            value = getattr(layer, name, None)
-            if isinstance(value, Tensor) or value not in allowed:
-                raise UnsupportedError(f"experts with this {name}", way_out)
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if settings := settings_beyond_our_op(layer):
+            raise UnsupportedError(
+                f"experts with {' and '.join(settings)}",
+                "docs/models.md lists the models that run.",
+            )
         experts = Experts(
             layer.w13_weight.data,
             layer.w2_weight.data,
@@ -63,7 +52,11 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         release(layer.w2_weight)
 
     def apply_monolithic(
-        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
     ) -> Tensor:
         if layer.custom_routing_function is None:
             weights, chosen = _route(layer, router_logits.float())
@@ -77,7 +70,21 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         return self.ops.mix_experts(x, self._experts, chosen.long(), weights.float())
 
 
-def _route(layer: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
+def settings_beyond_our_op(layer: RoutedExperts) -> list[str]:
+    """Each is read as a plain attribute, so that a rename in vLLM cannot switch its check off."""
+    in_use = {
+        layer.activation.value: layer.activation.value not in _ACTIVATIONS,
+        f"scoring_func {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
+        "apply_router_weight_on_input": layer.apply_router_weight_on_input,
+        "hash routing": layer.moe_config.has_hash_routing,
+        "swiglu_alpha": layer.swiglu_alpha is not None,
+        "swiglu_beta": layer.swiglu_beta is not None,
+        "swiglu_limit": layer.swiglu_limit is not None,
+    }
+    return [name for name, is_used in in_use.items() if is_used]
+
+
+def _route(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The weights and ids of each token's experts. A bias sways the choice but not the weights."""
     scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
     bias = layer.e_score_correction_bias

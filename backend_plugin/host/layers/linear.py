@@ -54,7 +54,7 @@ def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: i
 
 
 def _prepare_layer(layer: Any, ops: Ops) -> None:
-    adds_bias = not layer.skip_bias_add and getattr(layer, "tp_size", 1) == 1
+    adds_bias = not layer.skip_bias_add and layer.tp_size == 1
     bias = layer.bias.data if adds_bias and layer.bias is not None else None
     if isinstance(layer.quant_method, CheckpointMethod):
         prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)

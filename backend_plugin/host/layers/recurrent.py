@@ -1,5 +1,6 @@
 """Gated delta net and Mamba2 layers. vLLM keeps their projections and norms."""
 
+import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.quantization.on_load import RoundOnLoad
 from backend_plugin.host.state_kinds import StateKind
+from backend_plugin.host.versions import VLLM, is_open
 
 
 class RecurrentLayer(OnDevice, ReportsCache):
@@ -87,7 +89,7 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         return [keys, keys, (self.num_v_heads, self.head_v_dim)]
 
     def prepare_weights(self) -> None:
-        if getattr(self, "beta_scale", 1) != 1:
+        if is_open(VLLM.at_least("0.35")) and self.beta_scale != 1:
             raise UnsupportedError("linear_allow_neg_eigval", "Use a model without it.")
         super().prepare_weights()
         self._decay = Decay(-self.A_log.detach().float().exp(), self.dt_bias.detach().float())
@@ -126,9 +128,11 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
     kind = StateKind.MAMBA2
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(MambaMixer2.__init__).bind(self, *args, **kwargs)
+        given.apply_defaults()
         # To copy a group onto each rank, vLLM puts in loaders that know only floats.
-        copies_groups = kwargs.get("n_groups", 1) % get_tensor_model_parallel_world_size()
-        if copies_groups and not isinstance(kwargs.get("quant_config"), RoundOnLoad | None):
+        copies_groups = given.arguments["n_groups"] % get_tensor_model_parallel_world_size()
+        if copies_groups and not isinstance(given.arguments["quant_config"], RoundOnLoad | None):
             raise UnsupportedError(
                 "a quantized Mamba2 checkpoint with fewer groups than ranks",
                 "Lower --tensor-parallel-size, or round the unquantized one with --quantization.",
