@@ -65,7 +65,9 @@ def test_doctor_reports_a_working_install(tmp_path):
     assert (done.returncode, report["problems"]) == (0, [])
     assert report["device"].items() >= {"instruction_set": "portable", "threads": 1}.items()
     assert report["memory"]["total_bytes"] >= report["memory"]["free_bytes"] > 0
-    assert "BACKEND_PLUGIN_THREDS" in report["warnings"][0]
+    # A build of vLLM's main also warns that it is untested.
+    (warning,) = (text for text in report["warnings"] if not text.endswith("but is untested."))
+    assert "BACKEND_PLUGIN_THREDS" in warning
     planner = next(p for p in report["patches"] if p["name"] == "kv_planner_draft_groups")
     old = report["versions"]["vllm"].startswith(("0.31", "0.32"))
     assert planner["status"] == ("applied" if old else "not needed")
