@@ -5,7 +5,15 @@ import torch
 
 from tests.data.write_quantized import FOLDER
 from tests.support import drafters
-from tests.support.checkpoints import doubled, edited, halved, read_tensors, refusal, reloading
+from tests.support.checkpoints import (
+    doubled,
+    edited,
+    halved,
+    read_tensors,
+    refusal,
+    reloading,
+    tiny_model_for_one_test,
+)
 from tests.support.engine import generate, greedy
 from tests.support.ranks import ranks
 from tests.support.scenarios import PROMPTS, small_engine, speculating_engine
@@ -22,7 +30,7 @@ SPOILT = {
         ["lm_head.weight", "k_proj.weight", "up_proj.weight", "o_proj.weight", "model.norm.weight"],
     ),
     "transformers-backend": (
-        lambda: tiny_model("qwen2"),
+        lambda: tiny_model_for_one_test("olmo", attention_bias=True),
         {"model_impl": "transformers"},
         ["embed_tokens.weight", "v_proj.bias", "gate_proj.weight"],
     ),
@@ -41,8 +49,8 @@ SPOILT = {
 @pytest.mark.parametrize("kind", SPOILT)
 def test_a_tensor_that_is_missing_too_large_or_too_small_is_named(kind):
     build, settings, endings = SPOILT[kind]
-    tensors = read_tensors(build())
-    with reloading(build(), **settings) as load:
+    tensors = read_tensors(model := build())
+    with reloading(model, **settings) as load:
         assert load({}) is None
         for ending in endings:
             name = next(name for name in tensors if name.endswith(ending))

@@ -16,7 +16,13 @@ from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization.formats import Gptq
 from tests.data.write_quantized import FOLDER, PROMPT
 from tests.support import drafters
-from tests.support.checkpoints import edited, read_tensors, refusal, reloading
+from tests.support.checkpoints import (
+    edited,
+    read_tensors,
+    refusal,
+    reloading,
+    tiny_model_for_one_test,
+)
 from tests.support.engine import (
     SMOLLM,
     assert_same,
@@ -283,9 +289,11 @@ def test_bytes_that_are_said_to_hold_four_bits_must_do_so():
 
 @pytest.mark.version_sensitive
 def test_rounding_reaches_experts_on_the_transformers_backend():
-    model = tiny_model("qwen3-moe", initializer_range=0.08)
+    sizes = {"num_experts": 4, "moe_topk": 2, "head_dim": 16, "initializer_range": 0.08}
+    model = tiny_model_for_one_test("hunyuan_v1_moe", **sizes)
+    truth = true_logprobs(model, PROMPTS[2])
     output = score("cpu", model, PROMPTS[2], quantization="int8", model_impl="transformers")
-    assert 2e-3 < error_against(true_logprobs(model, PROMPTS[2]), output) < 0.2
+    assert 2e-3 < error_against(truth, output) < 0.2
 
 
 def test_a_first_version_zero_point_of_0_leaves_its_neighbour_alone():

@@ -13,7 +13,17 @@ from safetensors.torch import load_file, save_file
 from backend_plugin.core.errors import PluginError
 from tests.support.engine import runner_of
 from tests.support.scenarios import small_engine
-from tests.support.tiny_models import model_folder
+from tests.support.tiny_models import COMMON, model_folder
+
+
+def tiny_model_for_one_test(model_type, **changes):
+    """vLLM's Transformers backend may alter the type's classes for the rest of the process."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **{**COMMON, **changes})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder := model_folder(model_type))
+    return str(folder)
 
 
 def read_tensors(folder):

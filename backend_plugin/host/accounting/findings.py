@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.accounting.ledger import Ledger, Shape, Source, Target, View
@@ -74,7 +75,7 @@ def explain_unfilled(model: nn.Module, ledger: Ledger, targets: Sequence[Target]
     return [
         problem
         for target in targets
-        for problem in list(_small_experts(target))
+        for problem in list(_undersized(target))
         or [_lack_of(target, filled.get(_without_indices(target.name)), fused)]
     ]
 
@@ -122,9 +123,9 @@ def _misfit(source: Source, expected: Shape) -> str:
     return f"{found}, but the model expects {list(expected)}."
 
 
-def _small_experts(target: Target) -> Iterator[str]:
-    """vLLM takes an expert that is too small for one that it has padded, and says nothing."""
-    if isinstance(target.layer, RoutedExperts):
+def _undersized(target: Target) -> Iterator[str]:
+    """vLLM pads experts and attention sinks that are too small. Linear layers raise instead."""
+    if not isinstance(target.layer, LinearBase):
         for source, piece in target.origins:
             if (expected := shape_that_fits(target, source, piece)) != source.whole.shape:
                 yield _misfit(source, expected)

@@ -110,6 +110,8 @@ class Ledger(TorchDispatchMode):
         ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket is _ATEN.copy_ and self._is_watched(args[1]):
+            _refuse_lossy_copy(args[0], args[1])
         result = func(*args, **kwargs or {})
         outputs = _tensors_in([result])
         # An op whose output shares its input's storage only made a view, and has read nothing.
@@ -120,12 +122,13 @@ class Ledger(TorchDispatchMode):
             if source and not any(given.untyped_storage() is storage for storage in aliased):
                 origin = source, View.of(given)
                 self.reads.setdefault(source, set()).add(origin[1])
-                if func.overloadpacket is _ATEN.copy_:
-                    _refuse_lossy_copy(args[0], given)
         if origin or _writes_a_constant(func, args):
             for output in outputs:
                 self._note_output(output, origin)
         return result
+
+    def _is_watched(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.source_of(value) is not None
 
     def _note_output(self, output: Tensor, origin: tuple[Source, View] | None) -> None:
         view, targets = View.of(output), self.targets_of(output)
@@ -146,8 +149,9 @@ def _writes_a_constant(func: Any, args: Any) -> bool:
 
 def _refuse_lossy_copy(written: Tensor, given: Tensor) -> None:
     """torch would repeat a tensor that is too small, and turn quantized codes into floats."""
-    if given.dim() and given.numel() != written.numel():
-        raise RuntimeError(f"{given.numel()} values cannot fill {written.numel()}")
+    found, expected = ([size for size in x.shape if size != 1] for x in (given, written))
+    if given.dim() and found != expected:
+        raise RuntimeError(f"a part of shape {found} cannot fill one of {expected}")
     if given.dim() > 1 and given.is_floating_point() != written.is_floating_point():
         raise RuntimeError(f"it holds {given.dtype}, where the model expects {written.dtype}")
 
