@@ -20,4 +20,4 @@ def numeric_host(host: str, family: socket.AddressFamily) -> str:
     An IPv6 socket reaches an IPv4 host at its mapped address, such as ::ffff:10.0.0.1.
     """
     *_, address = socket.getaddrinfo(host, None, family, flags=socket.AI_V4MAPPED)[0]
-    return socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]  # type: ignore[arg-type]
+    return socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]

@@ -1,11 +1,13 @@
 """Real prefillers and decoders of a hybrid model are killed, frozen and abandoned mid-transfer."""
 
+import json
 import os
 import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from itertools import count
 
 import httpx
@@ -180,10 +182,11 @@ def hang_up(site):
     site.prefiller.slow.unlink()
     site.assert_recovers("fail")
 
-    site.prefiller.inject("delay")
-    with pytest.raises(httpx.TimeoutException):
-        post(proxy, site.body(), timeout=TIMEOUT / 6)
-    wait_until(lambda: not site.prefiller.fault.exists() or post(proxy, site.body()), 60, "a write")
+    site.prefiller.inject("delay", after=0)
+    with closing(HTTPConnection(proxy.url.removeprefix("http://"))) as leaving:
+        headers = {"Content-Type": "application/json"}
+        leaving.request("POST", "/v1/completions", json.dumps(site.body()), headers)
+        wait_until(lambda: not site.prefiller.fault.exists(), 60, "the delayed write")
     site.assert_recovers("fail")
 
     body = {**site.body(), "stream": True, "max_tokens": 100, "ignore_eos": True}

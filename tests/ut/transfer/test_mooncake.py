@@ -30,7 +30,9 @@ def send(transport, value, host, ports=()):
 
 
 def send_between(own_host, peer_hosts, hosts_file):
-    hosts_file.write_text("::1 six.test\n::1 both.test\n127.0.0.1 both.test\n")
+    # Not ::1, which the resolver would turn into 127.0.0.1 for a caller that wants IPv4.
+    subprocess.run(["ip", "address", "add", "fd00::6", "dev", "lo", "nodad"], check=True)
+    hosts_file.write_text("fd00::6 six.test both.test\n127.0.0.1 both.test\n")
     subprocess.run(["mount", "--bind", hosts_file, "/etc/hosts"], check=True)
     transport = MooncakeTransport(own_host, TransferOptions())
     return [send(transport, 7, host) for host in peer_hosts]
