@@ -18,6 +18,8 @@ from backend_plugin.runner.speculation.network import LONGEST_BACKLOG
 
 # Copies of the widest layer's output that are alive at once, at most.
 _ACTIVATION_COPIES = 4
+# An encoder's layers fuse less, and its large tensors leave gaps in the heap.
+_ENCODER_COPIES = 6
 # An image's pixels arrive in a message, become a tensor, and are converted for the encoder.
 _PIXEL_COPIES = 3
 _EXPERT_SCRATCH_BYTES = 128 * 2**20
@@ -77,7 +79,7 @@ def _media_bytes(config: VllmConfig, model: Any, on_host: bool) -> int:
     vision = getattr(target.hf_config, "vision_config", None)
     rows_per_token = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
     embeddings = encoder.cached_tokens * rows_per_token * target.get_hidden_size()
-    elements = _ACTIVATION_COPIES * encoder.most_patches * widest + embeddings
+    elements = _ENCODER_COPIES * encoder.most_patches * widest + embeddings
     # The engine keeps one cache of processed images for all of its ranks.
     processed = target.multimodal_config.mm_processor_cache_gb * 2**30
     processed /= config.parallel_config.local_world_size

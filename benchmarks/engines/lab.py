@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from backend_plugin.core.machine import Machine
 from benchmarks.contender import Contender, vllm_cpu_variables
 from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.engines.work import Work, model_folder
@@ -71,7 +72,8 @@ class Lab:
 
     @property
     def our_variables(self) -> dict[str, str]:
-        return {"OMP_NUM_THREADS": str(self.threads)}
+        is_default = self.threads == Machine().default_threads()
+        return {} if is_default else {"OMP_NUM_THREADS": str(self.threads)}
 
     def ours(self, size: str, isa: str = "", **settings: Any) -> Engine:
         in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "BACKEND_PLUGIN_ISA": isa}

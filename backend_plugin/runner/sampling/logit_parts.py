@@ -10,7 +10,7 @@ LOGIT_ROWS_AT_ONCE = 128
 _ROWS_IN_A_PART = 32
 # The most memory that all this takes, in float32 copies of one product: about three are alive at
 # once, and the rest allows for the gaps that they leave in the heap.
-LOGIT_COPIES = 5
+LOGIT_COPIES = 7
 
 
 def logits_in_parts(
