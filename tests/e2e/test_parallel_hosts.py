@@ -30,7 +30,7 @@ def _under_ray(model, prompts):
 
     # As for a cluster that is started by hand, its workers inherit none of the server's variables.
     os.environ.pop("OMP_NUM_THREADS", None)
-    del os.environ["BACKEND_PLUGIN_DEVICE"]
+    os.environ.pop("BACKEND_PLUGIN_DEVICE", None)
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 * 2**20)
     os.environ.update(BACKEND_PLUGIN_DEVICE="reference", BACKEND_PLUGIN_TRANSFER_TOKEN="secret")
 

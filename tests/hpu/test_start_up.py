@@ -82,7 +82,7 @@ def test_a_card_is_detected_and_left_to_the_worker(monkeypatch, device, calls):
     from vllm import platforms
     from vllm.engine.arg_utils import EngineArgs
 
-    monkeypatch.delenv("BACKEND_PLUGIN_DEVICE")
+    monkeypatch.delenv("BACKEND_PLUGIN_DEVICE", raising=False)
     monkeypatch.setattr(device, "started", False)
     assert choose_device().name == type(device)().name == "hpu"
     EngineArgs.get_batch_defaults(1)

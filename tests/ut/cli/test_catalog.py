@@ -19,7 +19,7 @@ def entry(name, detect="True", platform=REFERENCE):
 
 @pytest.fixture
 def register(tmp_path, monkeypatch):
-    monkeypatch.delenv("BACKEND_PLUGIN_DEVICE")
+    monkeypatch.delenv("BACKEND_PLUGIN_DEVICE", raising=False)
     modules = []
 
     def register(package, name, source):
