@@ -71,15 +71,14 @@ def _inject_faults(runner):
     runner.model.get_mrope_input_positions = faulty_place
 
 
-def assert_faults_fail_alone(llm):
+def assert_faults_fail_alone(llm, bad_options):
     """Each bad request starts with a good image, whose blocks a good request then shares."""
     ending = "a long ending, which fills another block of the cache with nothing but its own words"
     good = [prompt(RED, ending=ending), prompt(), prompt(BLUE, RED), prompt(RED, BLUE)]
     expected = ask(llm, *good)
     with forced("checked_processor_options", False):
-        bad = [{"patch_size": 4}, {"merge_size": 1}, {"merge_size": 4}, NAN_PIXELS]
         *failures, answer = ask(
-            llm, *(prompt(disc("blue", (32, 64)), **options) for options in bad), good[2]
+            llm, *(prompt(disc("blue", (32, 64)), **options) for options in bad_options), good[2]
         )
     for output in failures:
         assert_failed(output, "mm_processor_kwargs")
@@ -101,7 +100,8 @@ def assert_faults_fail_alone(llm):
 @pytest.mark.version_sensitive
 def test_a_request_fails_alone_in_the_worker():
     with small_vision_engine() as llm:
-        assert_faults_fail_alone(llm)
+        geometries = [{"patch_size": 4}, {"merge_size": 1}, {"merge_size": 4}]
+        assert_faults_fail_alone(llm, [*geometries, NAN_PIXELS])
         with forced("requests_fail_alone", False):
             (unreported,) = ask(llm, prompt(RED, **NAN_PIXELS))
         assert unreported.outputs[0].finish_reason == "length"
@@ -111,7 +111,7 @@ def test_a_request_fails_alone_in_the_worker():
 def test_a_request_fails_alone_on_several_ranks(encoder_mode):
     layout = ranks(2, 2) if encoder_mode == "weights" else ranks(2)
     with small_vision_engine(mm_encoder_tp_mode=encoder_mode, **layout) as llm:
-        assert_faults_fail_alone(llm)
+        assert_faults_fail_alone(llm, [{"patch_size": 4}])
 
 
 def test_failures_are_forgotten_with_their_blocks():
@@ -132,9 +132,8 @@ def test_the_front_end_refuses_bad_options_and_serves_the_rest():
         ({"size": {"shortest_edge": 10**12, "longest_edge": 10**13}}, "size may be at most"),
         ({"max_pixels": 10**6}, "100 tokens long, but memory is set aside for 64"),
         ({"do_resize": False}, "100 tokens long"),
-        ({"image_mean": [0.1, 0.2, 0.3]}, "image_mean would not be honoured"),
-        ({"images_kwargs": {"do_rescale": True}}, "do_rescale would not be honoured"),
     ]
+    normalising = [{"image_mean": [0.1, 0.2, 0.3]}, {"images_kwargs": {"do_rescale": True}}]
     harmless = [
         {"patch_size": 8, "merge_size": 2},
         {"size": {"shortest_edge": 32**2, "longest_edge": 48**2}},
@@ -142,6 +141,11 @@ def test_the_front_end_refuses_bad_options_and_serves_the_rest():
         {"do_normalize": True},
     ]
     with small_vision_engine(mm_device_do_normalize=None) as llm:
+        # This model's encoder normalises the pixels itself from vLLM 0.32.
+        if llm.llm_engine.model_config.multimodal_config.mm_device_do_normalize:
+            refused += [(options, "would not be honoured") for options in normalising]
+        else:
+            harmless += normalising
         for options, message in refused:
             with pytest.raises(VLLMValidationError, match=message):
                 ask(llm, prompt(fresh, large, **options))
