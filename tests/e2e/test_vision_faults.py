@@ -152,7 +152,7 @@ def test_the_front_end_refuses_bad_options_and_serves_the_rest():
         # The engine never got the image that came with a refused one.
         served = [([fresh], {"max_pixels": 10**6}), *(([BLUE], options) for options in harmless)]
         served += [([Image.new("RGB", size, "red")], {}) for size in [(1, 1), (1500, 8), (3, 500)]]
-        with pytest.raises(ValueError, match="aspect ratio"):
+        with pytest.raises(ValueError, match=r"Failed to apply Qwen3VLProcessor.*5000x1"):
             ask(llm, prompt(Image.new("RGB", (5000, 1))))
         outputs = ask(llm, *(prompt(*images, **options) for images, options in served))
     served[0] = [fresh], {}  # its limit is above its size either way
