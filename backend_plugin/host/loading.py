@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
 
 from backend_plugin.core.device import Device
-from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.load_pages import prefer_huge_pages
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.accounting.reading import CheckpointAccount
@@ -55,11 +56,13 @@ def _load(
     register_layers(model_config)
     memory = device.memory()
     loader = get_model_loader(config.load_config)
-    read_weights = loader.load_weights
+    read_weights, is_built = loader.load_weights, False
 
     # The host grants memory at once and fails only on its use, by killing the process. So the
     # moment to check is after the parameters exist and before anything is read into them.
     def check_and_read(model: nn.Module, model_config: ModelConfig) -> None:
+        nonlocal is_built
+        is_built = True
         refuse_foreign_layers(config)
         _refuse_serialized_model(loader, config)
         sizes, pooled = pool_needs(weight_bytes(model), memory, device, group)
@@ -69,7 +72,15 @@ def _load(
         after_reading(model)
 
     loader.load_weights = check_and_read
-    return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+    try:
+        return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+    except (AssertionError, NotImplementedError, torch.AcceleratorError) as error:
+        if is_built:
+            raise
+        raise PluginError(
+            f"vLLM could not build {model_config.architecture} for the {device.name} device: "
+            f"{error!r}. Some of its models need a GPU; docs/models.md lists those that run."
+        ) from error
 
 
 def _refuse_serialized_model(loader: Any, config: VllmConfig) -> None:

@@ -74,6 +74,20 @@ def test_an_encoder_decoder_model_is_refused(tmp_path):
         pass
 
 
+def test_a_model_class_that_insists_on_a_gpu_is_named(monkeypatch):
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    def insist(*args, **kwargs):
+        raise AssertionError("it requires FlashInfer")
+
+    monkeypatch.setattr(LlamaMLP, "__init__", insist)
+    with (
+        pytest.raises(PluginError, match=r"build LlamaForCausalLM .* requires FlashInfer"),
+        llama(),
+    ):
+        pass
+
+
 def test_the_cache_is_no_larger_than_the_requests_can_use():
     with llama(max_model_len=256, max_num_seqs=3) as llm:
         assert cache_tokens(llm) == 3 * 256 + 64  # and the pool's spare block
