@@ -9,8 +9,8 @@ failures, and `activate`, whose errors vLLM lets through, meets them again and s
 def select_platform() -> str | None:
     """The platform class for this machine, or None to leave it to vLLM."""
     try:
-        from backend_plugin.core.collector import postpone_full_collection
         from backend_plugin.devices.catalog import choose_device
+        from backend_plugin.system.collector import postpone_full_collection
 
         entry = choose_device()
         # vLLM would import the class next, where a failure gives no hint of what to do.
@@ -30,8 +30,8 @@ def activate() -> None:
         from backend_plugin.devices.catalog import choose_device
 
         if entry := choose_device():
-            from backend_plugin.host.activation import activate_platform, let_vllm_choose
-            from backend_plugin.host.support import require_usable_vllm
+            from backend_plugin.compat.support import require_usable_vllm
+            from backend_plugin.host.startup.activation import activate_platform, let_vllm_choose
 
             try:
                 let_vllm_choose()

@@ -92,7 +92,7 @@ def main() -> None:
 def _measure(name: str) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         llm, work = _WORKLOADS[name](Path(folder))
-        from backend_plugin.host.step_memory import activation_bytes
+        from backend_plugin.host.sizing.step_memory import activation_bytes
 
         runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
         runner.device.claim_blocks(runner.cache.tensors, slice(None))

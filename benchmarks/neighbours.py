@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from backend_plugin.core.machine import Machine
+from backend_plugin.system.machine import Machine
 from benchmarks.engines.lab import Engine
 from benchmarks.engines.report import Comparison
 from benchmarks.engines.work import Work, model_folder

@@ -25,17 +25,17 @@ def _check_options(process: Callable[..., Any]) -> Callable[..., Any]:
 
         from vllm.exceptions import VLLMValidationError
 
-        from backend_plugin.host import media_requests
+        from backend_plugin.host.media import request_checks
 
         processor = self.get_mm_processor()
-        media_requests.check_options(processor, mm_data, mm_processor_kwargs)
+        request_checks.check_options(processor, mm_data, mm_processor_kwargs)
         try:
             processed = process(*arguments, **named)
         except (ValueError, VLLMValidationError):
             raise
         except Exception as error:  # vLLM would answer it with HTTP 500
-            media_requests.refuse_options(f"The processor raised {error!r}.")
-        media_requests.check_item_sizes(processor, self.mm_processor_cache, processed)
+            request_checks.refuse_options(f"The processor raised {error!r}.")
+        request_checks.check_item_sizes(processor, self.mm_processor_cache, processed)
         return processed
 
     return process_with_checks

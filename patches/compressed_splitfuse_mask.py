@@ -1,4 +1,4 @@
-"""Selects the form of mask that host/masks.py builds for a mixed step."""
+"""Selects the form of mask that host/step/masks.py builds for a mixed step."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""Selects where host/cache_planner.py finds each layer's own spec in a cache group."""
+"""Selects where host/cache/planner.py finds each layer's own spec in a cache group."""
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch

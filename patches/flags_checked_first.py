@@ -11,10 +11,10 @@ _TARGET = "vllm.engine.arg_utils:EngineArgs.create_engine_config"
 
 def _check_first(create: Callable[..., Any]) -> Callable[..., Any]:
     def check_and_create(self: Any, usage_context: Any = None, headless: bool = False) -> Any:
-        from backend_plugin.host.flags import check_flags
-        from backend_plugin.host.platform import current_device
-        from backend_plugin.host.problems import gathering_problems
-        from backend_plugin.host.threads import check_threads
+        from backend_plugin.host.current import current_device
+        from backend_plugin.host.sizing.threads import check_threads
+        from backend_plugin.host.startup.flags import check_flags
+        from backend_plugin.host.startup.problems import gathering_problems
 
         device = current_device()
         with gathering_problems():

@@ -1,4 +1,4 @@
-"""Selects how host/state_kinds.py reads a recurrent layer's kind, which fixes its cache layout."""
+"""Selects how host/cache/state_kinds.py reads a recurrent layer's kind."""
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from backend_plugin.compat.versions import VLLM
 from backend_plugin.core.patch import Patch, Replacement
-from backend_plugin.host.versions import VLLM
 
 
 def _check_tokens(validate: Callable[..., None]) -> Callable[..., None]:

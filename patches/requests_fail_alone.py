@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from backend_plugin.compat.probes import has_symbol
 from backend_plugin.core.errors import ServerFault
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
-from backend_plugin.host.probes import has_symbol
 
 _TARGET = "vllm.v1.core.sched.scheduler:Scheduler.update_from_output"
 

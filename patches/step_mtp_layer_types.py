@@ -1,4 +1,4 @@
-"""Selects whether host/drafters.py restores the layer types of Step-3.5's draft modules."""
+"""Selects whether host/model/drafters.py restores the layer types of Step-3.5's draft modules."""
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch

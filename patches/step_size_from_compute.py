@@ -15,8 +15,8 @@ def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         from vllm.usage.usage_lib import UsageContext
 
-        from backend_plugin.host.platform import current_device
-        from backend_plugin.host.step_size import default_step
+        from backend_plugin.host.current import current_device
+        from backend_plugin.host.sizing.step_size import default_step
 
         device = current_device()
         if not device.capabilities.shares_host_memory:

@@ -15,7 +15,9 @@ _SAME_ON_EVERY_RELEASE = (
     "tests/ut/conformance",
     "tests/ut/core",
     "tests/ut/ops",
+    "tests/ut/proxy",
     "tests/ut/runner",
+    "tests/ut/system",
     "tests/ut/test_namespaces.py",
     "tests/ut/transfer",
 )

@@ -65,8 +65,8 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
 
 
 def _check_device(report: DoctorReport, platform_class: Any) -> None:
-    from backend_plugin.host.environment import entry_point_problems, warn_of_idle_variables
-    from backend_plugin.host.problems import report_unsupported
+    from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
+    from backend_plugin.host.startup.problems import report_unsupported
 
     device = platform_class.plugin_device()
     memory = device.memory()
@@ -83,7 +83,7 @@ def _check_device(report: DoctorReport, platform_class: Any) -> None:
 
 
 def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
-    from backend_plugin.host.model_survey import survey_model
+    from backend_plugin.host.startup.dry_run import survey_model
 
     report.model = {"name": arguments.model}
     survey = survey_model(
@@ -96,7 +96,7 @@ def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
 
 def _list_patches(report: DoctorReport) -> None:
     # A registry that was never imported has nothing to tell.
-    if patching := sys.modules.get("backend_plugin.host.patching"):
+    if patching := sys.modules.get("backend_plugin.compat.patching"):
         for name, outcome in patching.REGISTRY.outcomes.items():
             patch = outcome.patch
             report.patches.append(

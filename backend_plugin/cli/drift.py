@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from backend_plugin.host.drift import Report
+    from backend_plugin.compat.drift import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported on use, so that `doctor` starts even where this cannot.
-    from backend_plugin.host.drift import find_drift
+    from backend_plugin.compat.drift import find_drift
 
     report = find_drift(arguments.candidate, arguments.vllm_version)
     if arguments.json:

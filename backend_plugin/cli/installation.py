@@ -9,9 +9,9 @@ from typing import Any
 
 from backend_plugin import activate
 from backend_plugin.cli.isolation import Report, run_isolated
+from backend_plugin.compat.support import require_usable_vllm
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.catalog import choose_device, device_names, find_device
-from backend_plugin.host.support import require_usable_vllm
 from backend_plugin.settings import Variables
 
 IMPORTING_TORCH = "importing torch"

@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported on use, so that `doctor` starts even where these cannot.
-    from backend_plugin.transfer.proxy.options import ProxyOptions
-    from backend_plugin.transfer.proxy.server import serve_until_stopped
+    from backend_plugin.proxy.options import ProxyOptions
+    from backend_plugin.proxy.server import serve_until_stopped
 
     names = {field.name for field in fields(ProxyOptions)}
     options = ProxyOptions(**{k: v for k, v in vars(arguments).items() if k in names})

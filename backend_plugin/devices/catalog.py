@@ -9,7 +9,7 @@ from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
 from backend_plugin.devices.hpu import vendor as gaudi
 from backend_plugin.devices.npu import vendor as ascend
-from backend_plugin.host.detection import vllm_has_own_accelerator
+from backend_plugin.host.startup.detection import vllm_has_own_accelerator
 from backend_plugin.settings import Variables
 
 ENTRY_POINT_GROUP = "backend_plugin.devices"

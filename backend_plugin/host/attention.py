@@ -12,8 +12,9 @@ from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.host.cache_reports import ReportsCache
-from backend_plugin.host.platform import current_device
+from backend_plugin.host.current import current_device
 
+INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
 _PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
 _SCALE_BYTES = 8  # of an int8 key and value
 

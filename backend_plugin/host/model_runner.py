@@ -12,27 +12,27 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import Phase, StepPlan
-from backend_plugin.host.cache_layers import cache_layers
+from backend_plugin.host.cache.kv_cache import KVCache
+from backend_plugin.host.cache.layers import cache_layers
 from backend_plugin.host.connector.worker import WorkerTransfer
-from backend_plugin.host.drafters import load_drafter
-from backend_plugin.host.encoder_trial import warm_up_encoder
-from backend_plugin.host.kv_cache import KVCache
-from backend_plugin.host.loading import load_model, prepare_model
-from backend_plugin.host.logit_checks import LogitChecks
-from backend_plugin.host.media import Media
-from backend_plugin.host.model_calls import ModelCalls
-from backend_plugin.host.outputs import runner_output
-from backend_plugin.host.pipeline import Stage
-from backend_plugin.host.requests import RequestTable, grammar_masks
-from backend_plugin.host.versions import VLLM, is_open
+from backend_plugin.host.media.encoder_trial import warm_up_encoder
+from backend_plugin.host.media.participant import Media
+from backend_plugin.host.model.calls import ModelCalls
+from backend_plugin.host.model.drafters import load_drafter
+from backend_plugin.host.model.loading import load_model, prepare_model
+from backend_plugin.host.parallel.pipeline import Stage
+from backend_plugin.host.step.outputs import runner_output
+from backend_plugin.host.step.requests import RequestTable, grammar_masks
+from backend_plugin.host.tasks.logit_checks import LogitChecks
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampler import Sampler
 from backend_plugin.runner.sampling.logprobs import ScoreMode
-from backend_plugin.runner.sampling.sampler import Sampler
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.ngram import NgramProposer

@@ -18,10 +18,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
 from backend_plugin.core.plan import StepPlan
-from backend_plugin.host.cache_layers import cache_layers
-from backend_plugin.host.decoder_layers import DecoderLayers
+from backend_plugin.host.cache.layers import cache_layers
+from backend_plugin.host.cache.trial import TrialCache
+from backend_plugin.host.model.decoder_layers import DecoderLayers
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.trial_cache import TrialCache
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
 from backend_plugin.runner.padding import (

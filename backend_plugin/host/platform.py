@@ -11,12 +11,14 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.imports import import_class
+from backend_plugin.host.current import RAY_CPU, current_device
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-RAY_CPU = "CPU"  # as `ray_device_key`: each rank reserves one of Ray's CPUs
+# Device packages also import the last two from here.
+__all__ = ["PluginPlatform", "RAY_CPU", "current_device"]  # noqa: RUF022
 
 
 class PluginPlatform(Platform):
@@ -75,17 +77,17 @@ class PluginPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from backend_plugin.host.problems import reporting
         from backend_plugin.host.quantization.registry import admit_quantization
+        from backend_plugin.host.startup.problems import reporting
 
         with reporting():
             admit_quantization(quant, cls.plugin_device())
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from backend_plugin.host.config import choose_eager_execution
         from backend_plugin.host.connector.config import settle_connector
-        from backend_plugin.host.problems import reporting
+        from backend_plugin.host.startup.config import choose_eager_execution
+        from backend_plugin.host.startup.problems import reporting
 
         choose_eager_execution(vllm_config)
         with reporting():
@@ -93,7 +95,7 @@ class PluginPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from backend_plugin.host.config import settle_config
+        from backend_plugin.host.startup.config import settle_config
 
         settle_config(vllm_config, cls.plugin_device(), cls.worker_class)
 
@@ -104,7 +106,7 @@ class PluginPlatform(Platform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from backend_plugin.host.refusals import refuse_unsupported_attention
+        from backend_plugin.host.startup.refusals import refuse_unsupported_attention
 
         refuse_unsupported_attention(attn_selector_config, cls.plugin_device())
         return cls.attention_backend_class
@@ -120,17 +122,11 @@ class PluginPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         if cls.device_type == "cpu":
-            return "backend_plugin.host.communicator.OrderedCommunicator"
+            return "backend_plugin.host.parallel.communicator.OrderedCommunicator"
         return super().get_device_communicator_cls()
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from backend_plugin.host.sampling_params import validate_sampling_params
+        from backend_plugin.host.step.sampling_params import validate_sampling_params
 
         validate_sampling_params(params)
-
-
-def current_device() -> Device:
-    from vllm import platforms
-
-    return platforms.current_platform.plugin_device()

@@ -13,18 +13,18 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from backend_plugin.core.collector import collecting_only_new_objects
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
-from backend_plugin.host.cache_planner import describe_layers
-from backend_plugin.host.cache_size import choose_cache_bytes
+from backend_plugin.host.cache.planner import describe_layers
+from backend_plugin.host.current import current_device
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.platform import current_device
-from backend_plugin.host.process_groups import start_process_groups, stop_process_groups
+from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.refused_calls import RefusedCalls
-from backend_plugin.host.threads import ComputeThreads, describe_rank
+from backend_plugin.host.sizing.cache_size import choose_cache_bytes
+from backend_plugin.host.sizing.threads import ComputeThreads, describe_rank
+from backend_plugin.system.collector import collecting_only_new_objects
 
 
 class PluginWorker(RefusedCalls, WorkerBase):

@@ -12,9 +12,9 @@ from torch import Tensor
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
+from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.logit_parts import logits_in_parts
 from backend_plugin.runner.sampling.logprobs import Logprobs
-from backend_plugin.runner.sampling.sampler import Row, Sampler
 
 # Given this rank's choices, returns the first rank's. Ranks that shard a model must choose alike,
 # and neither their clocks nor, on unlike CPUs, their rounding agree.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import cpuinfo
 
-from backend_plugin.core.machine import Machine
 from backend_plugin.devices.cpu.extension import load_extension
+from backend_plugin.system.machine import Machine
 from benchmarks.engines import quality, resources, serving, speed
 from benchmarks.engines.lab import Lab
 from benchmarks.engines.report import Comparison, write_report

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from backend_plugin.core.machine import Machine
+from backend_plugin.system.machine import Machine
 from benchmarks.contender import Contender, vllm_cpu_variables
 from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.engines.work import Work, model_folder

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from backend_plugin.core.machine import Machine
+from backend_plugin.system.machine import Machine
 from tests.support.server import BIN, free_port
 from tests.support.tiny_models import tiny_model
 

@@ -106,7 +106,7 @@ def test_nested_layer_ids_that_start_at_1_name_outputs():
     ],
 )
 def test_each_trainers_layer_ids_become_inputs(fields, layers):
-    from backend_plugin.host.draft_heads import tapped_layers
+    from backend_plugin.host.model.draft_heads import tapped_layers
 
     assert tapped_layers(SimpleNamespace(**fields), 36) == layers
 

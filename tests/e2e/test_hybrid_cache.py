@@ -8,7 +8,7 @@ import torch
 
 from backend_plugin.devices.reference.ops import ReferenceOps
 from backend_plugin.host import worker
-from backend_plugin.host.platform import current_device
+from backend_plugin.host.current import current_device
 from tests.support.engine import assert_same, generate, greedy, runner_of, scheduler_of
 from tests.support.scenarios import PROMPTS, press, small_engine
 from tests.support.tiny_models import tiny_model

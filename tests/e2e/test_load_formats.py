@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from backend_plugin.host import load_formats
+from backend_plugin.host.startup import load_formats
 from tests.support.checkpoints import edited, read_tensors, refusal
 from tests.support.engine import generate, greedy
 from tests.support.scenarios import PROMPTS, small_engine

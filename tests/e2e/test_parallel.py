@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
+from backend_plugin.system.machine import Machine
 from tests.support import drafters
 from tests.support.cgroups import MIB
 from tests.support.engine import (
@@ -197,7 +197,7 @@ def _resources(runner):
 
 @pytest.fixture
 def free_memory(monkeypatch):
-    from backend_plugin.host.platform import current_device
+    from backend_plugin.host.current import current_device
 
     def limit(size):
         monkeypatch.setattr(current_device(), "memory", lambda: Memory(1024 * MIB, size, 0))

@@ -50,7 +50,7 @@ def _under_ray(model, prompts):
 
 
 def test_ray():
-    from backend_plugin.core.machine import Machine
+    from backend_plugin.system.machine import Machine
     from tests.support.engine import assert_same
     from tests.support.scenarios import PROMPTS
     from tests.support.tiny_models import tiny_model

@@ -9,9 +9,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from backend_plugin.compat.probes import has_symbol
 from backend_plugin.core.memory import format_bytes
-from backend_plugin.core.threads import format_cpus
-from backend_plugin.host.probes import has_symbol
+from backend_plugin.system.threads import format_cpus
 from tests.support.cgroups import MIB, write_files
 from tests.support.namespaces import require_namespaces
 from tests.support.server import BIN, serve

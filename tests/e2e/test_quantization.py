@@ -319,7 +319,7 @@ def test_a_latent_cache_is_not_rounded():
     ],
 )
 def test_a_device_without_integers_refuses_them(monkeypatch, settings, message):
-    from backend_plugin.host.platform import current_device
+    from backend_plugin.host.current import current_device
 
     monkeypatch.setattr(current_device(), "capabilities", Capabilities())
     with pytest.raises(PluginError, match=message), small_engine(tiny_model("llama"), **settings):

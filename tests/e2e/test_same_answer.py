@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from backend_plugin.runner.sampling.sampler import Sampler
+from backend_plugin.runner.sampler import Sampler
 from tests.support.engine import GPT2, SMOLLM, counter, generate, greedy, runner_of
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted

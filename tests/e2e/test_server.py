@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from backend_plugin.host.probes import has_symbol
+from backend_plugin.compat.probes import has_symbol
 from tests.support.engine import SMOLLM
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import tiny_model

@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from backend_plugin.core import contention
-from backend_plugin.core.affinity import confine_threads
 from backend_plugin.core.errors import PluginError
-from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
 from backend_plugin.devices.cpu import tuning
+from backend_plugin.system import contention
+from backend_plugin.system.affinity import confine_threads
+from backend_plugin.system.machine import Machine
 from tests.support.cgroups import MIB, write_cgroup, write_numa_nodes
 from tests.support.engine import SMOLLM, engine, generate, greedy, runner_of
 from tests.support.tiny_models import tiny_model
@@ -30,7 +30,7 @@ def cache_tokens(llm):
 
 @pytest.fixture
 def device():
-    from backend_plugin.host.platform import current_device
+    from backend_plugin.host.current import current_device
 
     return current_device()
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
-from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
-from backend_plugin.host.probes import has_symbol
+from backend_plugin.compat.probes import has_symbol
+from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from tests.support.engine import (
     SMOLLM,
     assert_same,

@@ -3,8 +3,8 @@ import base64
 import openai
 import pytest
 
+from backend_plugin.compat.probes import has_symbol
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.probes import has_symbol
 from tests.support.engine import assert_same, engine, on_device
 from tests.support.server import serve
 from tests.support.vision import (

@@ -32,7 +32,7 @@ def pytest_ignore_collect(config):
 
 @pytest.fixture
 def device():
-    from backend_plugin.host.platform import current_device
+    from backend_plugin.host.current import current_device
 
     return current_device()
 

@@ -7,8 +7,8 @@ import torch
 from vllm import platforms
 from vllm.plugins import load_general_plugins
 
+from backend_plugin.compat.patching import REGISTRY, declared_patches
 from backend_plugin.devices.reference.device import ReferenceDevice
-from backend_plugin.host.patching import REGISTRY, declared_patches
 from backend_plugin.host.platform import PluginPlatform
 from tests.npu.stand_in import pretend_chip
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.npu import vendor
 from backend_plugin.devices.npu.placement import chip_index
-from backend_plugin.host.patching import patch_is_active
 from tests.npu.serving import AS_SHIPPED, LENIENT_CANN, OLD_CANN, PLATFORM
 from tests.npu.stand_in import pretend_chip
 from tests.support.conformance import conformance_failures

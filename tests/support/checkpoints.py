@@ -68,7 +68,7 @@ def reloading(source, **settings):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import get_world_group
 
-    from backend_plugin.host.loading import load_model
+    from backend_plugin.host.model.loading import load_model
 
     folder, sound = edited(source), read_tensors(source)
     with small_engine(folder, **settings) as llm:

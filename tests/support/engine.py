@@ -49,7 +49,7 @@ def inspect_in_process():
 
 
 def _forget_engine():
-    from backend_plugin.host.process_groups import stop_process_groups
+    from backend_plugin.host.parallel.process_groups import stop_process_groups
 
     stop_process_groups()
     torch.set_num_threads(1)  # for the test's own arithmetic, beside the other test processes

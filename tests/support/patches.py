@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+from backend_plugin.compat.patching import REGISTRY
 from backend_plugin.core.gates import Gate
-from backend_plugin.host.patching import REGISTRY
 
 
 @contextmanager

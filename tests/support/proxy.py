@@ -16,9 +16,9 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from backend_plugin.cli.proxy import add_arguments
+from backend_plugin.proxy.options import ProxyOptions
+from backend_plugin.proxy.server import serving
 from backend_plugin.transfer.channel import Address, RequestEndedError, Welcome, listen
-from backend_plugin.transfer.proxy.options import ProxyOptions
-from backend_plugin.transfer.proxy.server import serving
 from backend_plugin.transfer.tickets import PORT_METRIC, TICKET_KEY, Decision, OpenTicket
 
 HOST = "127.0.0.1"

@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from backend_plugin.host.versions import SUPPORTED_RELEASES
+from backend_plugin.compat.versions import SUPPORTED_RELEASES
 from scripts.lanes import Lanes
 from scripts.pytest_lane import runs
 from tests.support.tools import ROOT, require_tool

@@ -7,7 +7,6 @@ import torch
 
 from backend_plugin.core.device import Capabilities
 from backend_plugin.core.log import optional_step
-from backend_plugin.core.machine import Machine
 from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.first_touch import make_resident
@@ -16,6 +15,7 @@ from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
+from backend_plugin.system.machine import Machine
 
 # Multiply-adds in a second. AVX2 and NEON are near the default.
 _THREAD_SPEEDS = {"avx512_bf16": 100e9, "avx512_vnni": 40e9, "avx512": 40e9, "portable": 8e9}

@@ -2,7 +2,8 @@
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.cpu.device import CpuDevice
-from backend_plugin.host.platform import RAY_CPU, PluginPlatform
+from backend_plugin.host.current import RAY_CPU
+from backend_plugin.host.platform import PluginPlatform
 
 
 class CpuPlatform(PluginPlatform):

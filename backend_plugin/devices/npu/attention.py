@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import GroupPlan, StepPlan
 from backend_plugin.devices.npu.attention_plan import AttentionPlan, KernelStep
 from backend_plugin.devices.npu.base import HALF_PRECISION, VendorOps, takes_plain_path
 from backend_plugin.devices.npu.trials import KERNEL_BLOCK, window_arguments
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
-from backend_plugin.host.patching import patch_is_active
 
 _MOST_HEADS = 256
 _MOST_HEADS_PER_KV_HEAD = 64

@@ -14,7 +14,7 @@ from backend_plugin.core.plan import GroupPlan, Phase, StepPlan
 from backend_plugin.devices.npu.base import upload
 from backend_plugin.devices.npu.trials import KERNEL_BLOCK
 from backend_plugin.devices.reference.attention import PagedBatch
-from backend_plugin.host.masks import step_mask
+from backend_plugin.host.step.masks import step_mask
 
 _MOST_REQUESTS = 4096  # in one call of fused attention
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import StatePlan, StepPlan
@@ -18,7 +19,6 @@ from backend_plugin.devices.npu.recurrent_plan import (
 from backend_plugin.devices.npu.stack import FLOAT32_PREFILL_STATE
 from backend_plugin.devices.npu.trials import DELTA_HEAD_SIZE
 from backend_plugin.devices.reference.recurrent import RecurrentBatch, unit_length
-from backend_plugin.host.patching import patch_is_active
 
 _MOST_HEADS = 256
 _LARGEST_HEAD = 512

@@ -4,8 +4,8 @@ import torch
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.npu.device import NpuDevice
+from backend_plugin.host.cache.trial import TrialCache
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.trial_cache import TrialCache
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings

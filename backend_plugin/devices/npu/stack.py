@@ -4,11 +4,11 @@ import re
 
 import torch
 
+from backend_plugin.compat.versions import is_open
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.gates import Component
 from backend_plugin.core.patch import Patch
 from backend_plugin.devices.npu import vendor
-from backend_plugin.host.versions import is_open
 
 # Atlas A2, A3 and A5. The first Ascend 910 also came as a "910B", without a digit after it.
 _GENERATIONS = {r"Ascend910B\d": "2", r"Ascend910_93": "3", r"Ascend950": "5"}

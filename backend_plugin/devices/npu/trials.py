@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.log import logger
 from backend_plugin.core.masks import compressed_mask
 from backend_plugin.devices.npu import vendor
-from backend_plugin.host.patching import patch_is_active
 
 KERNEL_BLOCK = 128  # the one block size that all of the attention ops' rules allow
 DELTA_HEAD_SIZE = 128

@@ -7,7 +7,7 @@ from backend_plugin.core.memory import format_bytes
 from backend_plugin.devices.npu.device import NpuDevice
 from backend_plugin.devices.npu.placement import chip_index
 from backend_plugin.devices.npu.runner import NpuModelRunner
-from backend_plugin.host.platform import current_device
+from backend_plugin.host.current import current_device
 from backend_plugin.host.worker import PluginWorker
 
 

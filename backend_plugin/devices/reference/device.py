@@ -8,12 +8,12 @@ import torch
 
 from backend_plugin.core.device import Capabilities, Replayer
 from backend_plugin.core.log import optional_step
-from backend_plugin.core.machine import Machine
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
-from backend_plugin.core.threads import plan_threads
 from backend_plugin.devices.reference.ops import ReferenceOps
+from backend_plugin.system.machine import Machine
+from backend_plugin.system.threads import plan_threads
 
 
 class ReferenceDevice:

@@ -4,7 +4,8 @@ import torch
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.reference.device import ReferenceDevice
-from backend_plugin.host.platform import RAY_CPU, PluginPlatform
+from backend_plugin.host.current import RAY_CPU
+from backend_plugin.host.platform import PluginPlatform
 from backend_plugin.settings import Variables
 
 _TORCH_DEVICE = torch.device(Variables.read().reference_torch_device)

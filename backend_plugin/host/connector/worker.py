@@ -13,7 +13,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from backend_plugin.core.device import Device
 from backend_plugin.host.connector.config import own_host, start_background, transfer_options
 from backend_plugin.host.connector.messages import RankIntroduction, RankOutcomes, StepOrders
-from backend_plugin.host.connector.survey import survey_rank
+from backend_plugin.host.connector.rank_layout import survey_rank
 from backend_plugin.transfer.mooncake import MooncakeTransport
 from backend_plugin.transfer.receiver import Receiver
 from backend_plugin.transfer.sender import Sender

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.custom_op import CustomOp
 
-from backend_plugin.host.platform import current_device
+from backend_plugin.host.current import current_device
 
 
 class OnDevice:

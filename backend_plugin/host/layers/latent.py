@@ -15,13 +15,12 @@ from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionW
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import PluginAttentionBackend
-from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.attention import INTEGER_CACHE, PluginAttentionBackend
+from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache_reports import ReportsCache
+from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import take_dense_weight
-from backend_plugin.host.platform import current_device
-from backend_plugin.host.refusals import INTEGER_CACHE
 
 
 class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):

@@ -12,14 +12,14 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import Decay
-from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
+from backend_plugin.host.cache.state_kinds import StateKind
 from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.quantization.on_load import RoundOnLoad
-from backend_plugin.host.state_kinds import StateKind
-from backend_plugin.host.versions import VLLM, is_open
 
 
 class RecurrentLayer(OnDevice, ReportsCache):

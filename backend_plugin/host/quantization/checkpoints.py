@@ -23,13 +23,12 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.host.cache_layers import DRAFT_PREFIX
+from backend_plugin.host.cache.layers import DRAFT_PREFIX
 from backend_plugin.host.quantization.compressed_fields import read_compressed
-from backend_plugin.host.quantization.fields import ROUND_INSTEAD
+from backend_plugin.host.quantization.fields import AWQ_NAMES, GPTQ_NAMES, ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
 from backend_plugin.host.quantization.gptq_fields import Scheme, Settings, read_awq, read_gptq
 from backend_plugin.host.quantization.method import CheckpointMethod
-from backend_plugin.host.quantization.registry import AWQ_NAMES, GPTQ_NAMES
 
 
 class OnOurKernels:

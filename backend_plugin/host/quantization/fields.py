@@ -11,6 +11,11 @@ import regex  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.integers import GROUP_MULTIPLE
 
+# vLLM gives a checkpoint the first name, whatever the user called it. It keeps the user's name for
+# one whose settings are only in a file of their own, such as quantize_config.json.
+GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
+AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
+
 ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
 
 _MOST_LISTED = 40

@@ -2,12 +2,9 @@
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.quantization.fields import AWQ_NAMES, GPTQ_NAMES
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 
-# vLLM gives a checkpoint the first name, whatever the user called it. It keeps the user's name for
-# one whose settings are only in a file of their own, such as quantize_config.json.
-GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
-AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 _CHECKPOINT_FORMATS = (*GPTQ_NAMES, *AWQ_NAMES, "compressed-tensors")
 
 

@@ -4,8 +4,8 @@ from textwrap import dedent
 
 import pytest
 
-from backend_plugin.host.drift.analysis import compare
-from backend_plugin.host.drift.sources import SourceFile, Sources
+from backend_plugin.compat.drift.analysis import compare
+from backend_plugin.compat.drift.sources import SourceFile, Sources
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from backend_plugin.cli.main import main
-from backend_plugin.host.drift.sources import open_candidate
+from backend_plugin.compat.drift.sources import open_candidate
 
 SKELETON = {"vllm/__init__.py": "", "vllm/sampling_params.py": "class SamplingParams: ..."}
 METADATA = {"vllm-0.40.0.dist-info/METADATA": "Name: vllm\nVersion: 0.40.0\n"}

@@ -89,9 +89,9 @@ VLLM = {
 
 PRELUDE = """
 from backend_plugin.core.gates import symbol_exists
-from backend_plugin.host.patching import patch_is_active
-from backend_plugin.host.probes import call_with_accepted, find_symbol, has_parameter, has_symbol
-from backend_plugin.host.versions import VLLM, is_open, version_is
+from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.probes import call_with_accepted, find_symbol, has_parameter, has_symbol
+from backend_plugin.compat.versions import VLLM, is_open, version_is
 from vllm.config import Cache, Config, current, plan
 from vllm.layers import Foreign, Norm
 from vllm.worker import Base

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from backend_plugin.host.drift import find_drift
-from backend_plugin.host.drift.analysis import adapter_modules, trace_uses
-from backend_plugin.host.drift.candidate import Candidate
-from backend_plugin.host.drift.exemptions import IGNORED_SCHEDULER_FIELDS
-from backend_plugin.host.drift.fields import scheduler_messages
-from backend_plugin.host.drift.sources import open_candidate, plugin_sources
-from backend_plugin.host.patching import declared_patches
+from backend_plugin.compat.drift import find_drift
+from backend_plugin.compat.drift.analysis import adapter_modules, trace_uses
+from backend_plugin.compat.drift.candidate import Candidate
+from backend_plugin.compat.drift.exemptions import IGNORED_SCHEDULER_FIELDS
+from backend_plugin.compat.drift.fields import scheduler_messages
+from backend_plugin.compat.drift.sources import open_candidate, plugin_sources
+from backend_plugin.compat.patching import declared_patches
 
 FIRST_FIELD = r"(class {}\b(?s:.)*?\n)(    \w+: )"
 ADD_FIELD = r"\1    novelty: int = 0\n\2"

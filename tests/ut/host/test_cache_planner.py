@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 from vllm.v1.engine import core
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.cache_planner import HAS_LAYER_CONFIGS, describe_layers
-from backend_plugin.host.patching import patch_is_active
+from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS, describe_layers
 from tests.support import drafters
 from tests.support.engine import generate, greedy, runner_of
 from tests.support.patches import forced
@@ -106,7 +106,7 @@ if not HAS_LAYER_CONFIGS:  # later releases have neither flags nor block droppin
 
     def test_a_drafter_without_a_cache_of_its_own_flags_nothing():
         with (
-            mock.patch("backend_plugin.host.drafters.mark_draft_layers"),
+            mock.patch("backend_plugin.host.model.drafters.mark_draft_layers"),
             planned(drafters.tiny_qwen_mtp(), 1) as seen,
         ):
             assert not any(flags(seen.stages[0]))

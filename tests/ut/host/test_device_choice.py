@@ -8,7 +8,7 @@ from vllm.utils.import_utils import import_pynvml
 import backend_plugin
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.cpu.device import CpuDevice
-from backend_plugin.host import detection
+from backend_plugin.host.startup import detection
 from tests.support.cgroups import write_files
 
 CPU = "backend_plugin.devices.cpu.platform.CpuPlatform"

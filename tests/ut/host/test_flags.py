@@ -12,9 +12,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host import flags
-from backend_plugin.host.platform import current_device
-from backend_plugin.host.refusals import refuse_unsupported_config
+from backend_plugin.host.current import current_device
+from backend_plugin.host.startup import flags
+from backend_plugin.host.startup.refusals import refuse_unsupported_config
 from backend_plugin.settings import Options
 from tests.support.cgroups import write_files
 from tests.support.engine import inspect_in_process
@@ -137,7 +137,7 @@ def host(monkeypatch):
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
         # CPUs that no machine has, and so none with a hyperthread.
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9000, 9000 + cpus)))
-        monkeypatch.setattr("backend_plugin.core.cgroup.cpu_quota", lambda root: None)
+        monkeypatch.setattr("backend_plugin.system.cgroup.cpu_quota", lambda root: None)
 
     return become
 

@@ -9,11 +9,11 @@ from vllm.config import ModelConfig
 from vllm.transformers_utils.config import get_config, get_hf_text_config
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
+from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.cache_planner import read_group
+from backend_plugin.host.cache.planner import read_group
 from backend_plugin.host.connector.heads import total_kv_heads
 from backend_plugin.host.model_runner import PluginModelRunner
-from backend_plugin.host.patching import patch_is_active
 from tests.support.patches import forced
 from tests.support.scenarios import speculating_engine
 from tests.support.tiny_models import tiny_model

@@ -11,11 +11,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.utils import math_utils
 from vllm.v1 import kv_cache_interface
 
+from backend_plugin.compat.patching import PatchRegistry, Status, declared_patches, patch_is_active
+from backend_plugin.compat.versions import INSTALLED
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import Patch, Replacement
-from backend_plugin.host.patching import PatchRegistry, Status, declared_patches, patch_is_active
-from backend_plugin.host.versions import INSTALLED
 from tests.support.drafters import tiny_step
 from tests.support.engine import SMOLLM, generate
 from tests.support.patches import forced
@@ -129,7 +129,7 @@ def test_the_vocabulary_mask_is_compiled_only_without_its_patch():
 def test_ungated_experts_need_their_patch():
     with (
         forced("ungated_experts", False),
-        pytest.raises(NotImplementedError, match="is_act_and_mul"),
+        pytest.raises(PluginError, match=r"could not build NemotronH.*is_act_and_mul"),
         small_engine(tiny_model("nemotron-h")),
     ):
         pass

@@ -5,7 +5,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
-from backend_plugin.host.sampling_params import (
+from backend_plugin.host.step.sampling_params import (
     HANDLED_FIELDS,
     REFUSED_FIELDS,
     sampling_settings,

@@ -2,7 +2,7 @@ import pytest
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Member
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.state_kinds import StateKind, state_kind
+from backend_plugin.host.cache.state_kinds import StateKind, state_kind
 from tests.support.patches import forced
 
 RUNS = {"GDN_ATTN": StateKind.GATED_DELTA, "MAMBA2": StateKind.MAMBA2}

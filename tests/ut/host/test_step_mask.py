@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
+from backend_plugin.compat.patching import REGISTRY
+from backend_plugin.compat.versions import is_open
 from backend_plugin.devices.cpu.device import CpuDevice
-from backend_plugin.host.masks import step_mask
-from backend_plugin.host.patching import REGISTRY
-from backend_plugin.host.versions import is_open
+from backend_plugin.host.step.masks import step_mask
 from tests.support.attention import Sequences
 from tests.support.numerics import assert_close
 from tests.support.patches import forced

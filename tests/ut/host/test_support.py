@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import vllm
 
+from backend_plugin.compat import support
+from backend_plugin.compat.probes import call_with_accepted, find_symbol, has_parameter, has_symbol
+from backend_plugin.compat.support import require_usable_vllm
+from backend_plugin.compat.versions import version_is
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host import support
-from backend_plugin.host.probes import call_with_accepted, find_symbol, has_parameter, has_symbol
-from backend_plugin.host.support import require_usable_vllm
-from backend_plugin.host.versions import version_is
 
 
 @pytest.fixture

@@ -11,8 +11,12 @@ from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
-from backend_plugin.host.environment import HOST_VARIABLES, LOGITS_PROCESSORS, WORKING_VARIABLES
-from backend_plugin.host.flag_lists import IDLE_FLAGS, REFUSED_FLAGS, WORKING_FLAGS
+from backend_plugin.host.startup.environment import (
+    HOST_VARIABLES,
+    LOGITS_PROCESSORS,
+    WORKING_VARIABLES,
+)
+from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, REFUSED_FLAGS, WORKING_FLAGS
 from backend_plugin.host.worker import PluginWorker
 
 # Variables that change nothing here, and so draw a warning. The pattern names libraries, hardware

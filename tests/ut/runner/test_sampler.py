@@ -9,9 +9,9 @@ from scipy.stats import chisquare
 from transformers.generation import logits_process as hf
 
 from backend_plugin.runner.request import Request
+from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.distribution import draw, token_weights
 from backend_plugin.runner.sampling.logprobs import ScoreMode
-from backend_plugin.runner.sampling.sampler import Row, Sampler
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from tests.support.numerics import random_tensor
 

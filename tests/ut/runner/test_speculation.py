@@ -10,8 +10,8 @@ from transformers import TopPLogitsWarper
 
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.sampler import Sampler
 from backend_plugin.runner.sampling.logprobs import ScoreMode
-from backend_plugin.runner.sampling.sampler import Sampler
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.ngram import NgramProposer
 from backend_plugin.runner.speculation.policy import DraftPolicy

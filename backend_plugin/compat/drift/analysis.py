@@ -1,0 +1,81 @@
+"""Runs every check of one plugin source against one candidate."""
+
+import re
+from collections.abc import Sequence
+
+from packaging.version import Version
+
+from backend_plugin.compat.drift.candidate import Candidate
+from backend_plugin.compat.drift.expressions import Expressions
+from backend_plugin.compat.drift.fields import unknown_sampling_fields, unread_scheduler_fields
+from backend_plugin.compat.drift.guards import Guards
+from backend_plugin.compat.drift.patches import PATCH_PACKAGE, check_patch, declaring_module
+from backend_plugin.compat.drift.reachability import unreachable_lines
+from backend_plugin.compat.drift.report import Report
+from backend_plugin.compat.drift.sources import Sources
+from backend_plugin.compat.drift.statements import Reader
+from backend_plugin.compat.drift.subclasses import SubclassCheck
+from backend_plugin.compat.drift.uses import Uses, attached_attributes
+from backend_plugin.compat.versions import SUPPORTED_RELEASES
+from backend_plugin.core.gates import parse_version
+from backend_plugin.core.patch import Patch
+
+# With a dot, because the names of metrics are "vllm:name".
+_PATH_LITERAL = re.compile(r"vllm(\.\w+)+:\w+(\.\w+)*")
+
+
+def compare(
+    plugin: Sources, patches: Sequence[Patch], vllm: Sources, version: str | None
+) -> Report:
+    candidate = Candidate(vllm, version or _next_snapshot())
+    parse_version("vLLM", candidate.version)
+    active = {patch.name: patch.gate.is_open(candidate) for patch in patches}
+    idle = {declaring_module(patch, plugin) for patch in patches if not active[patch.name]}
+    modules = [module for module in adapter_modules(plugin) if module not in idle]
+
+    uses = trace_uses(plugin, modules, candidate, active)
+    findings = {
+        *uses.reported,
+        *SubclassCheck(plugin, uses).findings(),
+        *unread_scheduler_fields(uses),
+        *unknown_sampling_fields(plugin, uses),
+    }
+    for patch in patches:
+        findings.update(check_patch(patch, plugin, candidate) if active[patch.name] else ())
+    return Report(candidate.version, not version, tuple(sorted(findings)), active)
+
+
+def trace_uses(
+    plugin: Sources, modules: Sequence[str], candidate: Candidate, active_patches: dict[str, bool]
+) -> Uses:
+    trees = {plugin.files[module].path: plugin.tree(module) for module in modules}
+    uses = Uses(candidate, {name for tree in trees.values() for name in attached_attributes(tree)})
+    guards = Guards(uses, active_patches)
+    expressions = Expressions(uses, guards)
+    Reader(plugin, uses, expressions).read(modules)
+    for literal, file in expressions.literals.items():
+        if literal not in guards.probed and _PATH_LITERAL.fullmatch(path := str(literal.value)):
+            uses.file = file
+            uses.require(literal.lineno, [path])
+    if uses.reported:
+        unreachable = unreachable_lines(trees, candidate.classes.dead)
+        uses.reported[:] = [f for f in uses.reported if (f.file, f.line) not in unreachable]
+    return uses
+
+
+def adapter_modules(plugin: Sources) -> list[str]:
+    """Those that may import vLLM."""
+    return [
+        module
+        for module in plugin.files
+        if f"{module}.".startswith(
+            ("backend_plugin.compat.", "backend_plugin.host.", PATCH_PACKAGE)
+        )
+        and not f"{module}.".startswith(f"{__package__}.")
+    ]
+
+
+def _next_snapshot() -> str:
+    """A checkout that was never built states no version, and is most often vLLM's main."""
+    newest = Version(SUPPORTED_RELEASES[-1])
+    return f"{newest.major}.{newest.minor + 1}.0.dev0"

@@ -1,0 +1,37 @@
+"""The one place that reads `MambaSpec.mamba_type`.
+
+It was a string and became an enum. A comparison with the wrong one is quietly false.
+"""
+
+from enum import Enum
+
+from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.core.errors import UnsupportedError
+
+
+class StateKind(Enum):
+    GATED_DELTA = "gated delta net"
+    MAMBA2 = "Mamba2"
+
+
+_BY_STRING = {
+    "gdn_attention": StateKind.GATED_DELTA,
+    "linear_attention": StateKind.GATED_DELTA,
+    "mamba2": StateKind.MAMBA2,
+}
+# LINEAR is absent: as an enum member it is MiniMax's lightning attention, another recurrence.
+_BY_MEMBER_NAME = {"GDN_ATTN": StateKind.GATED_DELTA, "MAMBA2": StateKind.MAMBA2}
+
+
+def state_kind(mamba_type: object) -> StateKind:
+    kind = None
+    if isinstance(mamba_type, str):
+        kind = _BY_STRING.get(mamba_type)
+    elif isinstance(mamba_type, Enum) and patch_is_active("hybrid_state_kinds"):
+        kind = _BY_MEMBER_NAME.get(mamba_type.name)
+    if kind is None:
+        raise UnsupportedError(
+            f"recurrent layers of the kind {getattr(mamba_type, 'name', mamba_type)}",
+            f"The kinds that run are: {', '.join(known.value for known in StateKind)}.",
+        )
+    return kind

@@ -1,0 +1,48 @@
+"""A small cache for a trial step, before vLLM has planned the real one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+
+from backend_plugin.core.device import Device
+from backend_plugin.host.cache.kv_cache import KVCache, allocate_part
+from backend_plugin.host.cache.layers import is_recurrent
+from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS, CacheGroup, describe_layers
+
+
+class TrialCache(KVCache):
+    """Holds requests of the given lengths, in tensors that all layers of one shape share.
+
+    A step on it takes the memory of a real one, and computes nonsense.
+    """
+
+    def __init__(self, config: VllmConfig, device: Device, lengths: Sequence[int]) -> None:
+        with set_current_vllm_config(config):
+            layers = describe_layers(config)
+        kinds: dict[tuple[int, bool], dict[str, Any]] = defaultdict(dict)
+        for name, layer in layers.items():
+            spec = layer.spec if HAS_LAYER_CONFIGS else layer
+            kinds[spec.block_size, is_recurrent(spec)][name] = spec
+        self._arrange(config, device, [CacheGroup(size, own) for (size, _), own in kinds.items()])
+
+        self.block_ids: list[list[list[int]]] = [[] for _ in lengths]  # by request, then by group
+        tensors = {}
+        for (block_size, _), specs in kinds.items():
+            end = 1  # no request owns block 0
+            for held, length in zip(self.block_ids, lengths, strict=True):
+                start, end = end, end - (-length // block_size)
+                held.append(list(range(start, end)))
+            parts = {part for name in specs for part in self._parts(name)}
+            shared = {part: allocate_part(device, part, end) for part in parts}
+            tensors.update(
+                {name: tuple(map(shared.__getitem__, self._parts(name))) for name in specs}
+            )
+        self._bind(tensors)
+
+    def release(self) -> None:
+        self.tensors = []
+        for layer in self._layers.values():
+            layer.kv_cache = torch.empty(0)

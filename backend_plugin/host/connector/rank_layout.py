@@ -1,0 +1,123 @@
+"""Describes this rank's model and cache in terms that hold on any release and at any TP size."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.attention import INTEGER_CACHE
+from backend_plugin.host.cache.layers import cache_layers, is_recurrent
+from backend_plugin.host.cache.planner import frees_blocks_behind_window, read_group
+from backend_plugin.host.connector.heads import total_kv_heads
+from backend_plugin.host.layers.linear import PreparedMethod
+from backend_plugin.host.quantization.on_load import bits_on_load
+from backend_plugin.transfer.layout import PIECE_BYTES, LayerShard, RankLayout, Section
+from backend_plugin.transfer.rank_cache import CachedLayer
+
+_MARKED_ELEMENTS = 8  # few enough to lie on the first rank at any TP size
+
+
+@dataclass(frozen=True)
+class Survey:
+    layout: RankLayout
+    layers: dict[str, CachedLayer]
+    target_modules: dict[str, Any]  # vLLM's layers, without the drafter's
+
+
+def survey_rank(
+    config: VllmConfig, plan: KVCacheConfig, models: Sequence[nn.Module], device: Device
+) -> Survey:
+    """`models` are the target and then any drafter."""
+    groups = [read_group(group) for group in plan.kv_cache_groups]
+    group_of = {name: index for index, group in enumerate(groups) for name in group.specs}
+    layers, target_modules, seen = {}, {}, Counter[str]()
+    for name, module in cache_layers(config).items():
+        if name not in group_of:
+            continue  # it reads another layer's cache
+        group, is_draft = groups[group_of[name]], getattr(module, "is_draft_layer", False)
+        spec, number = group.specs[name], _layer_number(name)
+        # vLLM's own names change between releases, and a drafter's with the pipeline's length.
+        kind = "recurrent" if is_recurrent(spec) else "attention"
+        stem = "draft layer" if is_draft else f"{kind} layer {number}"
+        key = f"{stem}.{seen[stem]}" if seen[stem] else stem
+        seen[stem] += 1
+
+        model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
+        if is_draft:
+            speculation = config.speculative_config
+            model, ranks = speculation.draft_model_config, speculation.draft_tensor_parallel_size
+        else:
+            target_modules[key] = module
+        if is_recurrent(spec):
+            row_tokens, views = 0, module.states_by_head()
+        else:
+            row_tokens = device.capabilities.block_size_multiple
+            architecture = model.model_arch_config if is_draft else model.model_arch_config[number]
+            total = total_kv_heads(name, spec, architecture, ranks)
+            views = [(total, v) for v in device.ops.cache_tiles(module.kv_cache, row_tokens)]
+        sections = tuple(_section(name, total, view, ranks) for total, view in views)
+        slides = frees_blocks_behind_window(plan.kv_cache_groups[group_of[name]])
+        shard = LayerShard(sections, row_tokens, group.block_size, slides)
+        layers[key] = CachedLayer(shard, group_of[name], [view for _, view in views])
+
+    layout = RankLayout(
+        config.model_config.model,
+        _facts(config, device),
+        dict(_weight_marks(models, device)) if get_tensor_model_parallel_rank() == 0 else {},
+        {key: layer.shard for key, layer in layers.items()},
+    )
+    return Survey(layout, layers, target_modules)
+
+
+def _layer_number(name: str) -> int:
+    return next((int(part) for part in name.split(".") if part.isdecimal()), 0)
+
+
+def _section(name: str, total_heads: int, view: Tensor, ranks: int) -> Section:
+    rank = get_tensor_model_parallel_rank() % ranks
+    section = Section.of_rank(total_heads, view[0, 0, 0].nbytes, rank, ranks)
+    if section.heads != view.shape[2] or section.head_bytes > PIECE_BYTES:
+        raise UnsupportedError(
+            f"KV transfer of {name}, with {view.shape[2]} of {total_heads} heads on each of "
+            f"{ranks} ranks and {section.head_bytes} bytes in each",
+            f"Heads must divide evenly, and take at most {PIECE_BYTES} bytes.",
+        )
+    return section
+
+
+def _facts(config: VllmConfig, device: Device) -> dict[str, str]:
+    model = config.model_config
+    text, rounded = model.hf_text_config, config.cache_config.cache_dtype == INTEGER_CACHE
+    rope = getattr(text, "rope_parameters", None) or {}
+    return {
+        "number of layers": str(model.get_total_num_hidden_layers()),
+        "hidden size": str(model.get_hidden_size()),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "cache dtype": INTEGER_CACHE if rounded else "the model's",
+        "device": device.name,  # each arranges a tile in its own way
+        "RoPE base and factor": str(
+            [float(rope.get(key) or 0) for key in ("rope_theta", "factor")]
+        ),
+    }
+
+
+def _weight_marks(models: Sequence[nn.Module], device: Device) -> Iterator[tuple[str, int]]:
+    """Names say little: two fine-tunes may share one, and one model may have two paths."""
+    first_row = torch.zeros(1, dtype=torch.int64, device=device.torch_device)
+    for owner, model in zip(("", "the drafter's "), models, strict=False):
+        for name, layer in model.named_modules():
+            if isinstance(layer, RowParallelLinear) and bits_on_load(layer):
+                continue  # each rank rounds its part of a row with a scale of its own
+            if isinstance(layer, LinearBase) and isinstance(layer.quant_method, PreparedMethod):
+                start = layer.quant_method.embedding(layer, first_row)[0, :_MARKED_ELEMENTS]
+                yield owner + name, zlib.crc32(start.float().cpu().numpy().tobytes())

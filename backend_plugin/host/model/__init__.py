@@ -1,0 +1,1 @@
+"""Loads the target model and any drafter, and calls them."""

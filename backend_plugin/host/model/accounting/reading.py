@@ -1,0 +1,87 @@
+"""Has vLLM's loader read a checkpoint under a ledger, and refuses what does not add up."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from vllm.config import LoadConfig, ModelConfig
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.log import logger
+from backend_plugin.host.model.accounting import findings
+from backend_plugin.host.model.accounting.ledger import Ledger, Target
+from backend_plugin.host.model.accounting.side_tensors import SideTensors
+from backend_plugin.system.load_pages import without_mapped_pages
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+class CheckpointAccount:
+    """The account of one model's checkpoint on one rank."""
+
+    def __init__(self, load_config: LoadConfig, model_config: ModelConfig) -> None:
+        self._load_config, self._checkpoint = load_config, model_config.model
+        self.unfilled: list[Target] = []
+        self._misfits: list[str] = []
+        self._ledger: Ledger | None = None
+
+    def read(self, model: Any, load: Callable[[], None], group: Any) -> None:
+        """`load` is vLLM's loader. Every rank of `group` must call this."""
+        if self._load_config.load_format == "dummy":
+            load()
+            return
+        ledger, side_tensors = Ledger(model), SideTensors(model)
+        declared: set[str] = set()
+        load_weights = model.load_weights
+
+        # It returns nothing, which turns off vLLM's own check. That one passes any linear layer
+        # or embedding of an unquantized model, and fails some sound models under --quantization.
+        def load_watched(weights: Weights) -> None:
+            copies = without_mapped_pages(self._readable(weights))
+            declared.update(load_weights(ledger.watch(side_tensors.sift(copies))) or ())
+
+        model.load_weights = load_watched
+        try:
+            with ledger:
+                load()
+        except PluginError:
+            raise
+        except (AssertionError, IndexError, RuntimeError) as error:
+            if problem := findings.explain_failure(error, ledger):
+                raise findings.checkpoint_error(self._checkpoint, [problem]) from error
+            raise
+        finally:
+            del model.load_weights
+        self._misfits = [*findings.oversized_tensors(ledger, group), *side_tensors.problems(ledger)]
+        self._ledger, self.unfilled = ledger, findings.unfilled_targets(model, ledger, declared)
+
+    def settle(self, model: Any, optional: Sequence[Tensor] = ()) -> None:
+        """A parameter that the model has dropped since, or an `optional` one, may stay unfilled."""
+        if self._ledger is None:
+            return
+        unfilled = [
+            target
+            for target in findings.still_in_use(model, self.unfilled)
+            if not any(target.tensor is tensor for tensor in optional)
+        ]
+        problems = self._misfits + findings.explain_unfilled(model, self._ledger, unfilled)
+        # The ledger would keep alive what a draft head has dropped, such as its empty embedding.
+        self._ledger, self.unfilled = None, []
+        if not problems:
+            return
+        error = findings.checkpoint_error(self._checkpoint, problems)
+        extra = self._load_config.model_loader_extra_config
+        if isinstance(extra, dict) and extra.get("enable_weights_track") is False:
+            logger.warning("Serving anyway, as enable_weights_track is false. %s", error)
+        else:
+            raise error
+
+    def _readable(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """Keeps a broken file from being blamed on the tensor that was loaded before it."""
+        try:
+            yield from weights
+        except (AssertionError, IndexError, RuntimeError) as error:
+            raise PluginError(
+                f"vLLM cannot read {self._checkpoint} with --load-format "
+                f"{self._load_config.load_format}: {error!r}"
+            ) from error

@@ -1,0 +1,87 @@
+"""Estimates the memory that serving takes beside the weights and the KV cache.
+
+Measuring would take the largest step and the largest image, which is minutes for a large model on
+a CPU, and `doctor` could not do it. `make bench-memory` holds these estimates to real peaks.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.linear import LinearBase
+
+from backend_plugin.core.device import Device
+from backend_plugin.host.media.encoder_trial import survey_encoder
+from backend_plugin.runner.sampling.logit_parts import LOGIT_COPIES, LOGIT_ROWS_AT_ONCE
+from backend_plugin.runner.speculation.network import LONGEST_BACKLOG
+
+# Copies of the widest layer's output that are alive at once, at most.
+_ACTIVATION_COPIES = 4
+# An encoder's layers fuse less, and its large tensors leave gaps in the heap.
+_ENCODER_COPIES = 6
+# An image's pixels arrive in a message, become a tensor, and are converted for the encoder.
+_PIXEL_COPIES = 3
+_EXPERT_SCRATCH_BYTES = 128 * 2**20
+# On the host: replay's buffers, counted as the tokens of a step that would need as much, and
+# what is made on first use, such as the recordings themselves and the kernels' scratch space.
+_REPLAY_TOKENS = 256
+_FIRST_USE_BYTES = 64 * 2**20
+
+
+def activation_bytes(
+    config: VllmConfig, model: nn.Module, drafter: nn.Module | None, device: Device
+) -> int:
+    on_host, target = device.capabilities.shares_host_memory, config.model_config
+    tokens = config.scheduler_config.max_num_batched_tokens + on_host * _REPLAY_TOKENS
+    widest = _widest([*model.modules(), *(drafter.modules() if drafter else ())], target)
+    if target.use_mla:  # each head's query is as wide as the latent
+        heads = target.model_arch_config.total_num_attention_heads
+        widest = max(widest, heads * target.get_head_size())
+    return (
+        _ACTIVATION_COPIES * tokens * widest * target.dtype.itemsize
+        + LOGIT_COPIES * LOGIT_ROWS_AT_ONCE * target.get_vocab_size() * 4
+        + target.is_moe * _EXPERT_SCRATCH_BYTES
+        + on_host * _FIRST_USE_BYTES
+        + _draft_head_bytes(config)
+        + _media_bytes(config, model, on_host)
+    )
+
+
+def _widest(layers: Iterable[nn.Module], model: ModelConfig) -> int:
+    widths = [
+        layer.out_features if isinstance(layer, nn.Linear) else layer.output_size
+        for layer in layers
+        if isinstance(layer, LinearBase | nn.Linear)
+    ]
+    return max(widths, default=8 * model.get_hidden_size())
+
+
+def _draft_head_bytes(config: VllmConfig) -> int:
+    """A head reads the target's hidden states, which wait for it while it does not draft."""
+    speculation, scheduler = config.speculative_config, config.scheduler_config
+    if speculation is None or speculation.method in ("ngram", "draft_model"):
+        return 0
+    layers = 3 if speculation.method == "eagle3" else 1
+    # A step's states exist layer by layer, joined, and again as each request's own copy.
+    rows = scheduler.max_num_seqs * LONGEST_BACKLOG + 3 * scheduler.max_num_batched_tokens
+    model = config.model_config
+    return rows * layers * model.get_hidden_size() * model.dtype.itemsize
+
+
+def _media_bytes(config: VllmConfig, model: Any, on_host: bool) -> int:
+    target = config.model_config
+    if (encoder := survey_encoder(config)) is None:
+        return 0
+    language = set(model.get_language_model().modules())
+    widest = _widest((layer for layer in model.modules() if layer not in language), target)
+    # Some encoders give a row for each of several of the language model's first layers.
+    vision = getattr(target.hf_config, "vision_config", None)
+    rows_per_token = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
+    embeddings = encoder.cached_tokens * rows_per_token * target.get_hidden_size()
+    elements = _ENCODER_COPIES * encoder.most_patches * widest + embeddings
+    # The engine keeps one cache of processed images for all of its ranks.
+    processed = target.multimodal_config.mm_processor_cache_gb * 2**30
+    processed /= config.parallel_config.local_world_size
+    on_the_host = int(processed) + _PIXEL_COPIES * encoder.most_pixel_bytes
+    return elements * target.dtype.itemsize + on_host * on_the_host

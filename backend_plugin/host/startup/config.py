@@ -1,0 +1,68 @@
+"""Settles vLLM's configuration for this backend."""
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.log import logger
+from backend_plugin.host.startup.problems import gathering_problems, reporting
+from backend_plugin.host.startup.refusals import refuse_unsupported_config
+from backend_plugin.settings import Options
+
+# vLLM keeps processed images in the engine's memory, by default 4 GiB of them on any machine.
+_IMAGE_CACHE_SHARE_OF_MEMORY = 1 / 16
+
+
+def choose_eager_execution(config: VllmConfig) -> None:
+    """A flag that asks for anything else has been refused. Some models' config hooks ask too."""
+    compilation = config.compilation_config
+    compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
+    compilation.mode = CompilationMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None:
+    with gathering_problems():
+        with reporting():
+            _check_options(config, device)
+        refuse_unsupported_config(config, device)
+    _fit_image_cache(config, device)
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = worker_class
+    config.parallel_config.disable_custom_all_reduce = True
+    if config.parallel_config.distributed_executor_backend == "ray":
+        from backend_plugin.host.parallel.ray_executor import PluginRayExecutor
+
+        config.parallel_config.distributed_executor_backend = PluginRayExecutor
+    if config.scheduler_config.async_scheduling:
+        # vLLM turns it on by default, but our runner returns each step's tokens before the next.
+        config.scheduler_config.async_scheduling = False
+    cache = config.cache_config
+    if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
+        # It may come from the checkpoint and not from the user, so it cannot be refused.
+        logger.warning(
+            "Recurrent states are float32, not %s: rounding them between steps would make an "
+            "answer depend on how its prompt was chunked.",
+            cache.mamba_ssm_cache_dtype,
+        )
+    cache.mamba_ssm_cache_dtype = "float32"
+
+
+def _check_options(config: VllmConfig, device: Device) -> None:
+    if (
+        Options.parse(config.additional_config).bucket_growth
+        and not device.capabilities.static_shapes
+    ):
+        raise UnsupportedError(
+            f"bucket_growth on the {device.name} device", "It pads nothing: leave the option out."
+        )
+
+
+def _fit_image_cache(config: VllmConfig, device: Device) -> None:
+    media = config.model_config.multimodal_config if config.model_config else None
+    if media is None or not device.capabilities.shares_host_memory:
+        return
+    fitting = device.memory().total * _IMAGE_CACHE_SHARE_OF_MEMORY / 2**30
+    if fitting < media.mm_processor_cache_gb == type(media)().mm_processor_cache_gb:
+        logger.info("--mm-processor-cache-gb defaults to %.2f on this machine.", fitting)
+        media.mm_processor_cache_gb = fitting

@@ -1,0 +1,131 @@
+"""Whether a model runs and what memory it needs, from its config alone."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import torch
+from vllm import platforms
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+
+from backend_plugin.core.errors import PluginError
+from backend_plugin.core.log import warn_once
+from backend_plugin.core.memory import CacheDemand, Memory, require_room_for_weights
+from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.cache.layers import refuse_foreign_layers
+from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
+from backend_plugin.host.current import current_device
+from backend_plugin.host.layers.registry import register_layers
+from backend_plugin.host.model.loading import weight_bytes
+from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
+from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
+from backend_plugin.host.sizing.threads import describe_rank, plan_rank
+from backend_plugin.settings import Options
+
+
+@dataclass(frozen=True)
+class ModelSurvey:
+    config: VllmConfig
+    rank: dict[str, str | int]  # the first rank's device, CPUs and threads, as its log shows them
+    weights_bytes: int
+    demand: CacheDemand
+    costs: CacheCosts
+
+    def facts(self) -> dict[str, str | int]:
+        model, scheduler = self.config.model_config, self.config.scheduler_config
+        return {
+            "architecture": model.architecture,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "max_model_len": model.max_model_len,
+            "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+            "max_num_seqs": scheduler.max_num_seqs,
+            "weights_bytes": self.weights_bytes,
+            "activations_bytes": self.demand.activations,
+            "cache_for_one_request_bytes": self.demand.one_request,
+        }
+
+    def cache_bytes(self) -> int:
+        """What the engine would give the KV cache. Raises what it would if there is no room."""
+        device = current_device()
+        memory = device.memory()
+        # This process stands in for the engine. The API server beside it takes about as much.
+        server = memory.own if device.capabilities.shares_host_memory else 0
+        memory = replace(memory, free=max(0, memory.free - server))
+        require_room_for_weights(self.weights_bytes, memory)
+        loaded = Memory(
+            memory.total, memory.free - self.weights_bytes, memory.own + self.weights_bytes
+        )
+        return size_cache(
+            self.config, device, loaded, [(self.demand, self.costs.block)], self.costs
+        )
+
+
+class _FlagParser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise PluginError(f"doctor takes vLLM's engine arguments, but {message}.")
+
+
+def survey_model(
+    name: str, dtype: str, max_model_len: int | str | None, flags: Sequence[str] = ()
+) -> ModelSurvey:
+    """Raises what `vllm serve` would refuse the model with. `flags` are further ones of vLLM's."""
+    words = [f"--dtype={dtype}", *flags]
+    words += [] if max_model_len is None else [f"--max-model-len={max_model_len}"]
+    parsed = AsyncEngineArgs.add_cli_args(_FlagParser()).parse_args(words)
+    parsed.model = name
+    try:
+        arguments = AsyncEngineArgs.from_cli_args(parsed)
+        config, device = (
+            arguments.create_engine_config(UsageContext.OPENAI_API_SERVER),
+            current_device(),
+        )
+        plan = plan_rank(config.parallel_config, Options.parse(config.additional_config), device)
+        _reduce_to_one_rank(config)
+        return ModelSurvey(config, describe_rank(plan, device), *_survey_alone(config))
+    except PluginError:
+        raise
+    except Exception as error:
+        raise PluginError(f"vLLM cannot use {name}: {type(error).__name__}: {error}") from error
+
+
+def _reduce_to_one_rank(config: VllmConfig) -> None:
+    parallel, speculation = config.parallel_config, config.speculative_config
+    if parallel.world_size > 1:
+        warn_once("The memory is that of the whole model on one rank. Each further rank adds some.")
+        parallel.tensor_parallel_size = parallel.pipeline_parallel_size = 1
+        parallel.world_size = parallel.nnodes = 1
+    if speculation is not None and speculation.method != "ngram":
+        warn_once("The drafter's own weights and cache are not counted.")
+
+
+def _survey_alone(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+        start_process_groups(config, 0, 0, f"file://{folder}/rendezvous")
+        try:
+            return _survey(config)
+        finally:
+            stop_process_groups()
+            # vLLM shares these between models, and the survey's hold no data.
+            rotary_embedding._ROPE_DICT.clear()
+
+
+def _survey(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+    model_config = config.model_config
+    register_layers(model_config)
+    with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+        model = initialize_model(config)
+    refuse_foreign_layers(config)
+    platforms.current_platform.update_block_size_for_backend(config)
+    layers = describe_layers(config)
+    layouts = [layout.name for layout in PluginAttentionBackend.supported_kv_cache_layouts()]
+    resolve_kv_cache_layout(config, [layouts], list(layers.values()))
+    costs = cache_costs(config, layers)
+    return weight_bytes(model), cache_demand(config, model, costs), costs

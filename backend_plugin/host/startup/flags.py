@@ -1,0 +1,111 @@
+"""Judges the flags as the user gave them, before vLLM or a model's config hook changes anything.
+
+Afterwards a value that the user chose cannot be told from one that vLLM filled in. vLLM also stops
+at the first GPU flag that it dislikes, so a chart with nine of them would take nine attempts.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+
+from backend_plugin.core.device import FLOATING_DTYPES, Device
+from backend_plugin.core.log import warn_once
+from backend_plugin.host.attention import INTEGER_CACHE
+from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
+from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, WORKING_FLAGS
+from backend_plugin.host.startup.problems import report_unsupported
+from backend_plugin.host.startup.refusals import cache_dtype_advice, refusal_of
+
+# Flags that hold a section of settings, with the settings in it that only draw a warning.
+_IDLE_IN_SECTIONS = {
+    "attention_config": ("sparse_mla_prefill_workspace_factor",),
+    "aux_output_config": (),
+    "kernel_config": ("ir_op_priority", "enable_flashinfer_autotune", "enable_jit_warmup"),
+    "mamba_config": (),
+}
+# Sections in which only these settings are refused, unless they have one of these values.
+_REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "compilation_config": {
+        "mode": (None, CompilationMode.NONE),
+        "cudagraph_mode": (None, CUDAGraphMode.NONE),
+    },
+    "profiler_config": {"profiler": (None,)},
+}
+_CACHE_DTYPES = ("auto", *(str(dtype).removeprefix("torch.") for dtype in FLOATING_DTYPES))
+
+
+def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
+    """Reports the problems. Returns arguments without them, on which the other checks can run."""
+    defaults = _defaults()
+    given = {
+        name: value
+        for name in defaults
+        if _is_set(value := getattr(arguments, name, None), defaults[name])
+    }
+    refused = {name: list(_problems(name, value, device)) for name, value in given.items()}
+    problems = [problem for found in refused.values() for problem in found]
+    report_unsupported([*problems, *entry_point_problems()])
+    warn_of_idle_variables(device)
+    if not problems:
+        return arguments
+    trimmed = copy.copy(arguments)
+    for name, found in refused.items():
+        if found or name in IDLE_FLAGS:
+            setattr(trimmed, name, defaults[name])
+    return trimmed
+
+
+def _defaults() -> dict[str, Any]:
+    """Not from an instance, whose constructor would ask the hub for the default model."""
+    return {
+        field.name: field.default_factory()
+        if field.default_factory is not dataclasses.MISSING
+        else field.default
+        for field in dataclasses.fields(AsyncEngineArgs)
+    }
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    """Leaving the choice to vLLM, or turning off what is not on, asks for nothing."""
+    default = getattr(default, "default", default)  # inside a pydantic Field
+    return value not in (None, "auto", default) and bool(value or default)
+
+
+def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]]:
+    flag = "--" + name.replace("_", "-")
+    if name == "kv_cache_dtype":
+        integers = [INTEGER_CACHE] if device.capabilities.integer_cache else []
+        if value not in (*_CACHE_DTYPES, *integers):
+            yield f"{flag} {value}", cache_dtype_advice(device)
+    elif name in _IDLE_IN_SECTIONS:
+        for setting in _changed_settings(value):
+            if setting in _IDLE_IN_SECTIONS[name]:
+                _warn_of(f"{flag}.{setting}")
+            else:
+                yield refusal_of(f"{flag}.{setting}")
+    elif name in _REFUSED_IN_SECTIONS:
+        rules = _REFUSED_IN_SECTIONS[name]
+        for setting, allowed in rules.items():
+            if getattr(value, setting) not in allowed:
+                yield refusal_of(f"{flag}.{setting}")
+        for setting in _changed_settings(value):
+            if setting not in rules:
+                _warn_of(f"{flag}.{setting}")
+    elif name in IDLE_FLAGS:
+        _warn_of(flag)
+    elif name not in WORKING_FLAGS:
+        yield refusal_of(flag)
+
+
+def _changed_settings(section: Any) -> list[str]:
+    default = type(section)()
+    names = (field.name for field in dataclasses.fields(section) if field.init)
+    return [name for name in names if getattr(section, name) != getattr(default, name)]
+
+
+def _warn_of(flag: str) -> None:
+    warn_once(f"{flag} has no effect on vllm-backend-plugin.")

@@ -1,0 +1,207 @@
+"""The models and combinations of settings that are refused at start-up, each with its way out."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from vllm import envs
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from backend_plugin.compat.probes import has_symbol
+from backend_plugin.compat.versions import VLLM, is_open
+from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.attention import INTEGER_CACHE
+from backend_plugin.host.startup.load_formats import load_format_problems
+from backend_plugin.host.startup.problems import report_unsupported
+
+_LEAVE_OUT = "Leave it out."
+_OTHER_MODEL = "docs/models.md lists the models that run."
+_USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers."
+
+# Where a flag's name says too little, or there is a better way out than leaving it out.
+_EXPLAINED_FLAGS = {
+    "--enable-lora": ("LoRA (--enable-lora)", _LEAVE_OUT),
+    "--compilation-config.mode": (
+        "torch.compile (--compilation-config.mode)",
+        "Its ops are already native code: leave the mode out.",
+    ),
+    "--compilation-config.cudagraph_mode": (
+        "CUDA graphs (--compilation-config.cudagraph_mode)",
+        _LEAVE_OUT,
+    ),
+    **{
+        flag: (f"{flag} above 1", _USE_RANKS)
+        for flag in (
+            "--data-parallel-size",
+            "--decode-context-parallel-size",
+            "--prefill-context-parallel-size",
+        )
+    },
+}
+
+SPECULATION_METHODS = ("eagle3", "eagle", "mtp", "draft_model", "ngram")
+
+# The fields of --speculative-config that take effect, or that vLLM fills in.
+_SPECULATION_FIELDS = frozenset({
+    "code_revision", "disable_eagle_block_drop", "disable_padded_drafter_batch",
+    "draft_model_config", "draft_parallel_config", "draft_tensor_parallel_size",
+    "draft_decode_context_parallel_size", "enforce_eager", "max_model_len", "method", "model",
+    "num_speculative_tokens", "num_speculative_tokens_per_batch_size", "prompt_lookup_max",
+    "prompt_lookup_min", "quantization", "revision", "subfolder", "target_model_config",
+    "target_parallel_config",
+})  # fmt: skip
+
+_UNSUPPORTED_ATTENTION = {
+    "use_mla": "this model's form of latent attention",
+    "use_sparse": "sparse attention",
+    "use_mm_prefix": "bidirectional attention over images (try --language-model-only)",
+    "use_non_causal": "non-causal attention",
+    "use_rswa": "reference sliding-window attention",
+}
+
+
+def refuse_unsupported_config(config: VllmConfig, device: Device) -> None:
+    report_unsupported(_problems(config, device))
+
+
+def refusal_of(flag: str) -> tuple[str, str]:
+    """The subject and the way out."""
+    return _EXPLAINED_FLAGS.get(flag, (flag, _LEAVE_OUT))
+
+
+def cache_dtype_advice(device: Device) -> str:
+    smaller = f" For a smaller one, use {INTEGER_CACHE}." * device.capabilities.integer_cache
+    return f"Leave it out: the cache takes the model's dtype.{smaller}"
+
+
+def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device) -> None:
+    for field, subject in _UNSUPPORTED_ATTENTION.items():
+        if getattr(layer, field):
+            raise UnsupportedError(subject, _OTHER_MODEL)
+    if layer.attn_type != "decoder":
+        raise UnsupportedError(f"{layer.attn_type} attention layers", _OTHER_MODEL)
+    if layer.head_size % (multiple := device.capabilities.head_size_multiple):
+        raise UnsupportedError(
+            f"a head size of {layer.head_size} on the {device.name} device",
+            f"It needs a multiple of {multiple}; BACKEND_PLUGIN_DEVICE=reference takes any.",
+        )
+
+
+def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
+    if config.model_config is not None:
+        model_problems = list(_model_problems(config.model_config, device))
+        yield from model_problems
+        yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
+    if config.speculative_config is not None:
+        yield from _speculation_problems(config.speculative_config, device)
+    yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
+    yield from _executor_problems(config.parallel_config)
+    yield from load_format_problems(config)
+
+    cache = config.cache_config
+    if is_open(VLLM.before("0.35")) and cache.mamba_cache_mode == "all":
+        yield "--mamba-cache-mode all", "Use align, which is the default."
+    if cache.block_size % (multiple := device.capabilities.block_size_multiple):
+        yield f"--block-size {cache.block_size}", f"Use a multiple of {multiple}."
+
+
+def _features(config: VllmConfig) -> dict[str, object]:
+    """Those that we would get wrong, by flag. flags.py has judged the flags themselves, but a
+    program may build its config directly, and a variable can set the data-parallel size."""
+    parallel, model = config.parallel_config, config.model_config
+    features = {
+        "--enable-lora": config.lora_config,
+        "--ec-transfer-config": config.ec_transfer_config,
+        "--watermark-config": config.watermark_config,
+        "--weight-transfer-config": config.weight_transfer_config,
+        "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+        "--kv-offloading-size": config.cache_config.kv_offloading_size,
+        "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+    }
+    if model is not None:
+        features["--logits-processors"] = model.logits_processors
+        features["--enable-prompt-embeds"] = model.enable_prompt_embeds
+        features["--return-sampling-mask"] = model.return_sampling_mask
+        if (media := model.multimodal_config) is not None:
+            features["--enable-mm-embeds"] = media.enable_mm_embeds
+            features["--mm-encoder-only"] = media.mm_encoder_only
+            features["--video-pruning-rate"] = media.video_pruning_rate
+    return features
+
+
+def _cache_dtype_problems(
+    config: VllmConfig, device: Device, model_runs: bool
+) -> Iterator[tuple[str, str]]:
+    cache, model = config.cache_config, config.model_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    integers = [INTEGER_CACHE] if device.capabilities.integer_cache else []
+    if cache.cache_dtype not in ("auto", dtype, *integers):
+        if "float" in cache.cache_dtype:
+            subject = f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model"
+            yield subject, cache_dtype_advice(device)
+        elif model_runs:  # the flag cannot have set this one, or flags.py would have said so
+            subject = f"the {cache.cache_dtype} KV cache that this checkpoint asks for"
+            yield subject, f"Try --kv-cache-dtype {dtype}."
+    if cache.mamba_cache_dtype not in ("auto", dtype):
+        yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
+
+
+def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
+    kinds = {
+        f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
+        "encoder-decoder models": model.is_encoder_decoder,
+        "diffusion models": model.is_diffusion,
+        "models with sparse attention": bool(getattr(model.hf_text_config, "index_topk", None)),
+        "chunked local attention": model.attention_chunk_size is not None,
+    }
+    for kind, applies in kinds.items():
+        if applies:
+            yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
+    if model.dtype not in device.capabilities.dtypes:
+        names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
+        yield (
+            f"--dtype {str(model.dtype).removeprefix('torch.')}",
+            f"Use one of: {', '.join(names)}.",
+        )
+
+
+def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:
+    executor = parallel.distributed_executor_backend
+    if parallel.world_size > 1 and executor in ("uni", "external_launcher"):
+        yield f"several ranks under --distributed-executor-backend {executor}", "Use mp or ray."
+    has_graphs = has_symbol("vllm.v1.executor.ray_executor")
+    if has_graphs and executor == "ray" and not envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND:
+        yield "Ray's compiled graphs", "Unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND."
+
+
+def _speculation_problems(
+    speculation: SpeculativeConfig, device: Device
+) -> Iterator[tuple[str, str]]:
+    if speculation.method not in SPECULATION_METHODS:
+        yield (
+            f"the speculation method {speculation.method}",
+            f"The methods that work are: {', '.join(SPECULATION_METHODS)}.",
+        )
+        return  # vLLM has filled in that method's own fields
+    for field in dataclasses.fields(speculation):
+        default = getattr(field.default, "default", field.default)  # inside a pydantic Field
+        value = getattr(speculation, field.name)
+        if field.init and field.name not in _SPECULATION_FIELDS and value and value != default:
+            yield (
+                f"speculation with {field.name}",
+                "Leave it out of --speculative-config or, if the drafter's checkpoint sets it, use "
+                "another drafter.",
+            )
+    inherited = (None, speculation.target_model_config.quantization)
+    if speculation.method in ("mtp", "ngram") and speculation.quantization not in inherited:
+        yield (
+            f"quantization in --speculative-config with {speculation.method}",
+            "Use --quantization.",
+        )
+    if speculation.method == "draft_model":
+        yield from _model_problems(speculation.draft_model_config, device)

@@ -1,0 +1,1 @@
+"""Translates between vLLM's scheduler and the runner, once in each step."""

@@ -1,0 +1,95 @@
+"""Mirrors the scheduler's requests, from the differences that it sends each step."""
+
+import random
+import sys
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+
+from backend_plugin.host.step.sampling_params import sampling_settings
+from backend_plugin.runner.request import Request, Work
+
+_PLACEHOLDER = -1
+
+
+class RequestTable:
+    def __init__(self, vocab_size: int, seed: int) -> None:
+        self._vocab_size = vocab_size
+        self._seeds = random.Random(seed)
+        self._requests: dict[str, Request] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def update(self, step: SchedulerOutput) -> list[Work]:
+        """Apply the step's news, and return its batch."""
+        # First: an id may be finished and reused within one step.
+        for request_id in step.finished_req_ids:
+            self._requests.pop(request_id, None)
+        for request_id in step.preempted_req_ids or ():
+            if preempted := self._requests.get(request_id):
+                preempted.state_slots = {}
+        for new in step.scheduled_new_reqs:
+            earlier, request = self._requests.get(new.req_id), self._admit(new)
+            if earlier and earlier.prompt_len < request.prompt_len:
+                # A streaming session's next input, which goes on from the same states.
+                request.state_slots = earlier.state_slots
+            self._requests[new.req_id] = request
+
+        cached = step.scheduled_cached_reqs
+        # A preempted request comes back either here, with all new blocks, or as a new one.
+        resumed = getattr(cached, "resumed_req_ids", ())
+        for request_id, blocks, computed in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            request = self._requests[request_id]
+            request.computed = computed
+            if request_id in resumed:
+                request.block_ids = [list(group) for group in blocks]
+                request.state_slots.clear()
+            elif blocks is not None:
+                for held, added in zip(request.block_ids, blocks, strict=True):
+                    held.extend(added)
+        if cached.new_token_ids:  # only in a pipeline
+            for request_id, output_len, tokens in zip(
+                cached.req_ids, cached.num_output_tokens, cached.new_token_ids, strict=True
+            ):
+                self._requests[request_id].follow_scheduler(output_len, tokens)
+        return [
+            self._work(request_id, count, step.scheduled_spec_decode_tokens.get(request_id, []))
+            for request_id, count in step.num_scheduled_tokens.items()
+        ]
+
+    def _work(self, request_id: str, count: int, scheduled_drafts: list[int]) -> Work:
+        # A placeholder can never be accepted, nor anything after it, so neither is computed.
+        drafts = list(takewhile(lambda token: token != _PLACEHOLDER, scheduled_drafts))
+        placeholders = len(scheduled_drafts) - len(drafts)
+        return Work(self._requests[request_id], count - placeholders, drafts, placeholders)
+
+    def _admit(self, new: NewRequestData) -> Request:
+        return Request(
+            id=new.req_id,
+            token_ids=list(new.prefill_token_ids or new.prompt_token_ids),
+            prompt_len=len(new.prompt_token_ids),
+            sampling=sampling_settings(
+                new.sampling_params, self._vocab_size, self._seeds.getrandbits(64)
+            ),
+            block_ids=[list(group) for group in new.block_ids],
+            computed=new.num_computed_tokens,
+        )
+
+
+def grammar_masks(grammar: GrammarOutput, step: SchedulerOutput) -> dict[str, NDArray[np.int32]]:
+    """Each structured request's masks: one for each token that it may gain."""
+    masks, first = {}, 0
+    ids = grammar.structured_output_request_ids
+    # Some releases leave the masks open past a request's last acceptable draft.
+    acceptable = getattr(grammar, "num_acceptable_drafts", [sys.maxsize] * len(ids))
+    for index, request_id in enumerate(ids):
+        drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+        usable = 0 if acceptable is None else min(drafts, acceptable[index])
+        masks[request_id] = grammar.grammar_bitmask[first : first + usable + 1]
+        first += drafts + 1
+    return masks

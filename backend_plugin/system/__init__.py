@@ -1,0 +1,1 @@
+"""What the operating system gives this process, and the settings that we change in it."""
