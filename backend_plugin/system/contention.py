@@ -17,6 +17,9 @@ from backend_plugin.system.threads import ThreadPlan
 WINDOW_SECONDS = 0.2
 # After a pause this long, what we measured before it says nothing about now.
 _MEMORY_SECONDS = 5.0
+# Others fill the CPUs that we leave, even those that would give way to us, as a pod with a smaller
+# cpu.weight does. Only trying tells, so this often we use every thread for one window.
+_SECONDS_BETWEEN_TRIES = 10.0
 # A thread that keeps this share of its CPU still helps, as it does beside the API server.
 _USEFUL_SHARE = 0.6
 # A thread with this much of each op to do spans several time slices, and helps on any CPU.
@@ -42,7 +45,8 @@ class Contention:
     def __init__(self, plan: ThreadPlan, read: Callable[[], Reading]) -> None:
         self._plan, self._read = plan, read
         self._window = read()
-        self._step_end, self._paused = self._window.now, 0.0
+        self._step_end = self._last_try = self._window.now
+        self._paused = 0.0
         # In CPUs: what others took in the last window, and what we assume that they take.
         self._last_taken = self._taken = 0.0
 
@@ -70,4 +74,6 @@ class Contention:
         else:
             # One busy window may be a burst. One quiet window is enough to take the CPUs back.
             self._last_taken, self._taken = taken, min(self._last_taken, taken)
+        if not self._taken or end.now - self._last_try >= _SECONDS_BETWEEN_TRIES:
+            self._taken, self._last_try = 0.0, end.now
         self._window, self._paused = end, 0.0

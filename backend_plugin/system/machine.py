@@ -74,14 +74,17 @@ class Machine:
         return [{cpu for unit in share for cpu in unit} for share in shares]
 
     def busy_seconds(self, cpus: Collection[int]) -> float:
-        """How long any process has computed on these CPUs since boot. 0 if the system won't say."""
-        ticks = 0
+        """How long any process has computed on these CPUs since boot. 0 if the system won't say.
+
+        Processes of low priority would give way to this one, and count only if it is one of them.
+        """
+        ticks, is_nice = 0, os.nice(0) > 0
         with suppress(OSError), (self.root / "proc/stat").open() as lines:
             next(lines, None)  # the sum of all CPUs
             for line in takewhile(lambda line: line.startswith("cpu"), lines):
                 name, user, nice, system, _ = line.split(maxsplit=4)
                 if int(name.removeprefix("cpu")) in cpus:
-                    ticks += int(user) + int(nice) + int(system)
+                    ticks += int(user) + int(system) + (int(nice) if is_nice else 0)
         return ticks / os.sysconf("SC_CLK_TCK")
 
     def numa_nodes(self) -> list[int]:

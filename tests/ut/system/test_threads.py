@@ -72,7 +72,8 @@ def test_more_threads_than_the_quota_draw_a_warning(plan, plugin_warnings):
     assert ["quota keeps only 2" in warning for warning in plugin_warnings] == [True]
 
 
-def test_busy_time_is_that_of_our_cpus_alone(tmp_path):
+@pytest.mark.parametrize(("niceness", "ticks"), [(0, 44), (10, 66)])
+def test_busy_time_is_that_of_rivals_on_our_cpus(tmp_path, monkeypatch, niceness, ticks):
     assert Machine(tmp_path).busy_seconds({0}) == 0
     lines = [
         "cpu  9 9 9 9 9",
@@ -82,7 +83,9 @@ def test_busy_time_is_that_of_our_cpus_alone(tmp_path):
         "intr 5",
     ]
     write_files(tmp_path, {"proc/stat": "\n".join(lines)})
-    assert Machine(tmp_path).busy_seconds({0, 1, 2}) * os.sysconf("SC_CLK_TCK") == pytest.approx(66)
+    monkeypatch.setattr(os, "nice", lambda increment: niceness)
+    seconds = Machine(tmp_path).busy_seconds({0, 1, 2})
+    assert seconds * os.sysconf("SC_CLK_TCK") == pytest.approx(ticks)
 
 
 class Host:
@@ -104,7 +107,7 @@ class Host:
         counts = []
         for _ in range(round(seconds * 100)):
             counts.append(self.contention.threads_for_step(self.now, op_seconds))
-            self.pause(0.01, taken)
+            self.pause(0.01, taken(counts[-1]) if callable(taken) else taken)
             self.own += 0.01 * counts[-1]
             self.contention.end_step(self.now)
         return counts
@@ -125,6 +128,17 @@ def test_threads_give_way_to_neighbours_and_come_back(cpus, threads, taken, expe
     host = Host(cpus, threads)
     assert set(host.step(2, taken)[50:]) == {expected}
     assert set(host.step(1, 0)[45:]) == {threads}
+
+
+def test_neighbours_that_would_give_way_do_not_keep_our_cpus():
+    host = Host(32, 32)
+    assert host.step(1, 31)[-1] == 1
+    assert set(host.step(15, taken=lambda threads: 32 - threads)[1000:]) == {32}
+
+
+def test_trying_all_threads_again_takes_little_of_the_time():
+    counts = Host(2, 2).step(60, 1)[50:]
+    assert 0 < counts.count(2) < 0.03 * len(counts)
 
 
 def test_a_short_burst_costs_no_thread():
