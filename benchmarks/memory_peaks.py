@@ -33,8 +33,8 @@ def ngram_drafts(folder: Path) -> tuple[Any, Callable[[], object]]:
 
 def eagle3_drafts(folder: Path) -> tuple[Any, Callable[[], object]]:
     """256 requests with an EAGLE3 head that drafts only while it pays, and a vocabulary of 64k"""
-    shape = {"vocab_size": 64_000, "hidden_size": 512}
-    head = {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle3"]}
+    shape: dict[str, Any] = {"vocab_size": 64_000, "hidden_size": 512}
+    head: dict[str, Any] = {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle3"]}
     head_folder = _config(folder / "head", **shape, **head, draft_vocab_size=64_000)
     drafting = {"method": "eagle3", "model": head_folder, "num_speculative_tokens": 3}
     llm = _random_llama(_config(folder, **shape, num_hidden_layers=8), speculative_config=drafting)
