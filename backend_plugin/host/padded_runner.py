@@ -33,9 +33,8 @@ from backend_plugin.runner.padding import (
     pad_step,
     to_host,
 )
-from backend_plugin.runner.request import Request, Work
+from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
-from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.padded import PaddedNetwork
 from backend_plugin.settings import Options
@@ -48,8 +47,7 @@ class PaddedModelRunner(PluginModelRunner):
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
-        models = [self.model, *([self.drafter.model] if self.drafter else [])]
-        self.layers = DecoderLayers(models, cache_layers(config))
+        self.layers = DecoderLayers(self.models, cache_layers(config))
         self._growth = Options.parse(config.additional_config).bucket_growth or DEFAULT_GROWTH
 
     def create_cache(self, plan: KVCacheConfig) -> None:
@@ -148,8 +146,7 @@ class PaddedModelRunner(PluginModelRunner):
 
     def _rehearse(self, purpose: str, choose: Callable[[Buckets], list[Shape]]) -> None:
         """Pad one token, in the block that no request owns, to each of the chosen shapes."""
-        blocks = [[SPARE_BLOCK]] * self.cache.group_count
-        batch = [Work(Request("warm-up", [0], 1, SamplingSettings(), blocks), 1)]
+        batch = self._trial_batch()
         step = plan_step(batch, self._groups)
         for shape in _announce(purpose, self.passes, choose):
             outputs = self._run_pass(batch, pad_step(step, slice(0, 1), shape))

@@ -78,6 +78,19 @@ class Sender:
                 if new.end and (self._layerwise or new.end >= new.prompt.tokens)
             ]
 
+    def abandon(self, request_ids: Collection[str]) -> None:
+        """These requests fail in this step. Call it before the pass, so that no row is sent."""
+        with self._lock:
+            for outgoing in self._by_ticket.values():
+                if outgoing.outcome.request_id in request_ids:
+                    outgoing.outcome.fail(REQUEST_ENDED, cancelled=True)
+                    self._background.soon(outgoing.wake)
+            self._computing = [
+                (outgoing, end)
+                for outgoing, end in self._computing
+                if outgoing.outcome.request_id not in request_ids
+            ]
+
     def layers_done(self, names: Collection[str], fence: Callable[[], Callable[[], None]]) -> None:
         """The step has written these layers' caches for the last time."""
         if not self._computing:

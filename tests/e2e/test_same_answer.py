@@ -60,7 +60,8 @@ def logits(monkeypatch):
 def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, logits):
     name, settings = CASES[case]
     model = name if "/" in name else tiny_model(name, **UNEVEN)
-    with speculating_engine(model, NGRAM, **settings) as llm:
+    # With a number of its own, the worker leaves the thread count to this test.
+    with speculating_engine(model, NGRAM, options={"threads": 1}, **settings) as llm:
         runner = runner_of(llm)
         speculator, replayer = runner.speculator, runner.calls.replayer
         runner.speculator = runner.calls.replayer = None
@@ -76,6 +77,7 @@ def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, lo
         assert counter(llm, "spec_decode_num_accepted_tokens") > 10
         assert replayer.obstacle is None
         assert len(replayer.programs) > 1
+        assert runner.calls.checked > 0
     for out in alone:
         tokens = [*out.prompt_token_ids, *out.outputs[0].token_ids]
         for length in range(len(out.prompt_token_ids), len(tokens)):

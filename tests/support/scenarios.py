@@ -1,5 +1,7 @@
 """Runs that put a model through everything that the scheduler can do to it."""
 
+from contextlib import contextmanager
+
 from tests.support.engine import (
     counter,
     engine,
@@ -9,22 +11,29 @@ from tests.support.engine import (
     runner_of,
     scheduler_of,
 )
+from tests.support.replay import checking_replays
 from tests.support.truth import random_prompts
 
 PROMPTS = random_prompts(150, 5, 77, 33, 1, 100)
 
 
+@contextmanager
 def small_engine(model, **settings):
-    """With blocks and steps so small that short prompts cross many of both."""
+    """With blocks and steps so small that short prompts cross many of both.
+
+    Each replayed pass is also run by the model, and must give the same bits.
+    """
     defaults = {"block_size": 16, "max_model_len": 256, "max_num_batched_tokens": 56}
-    return engine(model, **{"skip_tokenizer_init": True, **defaults, **settings})
+    settings = {"skip_tokenizer_init": True, **defaults, **settings}
+    with checking_replays(), engine(model, **settings) as llm:
+        yield llm
 
 
-def speculating_engine(model, speculation, adaptive=False, **settings):
+def speculating_engine(model, speculation, adaptive=False, options=None, **settings):
     return small_engine(
         model,
         speculative_config={"num_speculative_tokens": 3, **speculation},
-        additional_config={"adaptive_drafting": adaptive},
+        additional_config={"adaptive_drafting": adaptive, **(options or {})},
         **settings,
     )
 

@@ -1,38 +1,38 @@
-"""The class that vLLM's scheduler calls. Our workers use `WorkerTransfer` instead."""
+"""The Mooncake connector. vLLM makes one in the scheduler, and one in each worker.
+
+This file has the scheduler's half of its API, and worker.py has the workers'.
+"""
 
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
     KVConnectorRole,
     SupportsHMA,
 )
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
-from backend_plugin.host.connector.config import start_background
 from backend_plugin.host.connector.consumer import Consumer
 from backend_plugin.host.connector.messages import RankIntroduction, StepOrders
 from backend_plugin.host.connector.metrics import TransferMetrics, TransferStats
 from backend_plugin.host.connector.producer import Producer
+from backend_plugin.host.connector.worker import WorkerSide
 from backend_plugin.transfer.outcome import Outcome
 
 
-class MooncakeLayerwiseConnector(KVConnectorBase_V1, SupportsHMA):
+class MooncakeLayerwiseConnector(WorkerSide, SupportsHMA):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        if role != KVConnectorRole.SCHEDULER:
-            self._refuse_foreign_runner()
         super().__init__(vllm_config, role, kv_cache_config)
-        self._background = start_background(vllm_config)
-        side = Producer if vllm_config.kv_transfer_config.is_kv_producer else Consumer
-        self._side: Producer | Consumer = side(vllm_config, self._background)
+        if role == KVConnectorRole.SCHEDULER:
+            side = Producer if vllm_config.kv_transfer_config.is_kv_producer else Consumer
+            self._side: Producer | Consumer = side(vllm_config, self._background)
         self._outcomes: dict[str, Outcome] = {}  # of the ranks that have finished
         self._stats = TransferStats()
 
@@ -59,7 +59,7 @@ class MooncakeLayerwiseConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, tokens > 0
 
     def update_state_after_alloc(
-        self, request: Request, blocks: Any, num_external_tokens: int
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if isinstance(self._side, Consumer):
             self._side.allocated(request, blocks.get_block_ids(), num_external_tokens)
@@ -107,14 +107,3 @@ class MooncakeLayerwiseConnector(KVConnectorBase_V1, SupportsHMA):
         per_engine_labelvalues: dict[int, list[object]],
     ) -> TransferMetrics:
         return TransferMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-
-    def shutdown(self) -> None:
-        self._background.close()
-
-    def _refuse_foreign_runner(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(
-            "MooncakeLayerwiseConnector in one of vLLM's own model runners",
-            "Leave out --worker-cls.",
-        )
-
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _refuse_foreign_runner

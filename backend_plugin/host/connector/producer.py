@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from backend_plugin.host.connector.config import control_address
 from backend_plugin.host.connector.messages import RankIntroduction, StepOrders
+from backend_plugin.host.step.sampling_params import masked_token_ids
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import Channel
 from backend_plugin.transfer.exchange import Prompt
@@ -43,6 +44,7 @@ class Producer:
         # By request id, until the workers are done with them.
         self._tickets: dict[str, str] = {}
         self._orders = StepOrders()
+        self._masked_tokens = masked_token_ids(config.model_config)
 
     def introduce(self, ranks: Sequence[RankIntroduction]) -> None:
         description = Description([(rank.address, rank.layout) for rank in ranks])
@@ -62,7 +64,7 @@ class Producer:
             return
         self._tickets[request.request_id] = ticket
         self._running[request.request_id] = request, Prompt.of(ticket, request.prompt_token_ids)
-        _stop_before_last_token(request)
+        _stop_before_last_token(request, self._masked_tokens)
 
     def finish(self, request: Request, blocks: BlockTables) -> bool:
         """Whether the blocks must be kept."""
@@ -77,7 +79,7 @@ class Producer:
         )
         return True
 
-    def take_orders(self, step: SchedulerOutput, cache_manager: Any) -> StepOrders:
+    def take_orders(self, step: SchedulerOutput, cache_manager: KVCacheManager) -> StepOrders:
         orders, self._orders = self._orders, StepOrders()
         for request_id, (request, prompt) in self._running.items():
             if request.status == RequestStatus.RUNNING:
@@ -94,7 +96,7 @@ class Producer:
         del self._tickets[outcome.request_id]
 
 
-def _stop_before_last_token(request: Request) -> None:
+def _stop_before_last_token(request: Request, masked_tokens: Sequence[int]) -> None:
     last_token = request.prompt_token_ids[-1]
     request.prompt_token_ids = copy.copy(request.prompt_token_ids)  # the front end may share it
     request.prompt_token_ids.pop()
@@ -104,8 +106,9 @@ def _stop_before_last_token(request: Request) -> None:
     request.block_hashes.clear()
     request.update_block_hashes()
     # A draft head's cache at each position depends on the next token, so "sample" the real one.
-    # A grammar might forbid it, and then one position of the drafter's is a guess.
+    # If a grammar or --masked-token-ids may forbid it, that one position of the head's is a guess.
     if not request.use_structured_output:
+        allowed = None if last_token in masked_tokens else [last_token]
         request.sampling_params = SamplingParams(
-            temperature=0, max_tokens=1, allowed_token_ids=[last_token]
+            temperature=0, max_tokens=1, allowed_token_ids=allowed
         )

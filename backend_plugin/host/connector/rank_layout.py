@@ -4,7 +4,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,19 +27,19 @@ _MARKED_ELEMENTS = 8  # few enough to lie on the first rank at any TP size
 
 
 @dataclass(frozen=True)
-class Survey:
+class RankCache:
     layout: RankLayout
     layers: dict[str, CachedLayer]
-    target_modules: dict[str, Any]  # vLLM's layers, without the drafter's
+    target_keys: dict[str, str]  # the keys of the target's `layers`, by vLLM's names for them
 
 
-def survey_rank(
-    config: VllmConfig, plan: KVCacheConfig, models: Sequence[nn.Module], device: Device
-) -> Survey:
+def describe_rank_cache(
+    config: VllmConfig, cache_config: KVCacheConfig, models: Sequence[nn.Module], device: Device
+) -> RankCache:
     """`models` are the target and then any drafter."""
-    groups = [read_group(group) for group in plan.kv_cache_groups]
+    groups = [read_group(group) for group in cache_config.kv_cache_groups]
     group_of = {name: index for index, group in enumerate(groups) for name in group.specs}
-    layers, target_modules, seen = {}, {}, Counter[str]()
+    layers, target_keys, seen = {}, {}, Counter[str]()
     for name, module in cache_layers(config).items():
         if name not in group_of:
             continue  # it reads another layer's cache
@@ -57,7 +56,7 @@ def survey_rank(
             speculation = config.speculative_config
             model, ranks = speculation.draft_model_config, speculation.draft_tensor_parallel_size
         else:
-            target_modules[key] = module
+            target_keys[name] = key
         if is_recurrent(spec):
             row_tokens, views = 0, module.states_by_head()
         else:
@@ -66,7 +65,7 @@ def survey_rank(
             total = total_kv_heads(name, spec, architecture, ranks)
             views = [(total, v) for v in device.ops.cache_tiles(module.kv_cache, row_tokens)]
         sections = tuple(_section(name, total, view, ranks) for total, view in views)
-        slides = frees_blocks_behind_window(plan.kv_cache_groups[group_of[name]])
+        slides = frees_blocks_behind_window(cache_config.kv_cache_groups[group_of[name]])
         shard = LayerShard(sections, row_tokens, group.block_size, slides)
         layers[key] = CachedLayer(shard, group_of[name], [view for _, view in views])
 
@@ -76,7 +75,7 @@ def survey_rank(
         dict(_weight_marks(models, device)) if get_tensor_model_parallel_rank() == 0 else {},
         {key: layer.shard for key, layer in layers.items()},
     )
-    return Survey(layout, layers, target_modules)
+    return RankCache(layout, layers, target_keys)
 
 
 def _layer_number(name: str) -> int:

@@ -1,7 +1,7 @@
 """Images and other media: splices their embeddings into a step, and gives tokens their positions.
 
 A request whose media cannot be used fails alone. The scheduler has planned its step already, so it
-runs beside the others with filler for the bad item, and is then reported in `Media.failures`.
+runs beside the others with filler for the bad item, and is then reported as failed.
 Everything before that item is computed as usual, because other requests may share those blocks.
 """
 
@@ -9,24 +9,28 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.utils import set_mm_embedding_modality
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from backend_plugin.core.log import logger
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.media.encoder import MediaEncoder, UnusableItemError
+from backend_plugin.host.media.encoder_trial import warm_up_encoder
 from backend_plugin.host.media.failures import FailedItems, Failure
+from backend_plugin.host.step.participant import Participant, PassInputs
 from backend_plugin.runner.request import Work
 
 
 @dataclass
 class _RequestMedia:
-    items: list[Any]  # vLLM's MultiModalFeatureSpec, in prompt order
+    items: list[MultiModalFeatureSpec]  # in prompt order
     # M-RoPE gives each prompt token three positions. Later tokens count on from `shift`.
     prompt_positions: Tensor | None = None
     shift: int = 0
@@ -38,27 +42,31 @@ class _Piece:
     """The part of an item that lies in this step."""
 
     media: _RequestMedia
-    item: Any
+    item: MultiModalFeatureSpec
     rows: Tensor  # the indices of the step's tokens that it replaces
     embeddings: Tensor | None  # None if the item has failed
 
 
-class Media:
+class Media(Participant):
     """Only the first pipeline stage `embeds`. Later ones need just the positions."""
 
-    def __init__(self, model: Any, device: torch.device, uses_mrope: bool, embeds: bool) -> None:
-        self._model, self._uses_mrope = model, uses_mrope
+    def __init__(self, config: VllmConfig, model: SupportsMultiModal, device: torch.device) -> None:
+        self._config, self._model, self._device = config, model, device
         self._encoder, self._stages = MediaEncoder(model, device), get_pp_group()
-        self.embeds = embeds
+        self._uses_mrope = config.model_config.uses_mrope
+        self.embeds = config.model_config.is_multimodal_model and self._stages.is_first_rank
         self._requests: dict[str, _RequestMedia] = {}
-        # By content hash, so a repeated image is encoded once. The scheduler bounds it.
+        # Embeddings by content hash, so that a repeated image is encoded once. The scheduler says
+        # when to free each, which bounds their size.
         self.encoded: dict[str, Tensor] = {}
         self._failed_items = FailedItems()
-        # Why each of this step's failed requests has failed, by its id.
-        self.failures: dict[str, str] = {}
 
-    def update(self, step: SchedulerOutput) -> None:
-        self.failures = {}
+    def warm_up(self) -> None:
+        if self.embeds:
+            warm_up_encoder(self._config, self._model, self._device)
+
+    def blocks_ready(self, step: SchedulerOutput) -> None:
+        """Encodes the step's new items. It waits until now so that KV transfers start first."""
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)
         for identifier in step.free_encoder_mm_hashes:
@@ -80,7 +88,23 @@ class Media:
             for index in indices:
                 self._embeddings_of(media, media.items[index])
 
-    def embed(self, batch: Sequence[Work], plan: StepPlan, token_ids: Tensor) -> Tensor:
+    def before_pass(self, inputs: PassInputs) -> None:
+        batch, plan, arguments = inputs.batch, inputs.plan, inputs.arguments
+        if self._uses_mrope:
+            arguments["positions"] = self._positions(batch, plan).to(self._device)
+        if self.embeds:
+            arguments["inputs_embeds"] = self._embed(batch, plan, arguments["input_ids"])
+        if self._stages.is_first_rank:
+            inputs.failures.update(self._failures_in(batch))
+        elif self._has_media(batch):
+            inputs.failures.update(self._stages.recv_object(self._stages.rank_in_group - 1))
+
+    def after_pass(self, inputs: PassInputs) -> None:
+        # Only the first stage can see a failure, and only the last one answers the scheduler.
+        if not self._stages.is_last_rank and self._has_media(inputs.batch):
+            self._stages.send_object(inputs.failures, self._stages.rank_in_group + 1)
+
+    def _embed(self, batch: Sequence[Work], plan: StepPlan, token_ids: Tensor) -> Tensor:
         pieces = [
             piece
             for work, first_row in zip(batch, plan.query_starts.tolist(), strict=False)
@@ -94,12 +118,9 @@ class Media:
                 self._try_alone(piece, token_ids)
             return self._splice(token_ids, pieces)
 
-    def positions(self, batch: Sequence[Work], plan: StepPlan) -> Tensor:
-        """On the host: [tokens], or [3, tokens] under M-RoPE."""
-        plain = torch.from_numpy(plan.positions)
-        if not self._uses_mrope:
-            return plain
-        positions = plain.repeat(3, 1)
+    def _positions(self, batch: Sequence[Work], plan: StepPlan) -> Tensor:
+        """M-RoPE's positions, [3, tokens], in CPU memory."""
+        positions = torch.from_numpy(plan.positions).repeat(3, 1)
         for work, first_row in zip(batch, plan.query_starts.tolist(), strict=False):
             media = self._requests.get(work.request.id)
             if media and media.prompt_positions is not None:
@@ -109,12 +130,9 @@ class Media:
                 own[:, : known.shape[1]] = known
         return positions
 
-    def collect_failures(self, batch: Sequence[Work]) -> None:
-        """Adds to `failures`. Call it after `embed`, just before the stage receives its inputs."""
-        if not self._stages.is_first_rank:
-            if self._has_media(batch):
-                self.failures |= self._stages.recv_object(self._stages.rank_in_group - 1)
-            return
+    def _failures_in(self, batch: Sequence[Work]) -> dict[str, str]:
+        """The reasons by request id. The failed requests' blocks are marked as spoilt."""
+        reasons = {}
         for work in batch:
             request = work.request
             if (media := self._requests.get(request.id)) is None:
@@ -122,13 +140,9 @@ class Media:
             self._inherit_failures(media)
             if media.failures:
                 self._failed_items.spoil(request.block_ids, media.failures)
-                self.failures[request.id] = reason = media.failures[0].reason
+                reasons[request.id] = reason = media.failures[0].reason
                 logger.warning("Request %r fails: %s", request.id, reason)
-
-    def pass_on_failures(self, batch: Sequence[Work]) -> None:
-        """Only the last stage answers the scheduler. Call it just before the stage sends."""
-        if not self._stages.is_last_rank and self._has_media(batch):
-            self._stages.send_object(self.failures, self._stages.rank_in_group + 1)
+        return reasons
 
     def _has_media(self, batch: Sequence[Work]) -> bool:
         return any(work.request.id in self._requests for work in batch)
@@ -165,13 +179,15 @@ class Media:
             counts = range(1, len(media.items) + 1)
             bisect_left(counts, True, key=lambda count: not place_prefix(count))
 
-    def _mrope_positions(self, tokens: list[int], items: list[Any]) -> tuple[Tensor, int]:
+    def _mrope_positions(
+        self, tokens: list[int], items: list[MultiModalFeatureSpec]
+    ) -> tuple[Tensor, int]:
         positions, shift = self._model.get_mrope_input_positions(tokens, items)
         if positions.shape != (3, len(tokens)):
             raise ValueError(f"{list(positions.shape)} positions for {len(tokens)} tokens")
         return positions, shift
 
-    def _embeddings_of(self, media: _RequestMedia, item: Any) -> Tensor | None:
+    def _embeddings_of(self, media: _RequestMedia, item: MultiModalFeatureSpec) -> Tensor | None:
         """Encodes the item if need be. If it cannot be used, the request fails."""
         if failure := self._failed_items.by_identifier.get(item.identifier):
             media.failures.append(failure)
@@ -184,7 +200,7 @@ class Media:
                 return None
         return self.encoded[item.identifier]
 
-    def _fail(self, media: _RequestMedia, item: Any, problem: str) -> None:
+    def _fail(self, media: _RequestMedia, item: MultiModalFeatureSpec, problem: str) -> None:
         failures = self._failed_items.by_identifier
         failure = failures.setdefault(item.identifier, _failure(item.modality, problem))
         media.failures.append(failure)

@@ -1,9 +1,11 @@
-"""Calls a model for one step, through the device's replayer where that is safe."""
+"""Calls a model for one forward pass, through the device's replayer where that is safe."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.plan import StepPlan
@@ -12,23 +14,36 @@ from backend_plugin.settings import Options
 
 
 class ModelCalls:
-    def __init__(self, model: Any, config: VllmConfig, device: Device) -> None:
+    def __init__(self, model: nn.Module, config: VllmConfig, device: Device) -> None:
         self._model = device.wrap_model(model)
         wanted = Options.parse(config.additional_config).replay
-        # A replay would leave out what ranks send each other.
+        # A replay would leave out the tensors that ranks send each other.
         alone = config.parallel_config.world_size == 1
         self.replayer = device.create_replayer() if wanted and alone else None
 
     def run(
-        self, cache: KVCache, step: StepPlan, inputs: Mapping[str, Any], *, replayable: bool = True
+        self,
+        cache: KVCache,
+        step: StepPlan,
+        inputs: Mapping[str, Any],
+        side_inputs: Mapping[str, Tensor | Hashable] | None = None,
+        *,
+        replayable: bool = True,
     ) -> Any:
-        """`inputs` are the model's keyword arguments."""
-        plans = cache.plan_groups(step)
+        """`inputs` are the model's keyword arguments. `PassInputs` describes `side_inputs`."""
+        metadata = cache.plan_groups(step)
+        side_inputs = side_inputs or {}
+        if clashing := inputs.keys() & side_inputs.keys():
+            raise ValueError(f"The side input {min(clashing)} is named like a model's argument.")
 
-        def forward(arguments: Mapping[str, Any]) -> Any:
-            with cache.forward_context(step, plans):
-                return self._model(**arguments)
+        # A replayer passes its own copies of the tensors, so nothing here may use the originals.
+        def forward(given: Mapping[str, Any]) -> Any:
+            with cache.forward_context(step, metadata):
+                for name in side_inputs:
+                    get_forward_context().additional_kwargs[name] = given[name]
+                return self._model(**{name: given[name] for name in inputs})
 
+        declared = {**inputs, **side_inputs}
         if self.replayer is None or not replayable:
-            return forward(inputs)
-        return self.replayer.run(forward, inputs, [*plans.values()])
+            return forward(declared)
+        return self.replayer.run(forward, declared, [*metadata.values()])

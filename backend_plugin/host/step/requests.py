@@ -1,23 +1,21 @@
 """Mirrors the scheduler's requests, from the differences that it sends each step."""
 
-import random
 import sys
+from collections.abc import Callable
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 
-from backend_plugin.host.step.sampling_params import sampling_settings
 from backend_plugin.runner.request import Request, Work
 
 _PLACEHOLDER = -1
 
 
 class RequestTable:
-    def __init__(self, vocab_size: int, seed: int) -> None:
-        self._vocab_size = vocab_size
-        self._seeds = random.Random(seed)
+    def __init__(self, admit: Callable[[NewRequestData], Request]) -> None:
+        self._admit = admit
         self._requests: dict[str, Request] = {}
 
     def __len__(self) -> int:
@@ -67,18 +65,6 @@ class RequestTable:
         drafts = list(takewhile(lambda token: token != _PLACEHOLDER, scheduled_drafts))
         placeholders = len(scheduled_drafts) - len(drafts)
         return Work(self._requests[request_id], count - placeholders, drafts, placeholders)
-
-    def _admit(self, new: NewRequestData) -> Request:
-        return Request(
-            id=new.req_id,
-            token_ids=list(new.prefill_token_ids or new.prompt_token_ids),
-            prompt_len=len(new.prompt_token_ids),
-            sampling=sampling_settings(
-                new.sampling_params, self._vocab_size, self._seeds.getrandbits(64)
-            ),
-            block_ids=[list(group) for group in new.block_ids],
-            computed=new.num_computed_tokens,
-        )
 
 
 def grammar_masks(grammar: GrammarOutput, step: SchedulerOutput) -> dict[str, NDArray[np.int32]]:

@@ -2,12 +2,14 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.transfer.tickets import ticket_in
 
@@ -78,6 +80,12 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
         logprob_token_ids=params.logprob_token_ids or (),
         prompt_logprobs=count(params.prompt_logprobs),
     )
+
+
+def masked_token_ids(model_config: ModelConfig) -> Sequence[int]:
+    """The tokens that no request may sample."""
+    # By version, not by probe: if the field were renamed, masked tokens would be sampled.
+    return (model_config.masked_token_ids or ()) if is_open(VLLM.at_least("0.35")) else ()
 
 
 def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:

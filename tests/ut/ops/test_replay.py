@@ -1,5 +1,6 @@
 """A replayed pass gives what the function gives, or else the function keeps being called."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -150,3 +151,60 @@ def test_layers_share_their_memory_and_errors_reach_the_caller():
     with pytest.raises(ValueError, match="index 600 is outside the weight's 600 rows"):
         run(600)
     assert_same_bits(run(2), layers(torch.tensor([2])))
+
+
+def run_with_flags(flags):
+    """The replayer, and how often a forward that branches on its flag was called."""
+    replayer, calls = CpuReplayer(load_extension()), []
+
+    def forward(inputs):
+        x = layers(inputs["input_ids"])
+        return x + 1 if inputs["flag"] is True else x * 2 if inputs["flag"] else -x
+
+    with torch.inference_mode():
+        for step, flag in enumerate(flags):
+            inputs = {"input_ids": torch.tensor([step % 600]), "flag": flag}
+            output = replayer.run(lambda given: calls.append(1) or forward(given), inputs, [])
+            assert_same_bits(output, forward(inputs))
+    return replayer, len(calls)
+
+
+def test_each_value_of_a_flag_has_its_own_recording():
+    flags = [True, False, 1, None, "on", (1, "a"), Activation.GELU]
+    _, calls = run_with_flags(flags * PASSES)
+    assert calls == len(flags) * (PASSES_BEFORE_RECORDING + 1)
+
+
+def test_an_input_that_can_change_unseen_is_never_replayed():
+    class Switch:
+        turns = 0
+
+        def __bool__(self):
+            return self.turns % 2 == 1
+
+    def turning(switch):
+        for switch.turns in range(PASSES):
+            yield switch
+
+    assert run_with_flags(turning(Switch()))[1] == PASSES
+    assert run_with_flags([[1]] * PASSES)[1] == PASSES
+
+
+def test_ever_new_flags_do_not_fill_the_memory(monkeypatch):
+    monkeypatch.setattr("backend_plugin.devices.cpu.replay.replayer.MAX_KEYS", 3)
+    replayer, _ = run_with_flags([flag for flag in range(6) for _ in range(PASSES)])
+    assert len(replayer.programs) == 3
+
+
+@pytest.mark.parametrize(("reads", "calls"), [(True, PASSES), (False, PASSES_BEFORE_RECORDING + 1)])
+def test_a_pass_that_reads_python_values_of_its_metadata_is_never_replayed(reads, calls):
+    @dataclass(frozen=True)
+    class Metadata:
+        slots: torch.Tensor
+        longest: int
+
+    def forward(ids, metadata):
+        assert isinstance(metadata, Metadata)
+        return layers(ids) * (metadata.longest if reads else len(metadata.slots))
+
+    assert calls_in(forward, plan=lambda step: [Metadata(torch.arange(3), step)]) == calls

@@ -1,0 +1,129 @@
+"""Text generation: samples each request's next tokens, and drafts further ones."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+
+from backend_plugin.host.cache.kv_cache import KVCache
+from backend_plugin.host.model.drafters import Drafter
+from backend_plugin.host.parallel.pipeline import Stage
+from backend_plugin.host.step.outputs import runner_output
+from backend_plugin.host.step.requests import grammar_masks
+from backend_plugin.host.step.sampling_params import masked_token_ids, sampling_settings
+from backend_plugin.host.tasks.logit_checks import LogitChecks
+from backend_plugin.host.tasks.task import ComputedStep
+from backend_plugin.runner.recurrent import remember_states
+from backend_plugin.runner.request import Request
+from backend_plugin.runner.sampler import Sampler
+from backend_plugin.runner.sampling.logprobs import ScoreMode
+from backend_plugin.runner.speculation.network import NetworkProposer
+from backend_plugin.runner.speculation.ngram import NgramProposer
+from backend_plugin.runner.speculation.proposer import Proposer
+from backend_plugin.runner.speculation.speculator import Speculator
+from backend_plugin.runner.step import ForwardPass, finish_step
+from backend_plugin.settings import Options
+
+
+class Generation:
+    """A `Task`. Only the last pipeline stage samples, and only its first rank answers."""
+
+    names: ClassVar[tuple[str, ...]] = ("generate",)
+    waits_for_grammar: ClassVar[bool] = True
+    needs_cache: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        stage: Stage,
+        compute_logits: Callable[[Tensor], Tensor],
+        drafter: Drafter | None,
+    ) -> None:
+        self._config, self._stage, self._drafter = config, stage, drafter
+        self._compute_logits, self._shards = compute_logits, get_tp_group()
+        model_config = config.model_config
+        self._vocab_size = model_config.get_vocab_size()
+        self._seeds = random.Random(model_config.seed)
+        when, _, kind = model_config.logprobs_mode.partition("_")
+        self._sampler = Sampler(
+            ScoreMode(processed=when == "processed", normalised=kind == "logprobs"),
+            masked_token_ids(model_config),
+        )
+        self._checks = LogitChecks(config)
+        self.speculator: Speculator | None = None
+        self._drafts: dict[str, list[int]] = {}
+
+    def start(self, cache: KVCache) -> None:
+        config = self._config
+        if config.speculative_config and self._stage.is_last:
+            self.speculator = Speculator(
+                self._create_proposer(config.speculative_config, cache),
+                config.model_config.max_model_len,
+                Options.parse(config.additional_config).adaptive_drafting,
+                self._agree,
+            )
+
+    def admit(self, new: NewRequestData) -> Request:
+        spare_seed = self._seeds.getrandbits(64)
+        return Request(
+            id=new.req_id,
+            token_ids=list(new.prefill_token_ids or new.prompt_token_ids),
+            prompt_len=len(new.prompt_token_ids),
+            sampling=sampling_settings(new.sampling_params, self._vocab_size, spare_seed),
+            block_ids=[list(group) for group in new.block_ids],
+            computed=new.num_computed_tokens,
+        )
+
+    def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+        forward = step.forward
+        if not self._stage.is_last:
+            # This stage keeps the recurrent state after every draft. It learns which one stands
+            # from the count of computed tokens that the scheduler sends with the next step.
+            remember_states(forward.batch, forward.plan)
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        result = finish_step(
+            forward,
+            self._compute_logits,
+            self._sampler,
+            grammar_masks(grammar, step.scheduled) if grammar else {},
+            self._agree,
+            count_nans=self._checks.counts_nans,
+        )
+        failures = {**self._checks.failures_in(result), **step.failures}
+        if self.speculator:
+            most = step.scheduled.num_spec_tokens_to_schedule
+            seconds = time.perf_counter() - step.started
+            self._drafts = self.speculator.draft(forward, result, most, seconds)
+        if not self._shards.is_first_rank:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        # In a pipeline, the drafts must reach the scheduler together with the tokens before them.
+        drafts = None if self._stage.is_first else self._drafts
+        return runner_output(forward.batch, result, drafts, failures)
+
+    def finish_trial(self, forward: ForwardPass) -> None:
+        if self._stage.is_last:
+            result = finish_step(forward, self._compute_logits, self._sampler, {}, self._agree)
+            self._checks.require_sound(result)
+            if self.speculator:
+                self.speculator.proposer.propose(forward, result, [1])
+
+    def take_drafts(self) -> DraftTokenIds | None:
+        drafts, self._drafts = self._drafts, {}
+        return DraftTokenIds(list(drafts), list(drafts.values())) if drafts else None
+
+    def _create_proposer(self, speculation: SpeculativeConfig, cache: KVCache) -> Proposer:
+        if (drafter := self._drafter) is None:
+            return NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        drafter.cache = cache
+        most_tokens = self._config.scheduler_config.max_num_batched_tokens
+        return NetworkProposer(drafter, cache.groups_of(drafter.layer_names), most_tokens)
+
+    def _agree(self, choices: list[int]) -> list[int]:
+        """Every tensor-parallel rank takes the first one's choices."""
+        return self._shards.broadcast_object(choices)
