@@ -1,4 +1,4 @@
-"""Serve the OpenAI API from separate prefill and decode instances."""
+"""`backend-plugin proxy`: the flags of the proxy for disaggregated serving, and its start."""
 
 import argparse
 import asyncio
@@ -6,6 +6,8 @@ import logging
 from dataclasses import fields
 
 from backend_plugin.core.log import logger
+from backend_plugin.proxy.options import ProxyOptions
+from backend_plugin.proxy.server import serve_until_stopped
 from backend_plugin.settings import Variables
 
 _OPTIONS = (
@@ -40,14 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Imported on use, so that `doctor` starts even where these cannot.
-    from backend_plugin.proxy.options import ProxyOptions
-    from backend_plugin.proxy.server import serve_until_stopped
-
     names = {field.name for field in fields(ProxyOptions)}
     options = ProxyOptions(**{k: v for k, v in vars(arguments).items() if k in names})
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(asctime)s [proxy] %(message)s")
-    for name in Variables.misspelt():  # such as the token's
+    # A misspelt BACKEND_PLUGIN_TRANSFER_TOKEN would otherwise go unnoticed.
+    for name in Variables.misspelt():
         logger.warning("%s is not a variable of vllm-backend-plugin, and has no effect.", name)
     asyncio.run(serve_until_stopped(options, Variables.read().transfer_token))
     return 0

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 
 import aiohttp
 import psutil
@@ -17,6 +18,7 @@ import pytest
 from backend_plugin.cli.main import main
 from backend_plugin.transfer.channel import Address
 from examples.split_serving import halves
+from tests.support.dependencies import PYPROJECT, link_only
 from tests.support.proxy import (
     HOST,
     TOKEN,
@@ -30,8 +32,8 @@ from tests.support.tools import ROOT, require_tool
 
 
 @asynccontextmanager
-async def python(*arguments, log):
-    variables = {"BACKEND_PLUGIN_TRANSFER_TOKEN": TOKEN, "PYTHONPATH": str(ROOT)}
+async def python(*arguments, log, path=ROOT):
+    variables = {"BACKEND_PLUGIN_TRANSFER_TOKEN": TOKEN, "PYTHONPATH": str(path)}
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, *arguments], stdout=output, stderr=output, env=os.environ | variables
@@ -111,6 +113,21 @@ async def test_the_command_serves_on_loopback_without_torch_and_drains_on_a_sign
     assert "aiohttp" in imported
     assert not imported & {"torch", "vllm"}
     assert "Traceback" not in log.read_text()
+
+
+@asynchronous
+async def test_the_command_serves_where_only_its_dependency_group_is_installed(tmp_path):
+    packages = link_only(PYPROJECT["dependency-groups"]["proxy"], tmp_path / "packages")
+    alone = partial(python, "-S", log=tmp_path / "log", path=packages)
+    for absent in ("numpy", "torch", "vllm"):
+        async with alone("-c", f"import {absent}") as (_, logged):
+            await logged(f"No module named '{absent}'")
+
+    command = [require_tool("backend-plugin"), "proxy", "--port=0"]
+    async with stand_ins() as c, alone(*command, *c.flags) as (_, logged):
+        c.address = Address(HOST, int((await logged(r"listening on .*:(\d+)\n"))[1]))
+        await c.connect()
+        assert (await c.complete())["cache_from"] == c.prefiller.url
 
 
 @asynchronous
