@@ -1,4 +1,4 @@
-"""Serves a model from a prefiller and a decoder behind the proxy, all on this machine.
+"""Disaggregated serving on one machine: a prefill instance, a decode instance and the proxy.
 
     python -m examples.split_serving [--model MODEL]
 
@@ -76,7 +76,10 @@ def commands(arguments: argparse.Namespace) -> dict[str, list[str]]:
 def halves(
     cpus: Iterable[int], topology: Path = Path("/sys/devices/system/cpu")
 ) -> tuple[list[int], list[int]]:
-    """A core's hyperthreads stay together, or a prompt would still slow the running streams."""
+    """Divides the CPUs between the two instances.
+
+    A core's hyperthreads stay together, or a prefill would still slow the running streams.
+    """
     by_core = defaultdict(list)
     for cpu in sorted(cpus):
         siblings = topology / f"cpu{cpu}/topology/thread_siblings_list"

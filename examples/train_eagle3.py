@@ -50,7 +50,7 @@ def converse(model: str, count: int, layers: list[int]) -> list[Conversation]:
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     openings = [OPENINGS[index % len(OPENINGS)] for index in range(count)]
-    # Without the system prompt, which would cost more than the question.
+    # The system prompt is cut off, because it has more tokens than the question.
     starts = [chat(text, continue_final_message=True) for text in openings]
     starts = [text[text.rindex(tokenizer.bos_token) :] for text in starts]
     endings = llm.generate(starts, SamplingParams(max_tokens=32, top_p=0.98, stop="\n\n"))
@@ -134,7 +134,7 @@ def train(target: Any, data: list[Conversation], epochs: int) -> Eagle3Head:
 
 
 def _batches(data: list[Conversation], size: int = 3) -> list[list[Conversation]]:
-    """Of similar lengths, in a random order."""
+    """Batches of conversations of similar length, in a random order."""
     ordered = sorted(data, key=lambda one: len(one.states) + random.uniform(0, 16))
     batches = [ordered[index * size :][:size] for index in range(math.ceil(len(data) / size))]
     random.shuffle(batches)

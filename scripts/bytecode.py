@@ -20,7 +20,7 @@ _NOT_WORTH_COMPILING = {"cudnn", "flashinfer", "nvidia_cutlass_dsl", "tilelang",
 
 
 def sources(packages: str) -> Iterator[str]:
-    """Paths relative to `packages`."""
+    """The source files worth compiling, as paths relative to `packages`."""
     for folder, subfolders, names in os.walk(packages):
         subfolders[:] = set(subfolders) - _NOT_WORTH_COMPILING
         relative = os.path.relpath(folder, packages)
@@ -28,7 +28,7 @@ def sources(packages: str) -> Iterator[str]:
 
 
 def borrow(source: str, packages: str, lenders: Sequence[str]) -> None:
-    """Link the bytecode of the first lender that has compiled this same file."""
+    """Link the bytecode from the first other environment that has compiled this same file."""
     ours = os.path.join(packages, source)
     for lender in lenders:
         theirs = os.path.join(lender, source)

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="module")
 def threads_for_the_tests_own_arithmetic(request):
-    """One, as test processes run side by side, except where the ops themselves are under test.
+    """Tests compute on one thread, as they run side by side. Tests of the ops get two.
 
     An engine still chooses its own threads as it starts, as it does for a user.
     """

@@ -1,4 +1,4 @@
-"""Hold every op of the active device to the reference, and print a table for a bug report."""
+"""`backend-plugin selftest`: compares each op of the active device with the reference device."""
 
 import argparse
 import json
@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _test(report: SelftestReport) -> Iterator[str]:
+    """Runs in a child process, and yields what it is about to do so that a crash can be named."""
     platform_class = yield from installation.load_platform(report)
     if platform_class is None:
         raise PluginError(installation.STEPS_ASIDE)
@@ -55,7 +56,7 @@ def _test(report: SelftestReport) -> Iterator[str]:
             {**names, "verdict": _NOT_RUN, "error": None, "limit": None, "detail": None}
         )
     for (case, dtype), result in zip(runs, report.results, strict=True):
-        # This stands if the process dies.
+        # The case counts as failed until it returns, in case its kernel kills the process.
         result.update(verdict=_FAILED, detail="did not return")
         yield f"testing {case.op} ({case.name}) in {result['dtype']}"
         outcome = run_case(case, device, dtype)

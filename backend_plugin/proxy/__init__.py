@@ -1,4 +1,8 @@
-"""An OpenAI-compatible server that pairs each request with a prefiller and a decoder.
+"""The proxy for disaggregated serving: an OpenAI-compatible server in front of vLLM servers.
 
-It imports neither torch nor vLLM.
+It pairs each request with a prefill instance, which computes the prompt, and a decode instance,
+which generates the answer. Names and messages shorten these to `prefiller` and `decoder`.
+
+It is a program of its own, and imports neither vLLM, torch nor numpy.
+docs/disaggregated-serving.md describes it.
 """

@@ -17,7 +17,8 @@ _ERROR_EVENT = b'data: {"error"'  # generated text cannot match: its quotes are 
 _UNAVAILABLE_EVENT = re.compile(rb'data: \{"error"[^\n]*"code": ?503\b')
 _FINISH_REASON = b'"finish_reason":"'
 _RELAYED_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate", "X-Request-Id")
-# Of a whole answer, or of one event. The logprobs of a long prompt can take hundreds of MB.
+# The limit on an unstreamed answer, and on one event of a stream. It is this high because the
+# logprobs of a long prompt can take hundreds of MB.
 MAX_ANSWER_BYTES = 2**30
 
 
@@ -40,38 +41,41 @@ def _require_within(limit: int, received: bytearray, instance: Instance) -> None
 
 @dataclass(frozen=True)
 class Call:
-    """What every instance is sent alike."""
+    """The parts of a request that are the same for the prefill and the decode instance."""
 
     path: str
     headers: Mapping[str, str]
 
 
 class Answer:
-    """Its methods raise ProxyError."""
+    """An instance's response, read as it arrives. A failure is raised as a ProxyError."""
 
     status: int
     headers: dict[str, str]
     streamed: bool
     first: bytes  # the whole body, or a stream's first events
-    ticket: Ticket | None = None  # of the transfer that the answer waits for
+    ticket: Ticket | None = None  # set when the answer depends on a KV transfer
 
     def __init__(self, session: aiohttp.ClientSession, instance: Instance, timeout: float) -> None:
         self._session, self._instance, self._timeout = session, instance, timeout
         self._response: aiohttp.ClientResponse | None = None
         self._partial_event = bytearray()
         self.finished = self._has_finish_reason = False
-        # The instance is shutting down or full, and has given nothing of an answer.
+        # True if the instance answered 503 before any token, so that another one may be tried.
         self.unavailable = False
         self._has_events = False
 
     async def begin(self, call: Call, body: bytes | None) -> None:
-        """Waits for `first`, as vLLM sends a stream's headers before it has done any work."""
+        """Sends the request, and waits for the body or a stream's first events.
+
+        The headers alone prove nothing, because vLLM sends a stream's before it does any work.
+        """
         async with self._instance.waiting(self._timeout):
             self._response = response = await self._session.request(
                 "GET" if body is None else "POST",
                 self._instance.url + call.path,
                 headers=call.headers,
-                data=None if body is None else io.BytesIO(body),  # sent in pieces
+                data=None if body is None else io.BytesIO(body),  # aiohttp sends it in chunks
                 allow_redirects=False,
             )
             if 300 <= response.status < 400:
@@ -94,7 +98,10 @@ class Answer:
             await self._blame_failed_transfer()
 
     async def next_events(self) -> bytes:
-        """Whole events only, so that an error event can always follow. Empty at the end."""
+        """The stream's next events, or nothing at its end.
+
+        Only whole events are returned, so that the proxy can always add an error event after them.
+        """
         assert self._response
         pending, end = self._partial_event, 0
         async with self._instance.waiting(self._timeout):
@@ -110,7 +117,7 @@ class Answer:
         is_first, self._has_events = not self._has_events, True
         if is_first and _UNAVAILABLE_EVENT.match(events):
             self.unavailable = True
-        # Older releases end a stream whose transfer failed without a word.
+        # After a failed transfer, older vLLM releases end the stream with no error event.
         elif _ERROR_EVENT in events or (END_OF_STREAM in events and not self._has_finish_reason):
             await self._blame_failed_transfer()
         # Clients hang up on reading the last event, without waiting for the body's end.
@@ -118,7 +125,7 @@ class Answer:
         return events
 
     def close(self) -> None:
-        """vLLM aborts a request whose connection closes early."""
+        """Closes the connection, which makes vLLM abort the request if it is still running."""
         if self._response:
             self._response.close()
 

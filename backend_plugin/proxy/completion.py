@@ -1,7 +1,7 @@
-"""A client's completion or chat request, and what each side is sent of it.
+"""A client's completion or chat request, and the version of it that each instance gets.
 
-Values stay raw JSON, and reach both sides byte for byte. Judging them is left to the decoder,
-except where they could name a host.
+Values stay raw JSON, so they reach both instances byte for byte. Validation is left to the decode
+instance, except for fields that could make a server connect to an address of the client's choice.
 """
 
 import re
@@ -12,9 +12,10 @@ from msgspec import Raw
 
 from backend_plugin.proxy.errors import ProxyError
 
-# Connectors take hosts and addresses from these.
+# Connectors read host names and addresses from these fields, so a client may not set them.
 _RESERVED = ("kv_transfer_params", "ec_transfer_params")
-# Invalid with one unstreamed token, or wasted on a token that nobody reads.
+# A prefill instance is asked for one unstreamed token, which nobody reads. These fields would be
+# invalid in such a request, or would cause needless work.
 _DECODER_ONLY = frozenset(
     {
         "echo",
@@ -33,8 +34,8 @@ _DECODER_ONLY = frozenset(
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _NULL = Raw(b"null")
-# Each of `[`, `{` and `:` may cost an object, while every other client's stream waits. They are
-# counted in strings too, where a prompt of a million tokens has fewer.
+# Parsing may create an object for each `[`, `{` and `:`, and blocks every other client's stream
+# meanwhile. The count includes those inside strings, but a prompt of a million tokens has fewer.
 MAX_STRUCTURE_MARKS = 2**21
 
 
@@ -52,15 +53,15 @@ class Completion:
         for name in _RESERVED:
             if self._fields.pop(name, _NULL) != _NULL or name in nested:
                 raise ProxyError(400, f"A client cannot set {name}. Leave it out.", name)
-        # Each side would fetch the URL for itself, and the two might get different images.
+        # Each instance would fetch the URL for itself, and the two might get different images.
         if not all(url.startswith("data:") for url in _media_urls(self._fields.get("messages"))):
             raise ProxyError(400, "Send media as data: URLs. No server fetches any.", "messages")
 
     @property
-    def splits(self) -> bool:
-        """Whether a prefiller's cache would serve it.
+    def can_disaggregate(self) -> bool:
+        """Whether the decode instance could use a KV cache from a prefill instance.
 
-        vLLM also reads "true" and "-1", so a value that is not plainly harmless counts against.
+        vLLM also accepts strings such as "true" and "-1", so any doubtful value makes this false.
         """
         # With `echo`, a chat always computes prompt logprobs, and a completion if it has any.
         scores_prompt = self._has("prompt_logprobs") or (

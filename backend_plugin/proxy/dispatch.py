@@ -1,4 +1,4 @@
-"""Takes a request to a decoder, and its prompt to a prefiller."""
+"""Sends a request to a decode instance, and its prompt to a prefill instance."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -23,8 +23,9 @@ from backend_plugin.proxy.options import ProxyOptions
 from backend_plugin.transfer.channel import MAX_CONNECTIONS, TransferError
 from backend_plugin.transfer.tickets import Ticket, open_ticket
 
-_LOGGED_BYTES = 300  # of a prefiller's refusal
-# Each holds a connection to its decoder, which must keep some for health checks.
+_LOGGED_BYTES = 300  # of the body of a prefill instance's error
+# The limit for each decode instance. Every request holds one of that instance's control
+# connections, and some must stay free for health checks.
 MAX_REQUESTS = MAX_CONNECTIONS - 96
 
 
@@ -38,7 +39,10 @@ class Dispatcher:
 
     @asynccontextmanager
     async def answer(self, call: Call, completion: Completion | None) -> AsyncIterator[Answer]:
-        """A decoder's answer, once it has begun. Leaving before its end cancels both sides."""
+        """Yields a decode instance's answer once it has begun, trying others if one fails.
+
+        Leaving the block before the answer ends cancels the request on both instances.
+        """
         failed: set[Instance] = set()
         failure = ProxyError(503, "The proxy's /health says why.")
         while decoder := self.decoders.choose(failed):
@@ -49,8 +53,8 @@ class Dispatcher:
                 answer = Answer(self._session, decoder, self._options.request_timeout)
                 stack.callback(answer.close)
                 try:
-                    if completion and completion.splits and (peer := self._prefiller(failed)):
-                        await self._begin_split(stack, answer, decoder, peer, call, completion)
+                    if completion and (prefiller := self._choose_prefiller(completion, failed)):
+                        await self._begin_pair(stack, answer, decoder, prefiller, call, completion)
                     else:
                         await answer.begin(call, completion.for_decoder() if completion else None)
                 except InstanceError as error:
@@ -58,7 +62,7 @@ class Dispatcher:
                     failed.add(error.instance)
                     failure = error
                     continue
-                if answer.unavailable:  # as a decoder is while it shuts down
+                if answer.unavailable:  # for example, because it is shutting down
                     failed.add(decoder)
                     if self.decoders.candidates(failed):
                         answer.finished = False  # so that its prefill is cancelled
@@ -72,14 +76,17 @@ class Dispatcher:
             task.cancel()
         await asyncio.gather(*self._prefills, return_exceptions=True)
 
-    def _prefiller(self, failed: set[Instance]) -> Instance | None:
+    def _choose_prefiller(self, completion: Completion, failed: set[Instance]) -> Instance | None:
+        """Returns None if the decode instance must compute the prompt itself."""
+        if not completion.can_disaggregate:
+            return None
         prefiller = self.prefillers.choose(failed)
         if not prefiller and not self._lacks_prefiller:
             logger.warning("No prefiller can be reached. Decoders compute prompts until one can.")
         self._lacks_prefiller = not prefiller
         return prefiller
 
-    async def _begin_split(
+    async def _begin_pair(
         self,
         stack: AsyncExitStack,
         answer: Answer,
@@ -88,8 +95,10 @@ class Dispatcher:
         call: Call,
         completion: Completion,
     ) -> None:
+        """Starts the request on both instances, and returns when the answer has begun."""
         with ExitStack() as load:
-            load.enter_context(prefiller.busy())  # from now, so that a burst is spread
+            # The load counts before the prompt is sent, so that a burst spreads over the instances.
+            load.enter_context(prefiller.busy())
             ticket = await self._open_ticket(stack, decoder, prefiller)
             answer.ticket = ticket
             decision = asyncio.create_task(ticket.prefill_needed(self._options.request_timeout))
@@ -112,7 +121,8 @@ class Dispatcher:
         try:
             await asyncio.wait([beginning, prefill], return_when=asyncio.FIRST_COMPLETED)
             if prefill.done() and (unreachable := prefill.result()):
-                raise unreachable  # A ticket names its prefiller, so another needs a new start.
+                # A ticket names its prefill instance, so trying another means starting again.
+                raise unreachable
             await beginning
         finally:
             beginning.cancel()
@@ -122,7 +132,8 @@ class Dispatcher:
     ) -> Ticket:
         seconds = self._options.health_timeout
         try:
-            # Were the decoder to find it dead, its load-failure policy might fail the request.
+            # Check that the prefill instance is alive. If the decode instance found it dead, its
+            # kv_load_failure_policy might fail a request that another instance could serve.
             await greet(prefiller.control, self._token, seconds)
         except TransferError as error:
             raise prefiller.drop_as_unreachable(error) from None
@@ -141,7 +152,10 @@ class Dispatcher:
         call: Call,
         completion: Completion,
     ) -> UnreachableError | None:
-        """May outlast the decoder's answer. Returns the error if the prompt was not taken."""
+        """Sends the prompt once the decode instance asks for it. This may outlast the answer.
+
+        Returns the error if the prefill instance never took the prompt, so another may be tried.
+        """
         try:
             if not await decision:
                 return None

@@ -28,7 +28,7 @@ class Drain:
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """A wait that raises ProxyError once the time is over. Do not nest two of them."""
+        """Interrupts its block with a ProxyError at the shutdown timeout. It must not be nested."""
         wait = asyncio.timeout(0 if self._is_over else None)
         try:
             async with wait:
@@ -46,7 +46,7 @@ class Drain:
             self._waits.discard(wait)
 
     async def run(self) -> None:
-        """Returns when no request is left, or those that are have been interrupted."""
+        """Waits for the running requests until the shutdown timeout, then interrupts the rest."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._seconds):
                 while self._running:

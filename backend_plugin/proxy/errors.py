@@ -1,4 +1,4 @@
-"""Why the proxy answers a request itself."""
+"""The error with which the proxy answers a request that no instance has answered."""
 
 from http import HTTPStatus
 
@@ -11,7 +11,7 @@ class ProxyError(Exception):
         self.status, self.param = HTTPStatus(status), param
 
     def to_json(self) -> bytes:
-        """OpenAI's form, as vLLM fills it in."""
+        """The body of an OpenAI error, with the same fields as vLLM's own errors."""
         kind = self.status.phrase.title().replace(" ", "").removesuffix("Error") + "Error"
         # aiohttp turns a peer's invalid UTF-8 into lone surrogates, which JSON cannot hold.
         message = str(self).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Drops dead and frozen instances, and takes them back."""
+"""Health checks, which take a dead or frozen instance out of use until it recovers."""
 
 import asyncio
 import time
@@ -27,7 +27,10 @@ class _UnusableError(Exception):
 
 
 async def greet(control: Address, token: str, timeout: float) -> None:
-    """Raises TransferError. The engine's process answers this, and /health only the server's."""
+    """Opens and closes a control connection, or raises TransferError.
+
+    This reaches the engine core's process, whereas /health reaches only the API server's.
+    """
     async with connect(control, token, timeout):
         pass
 
@@ -51,14 +54,15 @@ class HealthChecks:
             if given_up or not instance.live:
                 instance.drop(describe(error))
             if given_up:
-                # Streams that still flow are spared: a server that is shutting down ends them.
+                # Only stalled requests are ended. A server that is shutting down fails its checks,
+                # but may still finish the streams that it is sending.
                 instance.end_waits(begun_before=began - self._options.health_interval)
         else:
             instance.failed_checks = 0
 
     async def _examine(self, instance: Instance) -> None:
         await self._get(instance, "/health")
-        returning = not instance.live  # perhaps restarted with other settings
+        returning = not instance.live  # it may have restarted with another kv_port
         if returning:
             control = _control_address(instance, await self._get(instance, "/metrics"))
         else:

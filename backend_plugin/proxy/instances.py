@@ -1,4 +1,4 @@
-"""The vLLM servers behind the proxy: which are live, how busy, and who waits on them."""
+"""The vLLM servers behind the proxy: their health, their load and the choice among them."""
 
 import asyncio
 import time
@@ -14,12 +14,12 @@ from backend_plugin.proxy.options import origin_of
 from backend_plugin.transfer.channel import Address
 
 PRODUCER, CONSUMER = "kv_producer", "kv_consumer"
-# A request that brings down whatever serves it must not get to try every instance.
+# Retries are limited, so that a request which crashes its server cannot crash all of them.
 MAX_TRIES_PER_SIDE = 3
 
 
 class InstanceError(ProxyError):
-    """Another instance may yet serve the request."""
+    """One instance failed a request, which another instance may still serve."""
 
     def __init__(self, instance: "Instance", reason: str) -> None:
         super().__init__(502, f"The {instance} failed: {reason}")
@@ -31,14 +31,14 @@ class UnreachableError(InstanceError):
 
 
 class Instance:
-    control: Address  # known once the instance has been live
+    control: Address  # its kv_port, which the first successful health check finds
 
     def __init__(self, role: str, url: str) -> None:
         self.role, self.url = role, origin_of(url)
         self.problem: str | None = "it has not been checked yet"
-        self.load = 0  # requests
+        self.load = 0  # the number of running requests
         self.failed_checks = 0  # in a row
-        self._waits: dict[asyncio.Timeout, float] = {}  # and when each began
+        self._waits: dict[asyncio.Timeout, float] = {}  # each with the time when it began
 
     def __str__(self) -> str:
         return f"{'prefiller' if self.role == PRODUCER else 'decoder'} at {self.url}"
@@ -52,7 +52,7 @@ class Instance:
         logger.info("The %s is live, with its kv_port at %s.", self, control)
 
     def drop(self, reason: str) -> None:
-        """It gets no new requests until a health check admits it."""
+        """Sends this instance no new requests until a health check admits it again."""
         if reason != self.problem:
             logger.warning("The %s is out of use: %s", self, reason)
         self.problem = reason
@@ -80,7 +80,7 @@ class Instance:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise self.drop_as_unreachable(error) from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
-            # One request can cause this, so it is for the health checks to drop the instance.
+            # A single bad request can cause this, so only the health checks drop the instance.
             raise InstanceError(self, f"the connection broke ({describe(error)})") from None
         except TimeoutError:
             if deadline not in self._waits:
@@ -110,14 +110,17 @@ class Pool:
         return any(instance.live for instance in self.instances)
 
     def candidates(self, failed: Collection[Instance]) -> list[Instance]:
-        """Those that may be tried for a request that `failed` have let down."""
+        """The instances left to try for a request that has already failed on `failed`."""
         untried = [instance for instance in self._turns if instance not in failed]
         if len(self._turns) - len(untried) >= MAX_TRIES_PER_SIDE:
             return []
         return [instance for instance in untried if instance.live]
 
     def choose(self, failed: Collection[Instance]) -> Instance | None:
-        """The least loaded candidate. Equals take turns."""
+        """The least loaded candidate, preferring those that passed their last health check.
+
+        Candidates that are equal take turns.
+        """
         if not (candidates := self.candidates(failed)):
             return None
         chosen = min(candidates, key=lambda instance: (instance.failed_checks > 0, instance.load))

@@ -54,7 +54,7 @@ _POSITIVE = (
 
 
 def origin_of(text: str) -> str:
-    """An instance's URL, in one spelling."""
+    """Validates an instance's URL, and normalizes it so that duplicates compare equal."""
     if "@" in text:
         raise PluginError(
             "An instance's URL cannot hold a user or password. Each client's Authorization "

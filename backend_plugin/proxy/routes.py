@@ -42,7 +42,7 @@ class Routes:
         app.router.add_post(_CHAT, self._complete)
         app.router.add_get(_MODELS, self._models)
         app.router.add_get("/health", self._health)
-        app.on_shutdown.append(lambda _: self._drain.run())  # once no new request is accepted
+        app.on_shutdown.append(lambda _: self._drain.run())  # runs after the port has closed
         return app
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
@@ -113,7 +113,7 @@ class Routes:
 
     @web.middleware
     async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Gives errors OpenAI's form, and the last write a deadline."""
+        """Turns errors into OpenAI's format, and puts a deadline on the response's last write."""
         try:
             response = await handler(request)
         except ProxyError as error:

@@ -18,9 +18,10 @@ from backend_plugin.proxy.routes import Routes
 from backend_plugin.transfer.channel import MAX_CONNECTIONS, Address
 from backend_plugin.transfer.hosts import bare_host
 
-# After the drain, for the errors to be written. aiohttp waits this long twice.
+# The time that interrupted requests get to write their errors. aiohttp waits this long twice.
 _LAST_WRITE_SECONDS = 1
-# Well under vLLM's 5 s, so that no request is sent on a connection that it is closing.
+# vLLM closes an idle connection after 5 s. Ours expire well before that, so that no request is
+# sent on a connection that vLLM is closing.
 _KEEP_ALIVE_SECONDS = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -38,7 +39,7 @@ async def serve_until_stopped(options: ProxyOptions, token: str) -> None:
         await stopped.wait()
         logger.info("Stopping. Running requests have %g s to finish.", options.shutdown_timeout)
         for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+            signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
 
 
 @asynccontextmanager
@@ -57,7 +58,7 @@ async def serving(options: ProxyOptions, token: str) -> AsyncIterator[Address]:
 
         runner = web.AppRunner(
             Routes(dispatcher, options).application(),
-            handler_cancellation=True,  # on a client's disconnect
+            handler_cancellation=True,  # a client's disconnect cancels its handler
             auto_decompress=False,
             access_log=None,
             keepalive_timeout=options.client_timeout,
@@ -79,7 +80,7 @@ def _session(options: ProxyOptions) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
         timeout=aiohttp.ClientTimeout(connect=options.health_timeout),  # callers bound the rest
-        cookie_jar=aiohttp.DummyCookieJar(),  # which all clients would share
+        cookie_jar=aiohttp.DummyCookieJar(),  # a real jar would be shared by all clients
         skip_auto_headers=["Accept-Encoding"],
         trust_env=False,  # no HTTP_PROXY, and no .netrc
     )

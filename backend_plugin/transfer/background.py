@@ -1,4 +1,4 @@
-"""An event loop beside the engine's own thread."""
+"""The thread and event loop on which transfers run, so that they never block the engine."""
 
 import asyncio
 import ctypes
@@ -29,7 +29,7 @@ class Background:
         self._loop.call_soon_threadsafe(function, *arguments)
 
     def listen(self, host: str, port: int, serve: Callable[[Channel], Awaitable[None]]) -> Address:
-        """Port 0 takes any free one."""
+        """Accepts control connections, and returns their address. Port 0 picks a free port."""
         opening = listen(host, port, self.token, self.timeout, serve)
         try:
             server = asyncio.run_coroutine_threadsafe(opening, self._loop).result()
@@ -47,9 +47,11 @@ class Background:
             self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
-        # Copies stay on this thread: a second OpenMP team would fight the model's for its cores.
-        # torch.set_num_threads would change the default of every later thread.
-        torch.get_num_threads()  # so that torch sets this thread up before we do
+        # Tensor copies here must be single-threaded, or a second OpenMP team would compete with
+        # the model's for its cores. OpenMP is told directly, because torch.set_num_threads would
+        # also change the default of every later thread. torch sets a thread's count on first use,
+        # so that must happen first.
+        torch.get_num_threads()
         if set_threads := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
             set_threads(1)
         # Leaving the runner cancels every task, and closes the loop.

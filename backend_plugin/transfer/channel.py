@@ -19,7 +19,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_CONNECTIONS = 4096
 _MAX_HELLO_BYTES = 4096
 _LENGTH_BYTES = 4
-_MAX_REASON_LETTERS = 2000  # of a peer's words, in a log or an answer
+_MAX_REASON_LETTERS = 2000  # a peer's text is cut to this in logs and answers
 # The reason in a Refusal that reports no fault. Peers compare it, so it must never change.
 REQUEST_ENDED = "its request ended before the prefill did"
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class TransferError(Exception):
-    """One transfer cannot go on. The engine can."""
+    """One request's transfer has failed. The engine keeps serving."""
 
 
 class RequestEndedError(TransferError):
@@ -60,13 +60,13 @@ class Welcome(Message, frozen=True):
 
 
 class Refusal(Message, frozen=True):
-    """May answer anything, and ends the connection."""
+    """An error, which may take the place of any other message. It ends the connection."""
 
     reason: str
 
 
 class Channel:
-    """Every wait ends after `timeout` seconds, unless the caller gives its own."""
+    """One control connection. A wait ends after `timeout` seconds, unless given another limit."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str, timeout: float
@@ -76,7 +76,7 @@ class Channel:
         self.last_sent = time.monotonic()
 
     def send(self, message: Message) -> None:
-        """Never waits: no exchange has more than a few messages unanswered."""
+        """Queues a message. It needs no back-pressure, as only a few are ever unanswered."""
         body = msgspec.msgpack.encode(message)
         self.last_sent = time.monotonic()
         if not self._writer.is_closing():

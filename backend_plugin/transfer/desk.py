@@ -1,4 +1,7 @@
-"""A decoder's end of the tickets. The scheduler's thread claims them."""
+"""Where a decode instance keeps the proxy's tickets until their requests arrive.
+
+Tickets are opened on the background thread, and claimed on the scheduler's.
+"""
 
 from dataclasses import dataclass
 
@@ -19,8 +22,8 @@ class HeldTicket:
     producer: Address
     channel: Channel
     background: Background
-    closed: str | None = None  # why
-    settled: bool = False
+    closed: str | None = None  # the reason, once the ticket has closed
+    settled: bool = False  # its transfer has ended, in success or failure
     withdrawn: bool = False  # its client has left, which is no fault
 
     def decide(self, prefill_needed: bool) -> None:
@@ -61,5 +64,6 @@ class TicketDesk:
             if closed
             else f"the cache did not arrive within request_timeout, {self._lifetime:g} s"
         )
-        if not (closed or ticket.settled):  # the channel closes before the load can fail
+        # The proxy must be told now, because this channel closes before the load is seen to fail.
+        if not (closed or ticket.settled):
             channel.send(Failed(ticket.closed))

@@ -1,11 +1,12 @@
-"""What one decoder rank and one prefiller rank say while a request's cache moves between them.
+"""The messages between one decode rank and one prefill rank while a request's KV cache moves.
 
-decoder: Pull
-either, while the prefill has nothing new: prefiller: Heartbeat, decoder: Heartbeat
-or, for each piece: prefiller: Offer, decoder: Place, prefiller (after writing): Written
-prefiller: Sent, decoder: Landed
+1. The decode rank sends Pull, which lists what it wants.
+2. For each piece, the prefill rank sends Offer, the decode rank answers with Place, and the prefill
+   rank writes the bytes through Mooncake and sends Written.
+3. While the prefill rank has nothing to offer, it sends Heartbeat, which the decode rank echoes.
+4. The prefill rank ends with Sent, and the decode rank confirms with Landed.
 
-A decoder whose client has left waits for its turn, and says so in place of a Heartbeat or a Place.
+If the client leaves, the decode rank sends a Refusal in place of its next Heartbeat or Place.
 """
 
 import hashlib
@@ -27,7 +28,8 @@ MAX_WANTS = 2**14
 class Prompt(msgspec.Struct, frozen=True):
     """What is transferred: the cache of all but a prompt's last token.
 
-    The decoder computes that one for its logits, and a recurrent state could not be wound back.
+    The decode instance must compute the last token itself to get its logits. The prefill instance
+    stops before that token, because a recurrent state that included it could not be wound back.
     """
 
     ticket: TicketId
@@ -41,6 +43,8 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class Want(msgspec.Struct, frozen=True, array_like=True):
+    """A share that a decode rank asks for, without the leading rows that it does not need."""
+
     share: Share
     first_row: Count
 
@@ -48,13 +52,14 @@ class Want(msgspec.Struct, frozen=True, array_like=True):
 class TransportAddress(Address, frozen=True):
     """Where a rank's Mooncake listens."""
 
-    # Differs after a restart on the same port. Earlier versions neither send nor read it.
+    # A random id that tells a restarted process from the earlier one on the same port. Earlier
+    # versions of the plugin neither send nor read it.
     incarnation: Annotated[str, msgspec.Meta(max_length=64)] = ""
 
 
 class Pull(Message, frozen=True):
     prompt: Prompt
-    decoder_ranks: Positive  # each of them pulls from every prefiller rank, if only nothing
+    decoder_ranks: Positive  # each pulls from every prefill rank, even if it wants nothing
     transport: TransportAddress
     wants: Annotated[list[Want], msgspec.Meta(max_length=MAX_WANTS)]
 
@@ -64,13 +69,15 @@ class Heartbeat(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """The next rows of a want."""
+    """The next `rows` rows of the want at index `want` are ready to be written."""
 
     want: Count
     rows: Positive
 
 
 class Place(Message, frozen=True):
+    """The address of the staging buffer into which the offered rows must be written."""
+
     address: Annotated[int, msgspec.Meta(ge=1)]
 
 

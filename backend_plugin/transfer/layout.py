@@ -1,8 +1,12 @@
 """Which rank holds which heads, and so who sends what to whom.
 
-A cache is cut into sections that shard by head: attention has one or two, and a recurrent layer one
-for each run of channels in its convolution and one for its state. A section is a list of rows: a
-tile of tokens each, or the one state. Rows count by position, so block sizes need not agree.
+A layer's cache is cut into sections, each of which tensor parallelism shards by head. Attention has
+one or two sections. A recurrent layer has one for its state, and one for each group of channels
+that its convolution shards separately.
+
+A section is a list of rows. For attention, a row is one tile of tokens. A recurrent layer has a
+single row, which is its state. Rows are numbered by their position in the prompt and not by block,
+so the two instances may have different block sizes.
 """
 
 from collections.abc import Sequence
@@ -15,7 +19,7 @@ from backend_plugin.transfer.channel import Address, Message, TransferError
 
 # The most that one write moves, and so the size of a staging buffer.
 PIECE_BYTES = 4 * 2**20
-# A decoder rank opens a connection to each rank of a prefiller.
+# A decode rank opens a connection to each prefill rank, so their number is limited.
 MAX_RANKS = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -42,7 +46,7 @@ class LayerShard(msgspec.Struct, frozen=True, array_like=True):
     sections: tuple[Section, ...]
     row_tokens: Count  # 0 for a recurrent layer
     block_size: Positive
-    slides: bool  # blocks behind a window are freed
+    slides: bool  # whether blocks behind a sliding window are freed
 
     def rows(self, tokens: int) -> int:
         return -(-tokens // self.row_tokens) if self.row_tokens else 1
@@ -66,7 +70,7 @@ class Describe(Message, frozen=True):
 
 
 class Description(Message, frozen=True):
-    """A prefiller's ranks, and where each takes requests for its share."""
+    """The ranks of a prefill instance: where each accepts a Pull, and what it holds."""
 
     ranks: Annotated[
         list[tuple[Address, RankLayout]], msgspec.Meta(min_length=1, max_length=MAX_RANKS)
@@ -74,6 +78,8 @@ class Description(Message, frozen=True):
 
 
 class Share(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive heads of one section, which one prefill rank sends to one decode rank."""
+
     layer: str
     section: Count
     first_head: Count
@@ -110,7 +116,8 @@ def _require_same_cache(name: str, other: LayerShard, own: LayerShard, models: s
         raise TransferError(
             f"{name} has {shape(other)} on the prefiller and {shape(own)} on the decoder ({models})"
         )
-    # The decoder caches whole blocks for later requests, so it must get all of its first one.
+    # The decode instance keeps whole blocks in its prefix cache, so it needs all of the first block
+    # in its window. The prefill instance must not have freed a part of that block.
     if other.slides and (not own.slides or other.block_size % own.block_size):
         raise TransferError(
             f"the prefiller frees blocks of {name} that the decoder needs: the block sizes are "
@@ -119,10 +126,10 @@ def _require_same_cache(name: str, other: LayerShard, own: LayerShard, models: s
         )
 
 
-def plan_shares(
+def assign_shares(
     decoder: RankLayout, prefiller: Sequence[RankLayout], decoder_rank: int
 ) -> list[list[Share]]:
-    """For each prefiller rank, what it sends to this decoder rank. Every head comes once."""
+    """For each prefill rank, what it sends to this decode rank. Every head is sent once."""
     shares: list[list[Share]] = [[] for _ in prefiller]
     for name, shard in decoder.layers.items():
         holders = [

@@ -1,4 +1,4 @@
-"""The Mooncake transfer engine, which reports failures as codes."""
+"""Writes bytes to a peer through Mooncake's transfer engine, and raises its error codes."""
 
 import ctypes
 import importlib
@@ -33,7 +33,10 @@ class Transport(Protocol):
     def unregister(self, address: int) -> None: ...
 
     def write(self, peer: Address, source: int, target: int, size: int, timeout: float) -> None:
-        """Blocks. After a TransferError, the bytes may still be read and land at any time."""
+        """Copies `size` bytes from our address `source` to the peer's `target`, and waits.
+
+        A write cannot be cancelled. After a TransferError, it may still happen at any time.
+        """
 
 
 def import_mooncake() -> Any:
@@ -48,7 +51,7 @@ def import_mooncake() -> Any:
 
 @dataclass
 class _Route:
-    """The way to one process of a peer. A peer that restarts gets a new one."""
+    """How Mooncake reaches one process of a peer. A peer that restarts gets a new route."""
 
     segment: str = ""  # the peer's name in Mooncake
     is_open: bool = False
@@ -111,9 +114,9 @@ class MooncakeTransport:
     def _new_segment_name(self, peer: Address) -> str:
         """A spelling of the peer's address that Mooncake has not seen.
 
-        Mooncake remembers the data port behind each name for ever, and has no call to forget it.
-        Its switch for that cache costs two new connections for every write. So each restart adds
-        a zero in front of the port, which makes Mooncake ask again.
+        Mooncake caches the data port behind each name for ever, which is wrong once the peer has
+        restarted. Switching that cache off costs two new connections for every write. So each
+        restart adds a zero in front of the port, and the new name makes Mooncake ask again.
         """
         try:
             host = numeric_host(peer.host, self._family)
@@ -129,9 +132,11 @@ class MooncakeTransport:
         return f"[{host}]:{zeros}{peer.port}" if ":" in host else f"{host}:{zeros}{peer.port}"
 
     def _flush_pool(self, segment: str, target: int, deadline: float) -> bool:
-        """Uses up any connections to an earlier owner of the data port: each fails one transfer.
+        """Discards Mooncake's stale connections, and returns whether the peer can be reached.
 
-        It reads, because a failed write could land after the one that repeats it.
+        Mooncake may still hold connections to an earlier process on the same data port, and each
+        of them fails one transfer. One-byte reads use them up. Writes would be unsafe for this,
+        because one that seemed to fail could arrive later and overwrite real data.
         """
         if self._protocol != "tcp":
             return True
@@ -144,7 +149,7 @@ class MooncakeTransport:
 
 
 def _insist_on_protocol(protocol: str) -> None:
-    """Whatever protocol it is given, Mooncake takes RDMA if it finds an adapter and TCP if not."""
+    """Forces the protocol. Otherwise Mooncake uses RDMA if it finds an adapter, and TCP if not."""
     if protocol == "tcp":
         os.environ["MC_FORCE_TCP"] = "1"
         return

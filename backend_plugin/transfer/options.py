@@ -11,7 +11,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=2, le=86400)]
 
 
 class TransferOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    timeout: Seconds = 20.0  # for a silent peer
+    timeout: Seconds = 20.0  # how long a peer may be silent
     request_timeout: Seconds = 600.0  # from a request's ticket to its cache, queues included
     layerwise: bool = True
     mooncake_protocol: Literal["tcp", "rdma"] = "tcp"
@@ -21,7 +21,7 @@ class TransferOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def parse(cls, extra_config: Mapping[str, object]) -> "TransferOptions":
         try:
-            options = msgspec.convert(extra_config, cls, strict=False)  # charts quote numbers
+            options = msgspec.convert(extra_config, cls, strict=False)  # Helm charts quote numbers
         except (msgspec.ValidationError, UnicodeError) as error:
             raise PluginError(
                 f"kv_connector_extra_config: {error}. "

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 class Outcome:
     request_id: str
     bytes: int = 0
-    # On a prefiller, from the end of prefill until all had landed. On a decoder, the whole wait.
+    # The wait for the cache to arrive. A prefill rank counts from the end of the prefill, and a
+    # decode rank from the start of the load.
     seconds: float = 0.0
     failure: str | None = None  # why the cache did not arrive
-    cancelled: bool = False  # the only reason is that its request ended first
+    cancelled: bool = False  # the failure is only that the request ended first
 
     def merge(self, other: "Outcome") -> None:
         self.bytes += other.bytes

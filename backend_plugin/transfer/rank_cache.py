@@ -20,7 +20,7 @@ class CachedLayer:
     views: Sequence[Tensor]  # per section: [blocks, rows in a block, heads, ...]
 
     def first_held_row(self, blocks: BlockTables) -> int:
-        """Blocks behind a sliding window are never allocated."""
+        """The first row that has a block. Blocks behind a sliding window are never allocated."""
         shard, table = self.shard, blocks[self.group]
         if not shard.row_tokens:
             return 0
@@ -33,7 +33,7 @@ class CachedLayer:
     def pair_rows(
         self, share: Share, rows: range, blocks: BlockTables, tokens: int, staged: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Block by block: `rows` in the cache, and their place in the bytes of `staged`."""
+        """For each block, a view of its part of `rows` and the matching view of `staged`."""
         first_head = share.first_head - self.shard.sections[share.section].first_head
         view, table = (
             self.views[share.section].narrow(2, first_head, share.heads),

@@ -1,4 +1,4 @@
-"""A decoder rank: fetches its share of each request's cache, and copies it into its blocks."""
+"""A decode rank: fetches its share of each request's cache, and copies it into its blocks."""
 
 import asyncio
 import time
@@ -34,7 +34,7 @@ from backend_plugin.transfer.layout import (
     Description,
     RankLayout,
     Share,
-    plan_shares,
+    assign_shares,
     require_compatible,
 )
 from backend_plugin.transfer.mooncake import Transport
@@ -48,12 +48,12 @@ class Load:
     request_id: str
     prompt: Prompt
     producer: Address
-    cached_tokens: int  # the decoder's own prefix hit
+    cached_tokens: int  # the decode instance's own prefix hit
     blocks: BlockTables
 
 
 class Receiver:
-    """The engine's thread calls the public methods."""
+    """The engine's thread calls the public methods. The rest run on the background thread."""
 
     def __init__(
         self,
@@ -74,17 +74,17 @@ class Receiver:
         self._finished: deque[Outcome] = deque()
 
     def start(self, load: Load) -> None:
-        """After the device was told to zero the load's blocks."""
+        """Starts a load. The device must already have been told to zero the load's blocks."""
         self._background.soon(self._start, load, self._fence())
 
     def cancel(self, request_id: str, reason: str) -> None:
         self._background.soon(self._cancel, request_id, reason)
 
     def withdraw(self, request_id: str) -> None:
-        """Ends a load whose request has ended, and tells the prefiller that nothing is wrong.
+        """Ends a load whose request has ended, and tells the prefill ranks that it is no fault.
 
-        Each connection goes on until its next turn to speak, which is a heartbeat away at most.
-        Closing it sooner could fail a write, which the prefiller would take for a fault.
+        Each connection stays open until it is next due to send, at most a heartbeat later.
+        Closing it sooner could fail a write, which the prefill rank would count as a fault.
         """
         self._background.soon(self._withdraw, request_id)
 
@@ -117,7 +117,7 @@ class Receiver:
             outcome.fail(REQUEST_ENDED, cancelled=True)
 
     async def _load(self, load: Load, fence: Callable[[], None], outcome: Outcome) -> None:
-        # Asked each time, so that a prefiller may restart with another shape.
+        # The layout is fetched for each load, as the prefill instance may restart with another.
         async with connect(
             load.producer, self._background.token, self._background.timeout
         ) as asked:
@@ -125,7 +125,7 @@ class Receiver:
             description: Description = await asked.receive(Description)
         layouts = [layout for _, layout in description.ranks]
         require_compatible(self._layout, layouts)
-        shares = plan_shares(self._layout, layouts, self._rank)
+        shares = assign_shares(self._layout, layouts, self._rank)
         fence()
         async with asyncio.TaskGroup() as pulls:
             for (address, _), its_shares in zip(description.ranks, shares, strict=True):
@@ -138,7 +138,8 @@ class Receiver:
             try:
                 await self._take_all(channel, shares, load, outcome)
             except RequestEndedError as error:
-                # Raising it would cut the other ranks' connections, before they could say why.
+                # Raising would cancel the pulls from the other ranks, and those ranks would see a
+                # closed connection instead of the reason.
                 outcome.fail(str(error), cancelled=True)
                 channel.send(Refusal(REQUEST_ENDED))
 
@@ -184,7 +185,8 @@ class Receiver:
             pairs = layer.pair_rows(share, rows, load.blocks, load.prompt.tokens, buffer.bytes)
             for cached, staged in pairs:
                 cached.copy_(staged)
-            self._fence()()  # a lazy device has yet to read the buffer
+            # On an asynchronous device, the copies must finish before the buffer is reused.
+            self._fence()()
         return size
 
 

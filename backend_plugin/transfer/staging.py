@@ -1,4 +1,4 @@
-"""Host buffers for pieces in transit. They are all that a peer can read or write."""
+"""Buffers in CPU memory for KV data in transit. A peer can read or write nothing else."""
 
 import asyncio
 import mmap
@@ -23,13 +23,13 @@ class Buffer:
 
     @contextmanager
     def in_flight(self) -> Iterator[None]:
-        """Leaving this by an exception means that the write may yet go on."""
+        """Surrounds a write. After an exception it may still happen, so the buffer is retired."""
         self.settled = False
         yield
         self.settled = True
 
 
-# Mooncake's threads hold raw addresses, and outlive every engine in the process.
+# Mooncake's threads hold raw addresses and outlive the engine, so no buffer may be unmapped.
 _NEVER_UNMAPPED: list[Buffer] = []
 
 
@@ -61,7 +61,8 @@ class Staging:
     def _retire(self, buffer: Buffer) -> None:
         """Nothing can cancel a Mooncake write, so its addresses are never used again.
 
-        The memory behind them goes back now, as does what late writes have touched since.
+        Its pages go back to the system, as do those of earlier retired buffers, which a late write
+        may have touched since.
         """
         self._transport.unregister(buffer.address)
         self._retired.append(buffer)

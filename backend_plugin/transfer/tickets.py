@@ -1,7 +1,7 @@
-"""How a proxy tells a decoder which prefiller has a request's cache.
+"""Tickets, by which the proxy tells a decode instance where to fetch a request's KV cache.
 
-The pairing travels over the decoder's `kv_port`. An HTTP request carries only a ticket's random
-id, so no client can name a host.
+A ticket pairs a random id with the address of a prefill instance. The proxy opens it over the
+decode instance's `kv_port`. HTTP requests carry only the id, so no client can supply an address.
 """
 
 import asyncio
@@ -28,14 +28,15 @@ from backend_plugin.transfer.channel import (
 PORT_METRIC = "vllm:layerwise_kv_port"
 # The key of `kv_transfer_params` that holds a ticket's id.
 TICKET_KEY = "layerwise_ticket"
-# A decoder sends a failure's reason before its HTTP answer, but by another route.
+# How long the proxy waits for the reason of a failed transfer. The decode instance sends it before
+# its HTTP answer, but over another connection, so it may arrive later.
 _REASON_SECONDS = 1.0
 
 TicketId = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
 
 
 def ticket_in(kv_transfer_params: object) -> str | None:
-    """None unless the parameters are a ticket's id and nothing else."""
+    """The ticket's id, or None unless the parameters hold that id and nothing else."""
     try:
         params = msgspec.convert(kv_transfer_params, dict[str, TicketId])
         msgspec.msgpack.encode(params)  # JSON can spell a lone surrogate, which cannot be sent
@@ -65,9 +66,9 @@ class Ticket:
         self._failure: str | None = None
 
     async def prefill_needed(self, timeout: float) -> bool:
-        """Wait until the decoder has blocks for the request, or has no use for a prefiller.
+        """Waits until the decode instance has blocks for the request, or needs no transfer.
 
-        A prefiller that starts only then never holds blocks for a decoder that is full.
+        The prefill starts only then, so it never holds blocks for a decode instance that is full.
         """
         decision: Decision = await self._channel.receive(Decision, timeout)
         self._transferring = decision.prefill_needed
@@ -82,7 +83,7 @@ class Ticket:
         return self._failure
 
     def give_up(self, reason: str) -> None:
-        """A transfer that has not ended fails at once, by the decoder's load-failure policy."""
+        """Fails an unfinished transfer at once. kv_load_failure_policy decides what follows."""
         self._failure = reason
         self._channel.close()
 
@@ -91,9 +92,10 @@ class Ticket:
 async def open_ticket(
     decoder: Address, producer: Address, token: str, timeout: float
 ) -> AsyncIterator[Ticket]:
-    """Raises TransferError. Leaving the block closes the ticket.
+    """Keeps a ticket open for the length of the block, or raises TransferError.
 
-    A task is cancelled when its client leaves. The decoder is told, so that it counts no failure.
+    When a client leaves, its task is cancelled. The decode instance is then told why the ticket
+    closed, so that it does not count a failed transfer.
     """
     async with connect(decoder, token, timeout) as channel:
         ticket = secrets.token_hex(16)

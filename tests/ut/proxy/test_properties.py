@@ -38,7 +38,7 @@ def assert_passed_on_or_refused(body):
     except ProxyError as error:
         refusal = json.loads(error.to_json())["error"]
     else:
-        assert completion.splits in (True, False)
+        assert completion.can_disaggregate in (True, False)
         for sent in (completion.for_decoder(TICKET), completion.for_prefiller(TICKET)):
             fields = msgspec.json.decode(sent, type=dict[str, msgspec.Raw])
             assert json.loads(bytes(fields["kv_transfer_params"])) == TICKET

@@ -18,7 +18,7 @@ from backend_plugin.transfer.layout import (
     LayerShard,
     RankLayout,
     Section,
-    plan_shares,
+    assign_shares,
     require_compatible,
 )
 from backend_plugin.transfer.mooncake import import_mooncake
@@ -52,12 +52,12 @@ def test_a_mismatch_names_both_values(decoder, message):
 
 def test_the_same_weights_under_another_path_are_the_same_model():
     require_compatible(layout("/models/a"), [layout("org/a", block_size=32)])
-    assert plan_shares(layout("/models/a"), [layout("org/a")], 0)[0][0].heads == 4
+    assert assign_shares(layout("/models/a"), [layout("org/a")], 0)[0][0].heads == 4
 
 
 def test_a_head_that_no_rank_holds_is_never_skipped():
     with pytest.raises(TransferError, match="holds head 2 of layer"):
-        plan_shares(layout(), [layout(ranks=2)], 0)
+        assign_shares(layout(), [layout(ranks=2)], 0)
 
 
 def talk(client):

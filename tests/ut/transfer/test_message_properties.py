@@ -31,7 +31,7 @@ from backend_plugin.transfer.exchange import (
     TransportAddress,
     Want,
 )
-from backend_plugin.transfer.layout import Description, Share, plan_shares, require_compatible
+from backend_plugin.transfer.layout import Description, Share, assign_shares, require_compatible
 from backend_plugin.transfer.options import TransferOptions
 from backend_plugin.transfer.sender import Sender
 from backend_plugin.transfer.tickets import TICKET_KEY, Decision, Failed, OpenTicket, ticket_in
@@ -122,7 +122,7 @@ def test_any_description_gives_each_head_once_or_is_refused(body):
     layouts = [layout for _, layout in description.ranks]
     with suppress(TransferError):
         require_compatible(DECODER, layouts)
-        shares = [share for rank in plan_shares(DECODER, layouts, 0) for share in rank]
+        shares = [share for rank in assign_shares(DECODER, layouts, 0) for share in rank]
         heads = [share.first_head + i for share in shares for i in range(share.heads)]
         assert sorted(heads) == [0, 1]
 
