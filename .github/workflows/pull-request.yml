@@ -63,7 +63,7 @@ jobs:
           VLLM: ${{ matrix.vllm }}
 
   source:
-    name: lint, packaging and the Gaudi device
+    name: lint, quick tests, packaging and the Gaudi device
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -80,5 +80,6 @@ jobs:
         run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: make system-tools
       - run: make lint
+      - run: make test-quick
       - run: make test PYTEST_ARGS="-m packaging"
       - run: make test-hpu

@@ -1,0 +1,86 @@
+"""The pytest plugin behind `make test-quick`: it selects the quick tests, and keeps them quick.
+
+A test is quick if it is under tests/ut, outside the folders below, and marked neither `slow` nor
+`native`. While the tests run, nothing can be downloaded, and starting a server fails the test.
+"""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Collection
+from itertools import pairwise
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
+
+import pytest
+
+_SLOW_FOLDERS = (
+    "tests/ut/cli",  # each test starts a Python that imports torch
+    "tests/ut/conformance",  # the whole of `selftest`, several times
+    "tests/ut/proxy",  # servers
+    "tests/ut/transfer",  # servers
+)
+_SLOW_MARKS = {"native", "slow"}
+# These download a tokenizer.
+_SLOW_TESTS = {
+    "test_a_token_beyond_the_embedding_fails_only_its_request",
+    "test_only_the_patch_keeps_a_decoder_from_accepting_embeddings",
+}
+_SERVER_COMMANDS = {("vllm", "serve"), ("backend-plugin", "proxy"), ("ray", "start")}
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
+
+
+def is_quick(path: PurePath, marks: Collection[str] = ()) -> bool:
+    """Whether `make test-quick` runs the test at `path`, which is relative to the repository."""
+    return (
+        path.is_relative_to("tests/ut")
+        and not any(map(path.is_relative_to, _SLOW_FOLDERS))
+        and _SLOW_MARKS.isdisjoint(marks)
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # With an empty cache, a test that needs a download fails on every machine, not only new ones.
+    cache = tempfile.TemporaryDirectory(prefix="empty-hub-")
+    config.add_cleanup(cache.cleanup)
+    os.environ.update(_OFFLINE, HF_HOME=cache.name, HF_HUB_CACHE=cache.name)
+    # Sockets that native code opens are not seen, such as those of a lone rank's gloo groups.
+    socket.socket.listen = _refuse_to_listen  # type: ignore[method-assign]
+    sys.addaudithook(_refuse_connections_and_servers)
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Saves importing the files that hold no quick test."""
+    path = collection_path.relative_to(config.rootpath)
+    return True if path.name.startswith("test_") and not is_quick(path) else None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        quick = is_quick(item.path.relative_to(config.rootpath), marks)
+        is_listed = item.name.partition("[")[0] in _SLOW_TESTS
+        (kept if quick and not is_listed else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+def _refuse_to_listen(*_: object) -> NoReturn:
+    _fail("listen on a socket")
+
+
+def _refuse_connections_and_servers(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "socket.connect" and arguments[0].family != socket.AF_UNIX:
+        _fail(f"connect to {arguments[1]}")
+    if event == "subprocess.Popen":
+        words = [os.path.basename(os.fsdecode(word)) for word in arguments[1]]
+        if started := _SERVER_COMMANDS.intersection(pairwise(words)):
+            _fail(f"start `{' '.join(started.pop())}`")
+
+
+def _fail(action: str) -> NoReturn:
+    # This is no Exception, so the code under test cannot catch it by accident.
+    pytest.fail(f"A quick test may not {action}. Mark it `slow`, or move it to tests/e2e.")
