@@ -37,6 +37,7 @@ from tests.support.ranks import ranks
 from tests.support.scenarios import PROMPTS, small_engine, speculating_engine
 from tests.support.tiny_models import model_folder, tiny_model
 from tests.support.truth import true_logprobs
+from tests.support.vision import tiny_qwen_vl
 
 WRITTEN = ["gptq-4", "gptq-4-zeros", "gptq-8", "awq-4"]
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
@@ -242,6 +243,35 @@ def test_a_rule_makes_one_part_of_a_fused_layer_symmetric():
 def test_a_gptq_rule_may_ask_for_zero_points():
     changes = {"sym": True, "dynamic": {r"+:.*\.(q|k|v|o|gate|up|down)_proj": {"sym": False}}}
     assert_gives_the_logits_of("gptq-4-zeros", edited(FOLDER / "gptq-4-zeros", None, changes))
+
+
+def test_a_rule_names_a_layer_as_the_checkpoint_does():
+    """vLLM calls this layer language_model.model.layers.0.mlp.down_proj."""
+    name = "model.language_model.layers.0.mlp.down_proj"
+    weight = read_tensors(tiny_qwen_vl())[f"{name}.weight"]
+    scales = weight.abs().amax(1, keepdim=True) / 127
+    levels = (weight / scales).round()
+    stored = {
+        f"{name}.weight": None,
+        f"{name}.qweight": (levels + 128).byte().view(torch.int32).T,
+        f"{name}.qzeros": torch.zeros(1, len(weight) // 4, dtype=torch.int32),
+        f"{name}.scales": scales.T,
+    }
+    rules = {r"+:model\.language_model\.layers\.0\..*": {"bits": 8}}
+    fields = {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": True, "dynamic": rules}
+    outputs = [
+        score("reference", model, PROMPT, skip_tokenizer_init=False)
+        for model in (
+            edited(tiny_qwen_vl(), stored, fields),
+            edited(tiny_qwen_vl(), {f"{name}.weight": levels * scales}),
+        )
+    ]
+    assert_same(outputs[:1], outputs[1:], tolerance=1e-3)
+
+
+def test_awq_without_zero_point_still_stores_its_zero_points():
+    model = edited(FOLDER / "awq-4", quantization={"zero_point": False})
+    assert_gives_the_logits_of("awq-4", model)
 
 
 def test_rules_cannot_give_the_parts_of_a_fused_layer_different_widths():

@@ -1,10 +1,15 @@
-"""GPTQ, AWQ and compressed-tensors. vLLM's configs say which layers are quantized."""
+"""Our configs for GPTQ, AWQ and compressed-tensors checkpoints.
+
+Each subclasses vLLM's config, which knows which layers are quantized, and gives those layers our
+method in place of vLLM's GPU kernels.
+"""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -19,6 +24,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from backend_plugin.core.device import FLOATING_DTYPES
@@ -28,26 +35,31 @@ from backend_plugin.host.quantization.compressed_fields import read_compressed
 from backend_plugin.host.quantization.fields import AWQ_NAMES, GPTQ_NAMES, ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
 from backend_plugin.host.quantization.gptq_fields import Scheme, Settings, read_awq, read_gptq
+from backend_plugin.host.quantization.layer_names import LayerNames
 from backend_plugin.host.quantization.method import CheckpointMethod
 
 
 class OnOurKernels:
-    """Mixed in before one of vLLM's configs."""
+    """A mixin that comes before one of vLLM's configs among the base classes."""
 
-    def format_of(self, layer: Any, prefix: str) -> Format | None:
-        """None for a layer that is stored as floats."""
+    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
+        """How the checkpoint stores the layer, or None if it stores floats."""
         raise NotImplementedError
 
     def fixed_zeros(self, layer_name: str) -> int | None:
-        """The word to read in place of each one of a checkpoint layer's `qzeros`, if any."""
+        """The int32 that replaces every element of a layer's `qzeros`, or None to keep them.
+
+        `layer_name` is the layer's name in the checkpoint.
+        """
         return None
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return list(FLOATING_DTYPES)
 
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")  # which its checkpoint does not know
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        # We put this prefix on a draft model's layers, so its checkpoint does not have it.
+        prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")
         if isinstance(layer, RoutedExperts):
             raise UnsupportedError("a quantized checkpoint with experts", ROUND_INSTEAD)
         if isinstance(layer, VocabParallelEmbedding) and self.format_of(layer, prefix):
@@ -64,18 +76,25 @@ class WithLayerRules(OnOurKernels):
     read: ClassVar[Callable[..., Settings]]
     settings: Settings
     given: dict[str, Any]
+    names: LayerNames
     lm_head_quantized: bool
     packed_modules_mapping: dict[str, list[str]]
 
-    def read_side_files(self, names: list[str], model: str, revision: str | None) -> None:
-        """vLLM skips these if config.json has the settings, but the tools may read only these."""
-        for name in names:
+    def read_checkpoint(self, side_files: list[str], model: str, revision: str | None) -> None:
+        """Read the first side file that exists, and the layer names that the rules refer to.
+
+        vLLM skips a side file such as quantize_config.json if config.json has the settings, but
+        the tool that wrote the checkpoint may have recorded some of them only there.
+        """
+        for name in side_files:
             found = get_hf_file_to_dict(name, model, revision)
             if found is not None:
                 self.settings = type(self).read(self.given, _as_object(found, name))
-                return
+                break
+        if self.settings.rules:
+            self.names = LayerNames(get_safetensors_params_metadata(model, revision=revision))
 
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+    def scheme_of(self, layer: nn.Module, prefix: str) -> Scheme | None:
         is_quantized_head = isinstance(layer, ParallelLMHead) and self.lm_head_quantized
         if not (isinstance(layer, LinearBase) or is_quantized_head):
             return None
@@ -88,13 +107,26 @@ class WithLayerRules(OnOurKernels):
         return next(iter(schemes.values()))
 
     def schemes_by_part(self, name: str) -> dict[str, Scheme | None]:
-        """For the checkpoint's layers that make up the layer `name`, or are fused with it."""
+        """The scheme of each part of the layer that vLLM calls `name`, by its checkpoint name.
+
+        `name` may be a fused layer such as qkv_proj, or one of its parts. The tools match rules
+        with the checkpoint's names, so those come first. Rules that were written for vLLM may use
+        the fused name, or vLLM's own name for the layer.
+        """
         last = name.rpartition(".")[2]
         stem, families = name.removesuffix(last), self.packed_modules_mapping.items()
         fused, parts = next((x for x in families if last in (x[0], *x[1])), (last, [last]))
-        names = [stem + part for part in parts]
-        schemes = dict(zip(names, self.settings.schemes(stem + fused, names), strict=True))
-        return {name: schemes[name]} if name in schemes else schemes
+        in_vllm = [stem + part for part in parts]
+        stored = [self.names.in_checkpoint(part) for part in in_vllm]
+        stored_fused = self.names.in_checkpoint(stem + fused)
+        if stored_fused == stem + fused and stored[0].endswith(parts[0]):
+            stored_fused = stored[0].removesuffix(parts[0]) + fused
+        found = self.settings.schemes(
+            stored, [stored_fused] * len(parts), in_vllm, [stem + fused] * len(parts)
+        )
+        schemes = dict(zip(stored, found, strict=True))
+        own = self.names.in_checkpoint(name)
+        return {own: schemes[own]} if own in schemes else schemes
 
 
 class GptqConfig(WithLayerRules, AutoGPTQConfig):
@@ -113,23 +145,28 @@ class GptqConfig(WithLayerRules, AutoGPTQConfig):
                 "autoround_version": config.get("autoround_version") or "",
             }
         )
-        own.settings, own.given = settings, config
+        own.settings, own.given, own.names = settings, config, LayerNames()
         return own
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self.read_side_files(self.get_config_filenames(), model_name, revision)
+        self.read_checkpoint(self.get_config_filenames(), model_name, revision)
         super().maybe_update_config(model_name, hf_config, revision)
 
-    def format_of(self, layer: Any, prefix: str) -> Format | None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
+        self.names.rename(hf_to_vllm_mapper)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
         listed, fused = self.modules_in_block_to_quantize, self.packed_modules_mapping
         scheme = is_layer_gptq_quantized(prefix, listed, fused) and self.scheme_of(layer, prefix)
         return self._format(scheme) if scheme else None
 
     def fixed_zeros(self, layer_name: str) -> int | None:
-        """With `sym`, the zero point is the middle code. Tools store that, or one less."""
-        scheme = next(iter(self.schemes_by_part(layer_name).values()))
+        """With `sym`, the zero point is always the middle code. Some tools store that and others
+        one less, whichever version they declare, so the stored values are ignored."""
+        scheme = next(iter(self.schemes_by_part(self.names.in_vllm(layer_name)).values()))
         return self._format(scheme).middle_zeros if scheme and scheme.symmetric else None
 
     def _format(self, scheme: Scheme) -> Gptq:
@@ -146,16 +183,20 @@ class AwqConfig(WithLayerRules, AutoAWQConfig):
         own = super().from_config(
             {**_basics(settings, config), "zero_point": True, "modules_to_not_convert": skipped}
         )
-        own.settings, own.given = settings, config
+        own.settings, own.given, own.names = settings, config, LayerNames()
         return own
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self.read_side_files(self.get_config_filenames(), model_name, revision)
+        self.read_checkpoint(self.get_config_filenames(), model_name, revision)
         super().maybe_update_config(model_name, hf_config, revision)
 
-    def format_of(self, layer: Any, prefix: str) -> Format | None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
+        self.names.rename(hf_to_vllm_mapper)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
         skipped, fused = self.modules_to_not_convert, self.packed_modules_mapping
         if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
             return None
@@ -169,7 +210,7 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
         fields = read_compressed(_as_object(config, "quantization_config"))
         for group in fields["config_groups"].values():
             if group["format"] == "int-quantized" and not group.get("input_activations"):
-                # vLLM asserts that this format rounds its rows, as we do in any case.
+                # vLLM asserts that this format quantizes its activations. We always do so.
                 group["input_activations"] = {"strategy": "token", "dynamic": True}
         try:
             return super().from_config(fields)
@@ -178,7 +219,7 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
                 f"The compressed-tensors library rejects this checkpoint's config_groups: {error}"
             ) from error
 
-    def format_of(self, layer: Any, prefix: str) -> Format | None:
+    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
         if not (scheme := self.get_scheme_dict(layer, prefix)):
             return None
         weights, rows = scheme["weights"], scheme["input_activations"]

@@ -34,9 +34,11 @@ _CONFIG_FIELDS = {
         lambda value: not value or (isinstance(value, dict) and value.get("format") == "dense")
     ),
     **dict.fromkeys(("kv_cache_scheme", "moe_sparsity_config", "transform_config"), OFF),
-    # The library's records. What the tensors hold is checked as they load.
+    # These are the library's own records. What the tensors hold is checked as they load.
     **dict.fromkeys(("global_compression_ratio", "quantization_status", "version"), HARMLESS),
-    # How transformers would run it.
+    # AutoRound signs the checkpoints that it exports.
+    "provider": HARMLESS,
+    # These say how transformers would run the model.
     **dict.fromkeys(("dequantize", "run_compressed", "use_optimized_inference"), HARMLESS),
     # vLLM adds these.
     **dict.fromkeys(("total_num_heads", "total_num_kv_heads"), HARMLESS),
@@ -63,7 +65,7 @@ _WEIGHT_FIELDS = {
     "type": Field(one_of("int")),
     **dict.fromkeys(("observer", "observer_kwargs", "zp_dtype"), HARMLESS),
 }
-# Rows are rounded in our own way, so these only say which further tensors the checkpoint has.
+# We quantize activations in our own way, so these only tell us which other tensors to expect.
 _INPUT_FIELDS = {
     **dict.fromkeys(_WEIGHT_FIELDS, HARMLESS),
     "dynamic": Field(is_flag),

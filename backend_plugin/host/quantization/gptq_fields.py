@@ -24,17 +24,20 @@ from backend_plugin.host.quantization.fields import (
 )
 
 # These record how the weights were chosen, or pick a kernel of the tool's own. None changes what
-# a stored tensor means.
+# a stored tensor means. GPTQModel's `v2` is a way of calibrating, unrelated to the gptq_v2 format.
 _HARMLESS_BY_TOOL = {
     "AutoGPTQ": """
         awq_gemm_checkpoint damp_percent model_file_base_name model_name_or_path static_groups
         true_sequential""",
     "GPTQModel": """
-        act_group_aware auto_forward_data_parallel calibration_data_device damp_auto_increment
-        dense_vram_strategy dense_vram_strategy_devices device failsafe fallback foem gc_mode gptaq
-        hessian meta mock_quantization moe moe_vram_strategy moe_vram_strategy_devices mse
-        offload_to_disk offload_to_disk_path pack_impl scale_search_chunked_activations smooth
-        smoother wait_for_submodule_finalizers""",
+        act_group_aware auto_forward_data_parallel calibration_data_device compute_device_filter
+        damp_auto_increment dense_vram_strategy dense_vram_strategy_devices device fail_safe
+        failsafe fallback foem gc_mode gptaq gptaq_alpha gptaq_memory_device hessian
+        hessian_chunk_bytes hessian_chunk_size hessian_use_bfloat16_staging hyb_act
+        lm_head_low_gpu_mem_usage meta mock_quantization moe moe_vram_strategy
+        moe_vram_strategy_devices mse offload_to_disk offload_to_disk_path pack_impl
+        parallel_packing runtime_format scale_search_chunked_activations smooth smoother v2 v2_alpha
+        v2_memory_device vram_strategy wait_for_submodule_finalizers""",
     "transformers and Optimum": """
         batch_size block_name_to_quantize cache_block_outputs dataset disable_exllama
         disable_exllamav2 do_fuse exllama_config fuse_max_seq_len max_input_length model_seqlen
@@ -57,9 +60,10 @@ _LAYER_FIELDS = {
     "desc_act": FLAG,
     "pack_dtype": Field(one_of("int32", "torch.int32")),
     "data_type": Field(one_of("int", "int_sym", "int_asym")),
-    "act_bits": HARMLESS,  # Rows are rounded in our own way, whatever a checkpoint says.
+    "act_bits": HARMLESS,  # We quantize activations in our own way, whatever a checkpoint says.
     # Each of these needs a computation or a layout that we lack.
-    **dict.fromkeys(("adapter", "rotation", "rotation_configs", "is_marlin_format"), OFF),
+    **dict.fromkeys(("adapter", "is_marlin_format"), OFF),
+    **dict.fromkeys(("hadamard_config", "rotation", "rotation_config", "rotation_configs"), OFF),
     **dict.fromkeys(("static_attention_dtype", "static_kv_dtype"), OFF),
     **dict.fromkeys(("super_bits", "super_group_size"), OFF),
 }
@@ -78,6 +82,7 @@ _SHARED_FIELDS = {
         and all(isinstance(item, str) or is_names(item) for item in value)
     ),
     "modules_to_not_convert": NAMES,
+    # AWQ's gemm layout always stores zero points. Where this is false, they are the middle code.
     "zero_point": FLAG,
 }
 _GPTQ_FIELDS = {
@@ -92,7 +97,6 @@ _AWQ_FIELDS = {
     **dict.fromkeys(("quant_method", "method"), Field(one_of("awq", "auto_awq", "awq_marlin"))),
     **dict.fromkeys(_FORMAT_NAMES, Field(one_of("gemm"), "{name} {value}")),
     **dict.fromkeys(_BITS_NAMES, Field(lambda bits: BITS.accepts(bits) and bits == 4, BITS[1])),
-    "zero_point": Field(lambda value: value is True),
 }
 
 
@@ -111,15 +115,14 @@ class Settings:
     rules: tuple[tuple[Any, Scheme | None], ...]
     zeros_less_one: bool
 
-    def schemes(self, name: str, parts: Sequence[str]) -> list[Scheme | None]:
-        """One for each of the checkpoint's layers that vLLM has fused into the layer `name`.
+    def schemes(self, *namings: Sequence[str]) -> list[Scheme | None]:
+        """The scheme of each of the checkpoint's layers that vLLM has fused into one.
 
-        The tools match rules with the checkpoint's names, and vLLM with its own. The latter count
-        only where the former match nothing.
+        Each naming gives every part a name. The first naming that any rule matches decides.
         """
-        found = [self._rule_for(part) for part in parts]
-        if not any(found):
-            found = [self._rule_for(name)] * len(parts)
+        for names in namings:
+            if any(found := [self._rule_for(name) for name in names]):
+                break
         return [rule[1] if rule else self.default for rule in found]
 
     def _rule_for(self, name: str) -> tuple[Any, Scheme | None] | None:

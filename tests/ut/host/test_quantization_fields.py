@@ -4,8 +4,11 @@ import copy
 import inspect
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
+from vllm.model_executor.models.utils import WeightsMapper
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization import compressed_fields, gptq_fields
@@ -40,6 +43,11 @@ AS_TOOLS_WRITE_THEM = {
         **GPTQ, "damp_percent": 0.01, "static_groups": False, "true_sequential": True,
         "model_name_or_path": None, "model_file_base_name": "model", "is_marlin_format": False,
     }),
+    "GPTQModel 4.0": (GptqConfig, {
+        **GPTQ, "hyb_act": False, "lm_head": False, "checkpoint_format": "gptq",
+        "pack_dtype": "int32", "meta": {"v2": False},
+        "dynamic": {"+:.*mlp": {"v2": True, "v2_alpha": 0.25, "mse": 2.4}},
+    }),
     "Optimum": (GptqConfig, {
         **GPTQ, "use_exllama": True, "use_cuda_fp16": False, "exllama_config": {"version": 1},
         "disable_exllama": False, "dataset": ["Some text."], "model_seqlen": 2048,
@@ -47,6 +55,10 @@ AS_TOOLS_WRITE_THEM = {
     }),
     "AutoRound as GPTQ": (GptqConfig, {**GPTQ, **AUTO_ROUND, "dynamic": {"-:.*gate$": {}}}),
     "AutoRound as AWQ": (AwqConfig, {**AWQ, **AUTO_ROUND, "sym": False}),
+    "AutoRound as symmetric AWQ": (AwqConfig, {
+        **AWQ, **AUTO_ROUND, "sym": True, "zero_point": False,
+    }),
+    "AutoRound as compressed-tensors": (CompressedConfig, compressed(provider="auto-round")),
     "AutoAWQ's own file": (AwqConfig, {
         "zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM",
     }),
@@ -111,11 +123,13 @@ def test_every_field_of_the_installed_libraries_is_known():
             {**GPTQ, "dynamic": {"(a{9999}){9999}": {}, r"(.|..|.)*\1\d{5}": {}}},
             ["too large", "too long to match"],
         ),
+        (GptqConfig, {**GPTQ, "hadamard_config": {"size": 32}, "rotation_config": {"size": 32}},
+         ["hadamard_config set to", "rotation_config set to"]),
         (GptqConfig, {"sym": False, "format": "gptq", "checkpoint_format": "gptq_v2"},
          ["no bits", "no group_size", "both gptq and gptq_v2"]),
         (
             AwqConfig,
-            {**AWQ, "bits": 8, "format": "gemv", "backend": "llm-awq", "zero_point": False},
+            {**AWQ, "bits": 8, "format": "gemv", "backend": "llm-awq", "zero_point": "no"},
             ["8-bit weights", "format gemv", "backend", "zero_point"],
         ),
         (
@@ -148,11 +162,37 @@ def test_a_file_beside_the_config_adds_to_it_but_may_not_contradict_its_zero_poi
 def test_rules_match_the_checkpoints_names_before_vllms():
     def schemes(pattern):
         read = read_gptq({**GPTQ, "dynamic": {pattern: {"sym": False}}})
-        return read.schemes("qkv_proj", ["q_proj", "k_proj", "v_proj"])
+        return read.schemes(["q_proj", "k_proj", "v_proj"], ["qkv_proj"] * 3)
 
     plain, ruled = Scheme(4, 128, True), Scheme(4, 128, False)
     assert schemes("+:.*v_proj") == [plain, plain, ruled]
     assert schemes("+:qkv_proj") == [ruled] * 3
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize(("kind", "fields"), [(GptqConfig, GPTQ), (AwqConfig, AWQ)])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"model\.language_model\.layers\.0\..*",
+        r"model\.language_model\.layers\.0\.mlp\.(gate|up)_proj",
+        r"model\.language_model\.layers\.0\.mlp\.gate_up_proj",
+        r"language_model\.model\.layers\.0\.mlp\.(gate|up)_proj",
+        r"language_model\.model\.layers\.0\.mlp\.gate_up_proj",
+    ],
+)
+def test_rules_find_the_layers_that_vllm_renames(tmp_path, kind, fields, pattern):
+    names = [f"model.language_model.layers.{n}.mlp.{x}_proj" for n in "01" for x in ("gate", "up")]
+    tensors = {f"{name}.qweight": torch.zeros(1, dtype=torch.int32) for name in names}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = kind.from_config({**fields, "dynamic": {f"+:{pattern}": {"group_size": 32}}})
+    config.maybe_update_config(str(tmp_path))
+    config.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
+    renames = {"model.language_model.": "language_model.model."}
+    config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix=renames))
+    for layer, size in enumerate([32, 128]):
+        schemes = config.schemes_by_part(f"language_model.model.layers.{layer}.mlp.gate_up_proj")
+        assert [scheme.group_size for scheme in schemes.values()] == [size] * 2
 
 
 KEYS = st.sampled_from(
