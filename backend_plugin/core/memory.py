@@ -26,6 +26,7 @@ class CacheDemand:
     one_request: int  # a cache that holds one request of the greatest length
     all_requests: int  # one that holds as many of those as may run at once
     activations: int  # the largest step's temporaries
+    images: int = 0  # the part of `activations` that is set aside for images and videos
 
 
 def pool_memory(views: Sequence[Memory]) -> Memory:
@@ -42,6 +43,7 @@ def pool_demands(demands: Sequence[CacheDemand]) -> CacheDemand:
         one_request=sum(demand.one_request for demand in demands),
         all_requests=sum(demand.all_requests for demand in demands),
         activations=sum(demand.activations for demand in demands),
+        images=sum(demand.images for demand in demands),
     )
 
 
@@ -65,7 +67,7 @@ def require_room_for_cache(size: int, flag: str, memory: Memory, demand: CacheDe
         raise PluginError(
             f"{flag} asks for a KV cache of {format_bytes(size)}, but only "
             f"{format_bytes(max(room, 0))} is free after the weights and activations. "
-            "Lower it, or leave it out."
+            f"Lower it, or leave it out.{_advice_on_images(demand)}"
         )
 
 
@@ -92,4 +94,18 @@ def require_one_request_fits(budget: int, demand: CacheDemand, max_model_len: in
             f"cache, but {format_bytes(max(budget, 0))} is left after the weights and "
             f"{format_bytes(demand.activations)} of activations. Lower --max-model-len (-1 takes "
             "the longest that fits) or --max-num-batched-tokens, or allow more memory."
+            + _advice_on_images(demand)
         )
+
+
+def _advice_on_images(demand: CacheDemand) -> str:
+    """The largest image can take gigabytes, and no flag that limits text makes it smaller."""
+    if not demand.images:
+        return ""
+    return (
+        f" Images and videos take {format_bytes(demand.images)} of the activations. To shrink "
+        "that, serve text alone with --language-model-only, leave out a modality with "
+        "--limit-mm-per-prompt '{\"video\": 0}', or limit an image's size with "
+        "--mm-processor-kwargs '{\"max_pixels\": 262144}' where the model has that option. "
+        "--skip-mm-profiling sets nothing aside for them."
+    )

@@ -6,10 +6,12 @@ import pytest
 from transformers import AutoConfig
 
 from backend_plugin.cli.main import main
+from backend_plugin.core.memory import format_bytes
 from tests.support.engine import inspect_in_process, runner_of
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import true_model
+from tests.support.vision import tiny_qwen_vl
 
 SHORT_CONVOLUTIONS = {
     "architectures": ["Lfm2ForCausalLM"],
@@ -73,6 +75,25 @@ def test_it_takes_the_flags_of_vllm_serve(doctor):
         status, report = doctor(tiny_model("llama"), flag)
         assert status == 1
         assert flag in report["problems"][0]
+
+
+def test_a_refusal_names_the_images_share_and_flags_that_shrink_it(doctor):
+    def activations(*flags):
+        status, report = doctor(tiny_qwen_vl(), "--max-model-len=256", *flags)
+        assert status == 0, report["problems"]
+        return report["model"]["activations_bytes"]
+
+    whole, text = activations(), activations("--skip-mm-profiling")
+    no_video = '--limit-mm-per-prompt={"video": 0}'
+    small = activations(no_video, '--mm-processor-kwargs={"max_pixels": 1024}')
+    assert activations("--language-model-only") <= text < small < activations(no_video) <= whole
+    for flag in ("--gpu-memory-utilization=0.001", f"--kv-cache-memory-bytes={2**45}"):
+        (problem,) = doctor(tiny_qwen_vl(), "--max-model-len=256", flag)[1]["problems"]
+        assert f"Images and videos take {format_bytes(whole - text)}" in problem
+        for way_out in ("--language-model-only", "--limit-mm-per-prompt", "max_pixels"):
+            assert way_out in problem
+    (problem,) = doctor(tiny_model("llama"), "--gpu-memory-utilization=0.001")[1]["problems"]
+    assert "Images" not in problem
 
 
 def test_a_folder_without_a_config(doctor, tmp_path):

@@ -22,7 +22,7 @@ from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_
 from backend_plugin.host.current import current_device
 from backend_plugin.host.parallel.process_groups import gather
 from backend_plugin.host.parallel.shared_host import pool_needs
-from backend_plugin.host.sizing.step_memory import activation_bytes
+from backend_plugin.host.sizing.step_memory import activation_bytes, media_bytes
 
 _FIT_TO_MEMORY = -1  # as --max-model-len
 _CPU_BUILDS_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
@@ -36,6 +36,7 @@ def cache_demand(
         one_request=costs.longest_request + costs.block,
         all_requests=costs.longest_request * config.scheduler_config.max_num_seqs + costs.block,
         activations=activation_bytes(config, model, drafter, current_device()),
+        images=media_bytes(config, model, current_device()),
     )
 
 

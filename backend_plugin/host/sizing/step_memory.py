@@ -5,11 +5,12 @@ a CPU, and `doctor` could not do it. `make bench-memory` holds these estimates t
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import cast
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.interfaces import SupportsMultiModal
 
 from backend_plugin.core.device import Device
 from backend_plugin.host.media.encoder_trial import survey_encoder
@@ -44,7 +45,7 @@ def activation_bytes(
         + target.is_moe * _EXPERT_SCRATCH_BYTES
         + on_host * _FIRST_USE_BYTES
         + _draft_head_bytes(config)
-        + _media_bytes(config, model, on_host)
+        + media_bytes(config, model, device)
     )
 
 
@@ -69,11 +70,15 @@ def _draft_head_bytes(config: VllmConfig) -> int:
     return rows * layers * model.get_hidden_size() * model.dtype.itemsize
 
 
-def _media_bytes(config: VllmConfig, model: Any, on_host: bool) -> int:
+def media_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
+    """The part of `activation_bytes` that is for the largest image or video and for the caches."""
     target = config.model_config
+    # As in vLLM, --skip-mm-profiling makes it the user's job to leave room for them.
+    if target.multimodal_config is None or target.multimodal_config.skip_mm_profiling:
+        return 0
     if (encoder := survey_encoder(config)) is None:
         return 0
-    language = set(model.get_language_model().modules())
+    language = set(cast(SupportsMultiModal, model).get_language_model().modules())
     widest = _widest((layer for layer in model.modules() if layer not in language), target)
     # Some encoders give a row for each of several of the language model's first layers.
     vision = getattr(target.hf_config, "vision_config", None)
@@ -83,5 +88,5 @@ def _media_bytes(config: VllmConfig, model: Any, on_host: bool) -> int:
     # The engine keeps one cache of processed images for all of its ranks.
     processed = target.multimodal_config.mm_processor_cache_gb * 2**30
     processed /= config.parallel_config.local_world_size
-    on_the_host = int(processed) + _PIXEL_COPIES * encoder.most_pixel_bytes
-    return elements * target.dtype.itemsize + on_host * on_the_host
+    in_cpu_memory = int(processed) + _PIXEL_COPIES * encoder.most_pixel_bytes
+    return elements * target.dtype.itemsize + device.capabilities.shares_host_memory * in_cpu_memory

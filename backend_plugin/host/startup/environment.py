@@ -53,6 +53,14 @@ WORKING_VARIABLES = frozenset({
 # These work where the host's CPUs run the model.
 HOST_VARIABLES = frozenset({"CPU_KVCACHE_SPACE", "CPU_NUM_OF_RESERVED_CPU", "CPU_OMP_THREADS_BIND"})
 
+# Variables that do change something here, but not what their names say.
+MISLEADING_VARIABLES = {
+    "USE_V2_MODEL_RUNNER": (
+        "does not choose a model runner: vllm-backend-plugin always uses its own. It still changes "
+        "the scheduler's messages and vLLM's checks of the config, so unset it."
+    ),
+}
+
 # vLLM's own model runners load this group. Its front end loads all the others.
 LOGITS_PROCESSORS = "vllm.logits_processors"
 
@@ -63,7 +71,10 @@ def warn_of_idle_variables(device: Device) -> None:
         HOST_VARIABLES if device.capabilities.shares_host_memory else set()
     )
     for name in sorted(os.environ.keys() & envs.environment_variables.keys()):
-        if name.startswith("VLLM_") and name.removeprefix("VLLM_") not in working:
+        short_name = name.removeprefix("VLLM_")
+        if short_name in MISLEADING_VARIABLES:
+            warn_once(f"{name} {MISLEADING_VARIABLES[short_name]}")
+        elif name.startswith("VLLM_") and short_name not in working:
             warn_once(f"{name} has no effect on vllm-backend-plugin's {device.name} device.")
 
 

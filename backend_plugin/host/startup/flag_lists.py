@@ -39,7 +39,7 @@ WORKING_FLAGS = frozenset({
     "override_generation_config", "per_request_spec_decode_metrics", "performance_mode",
     "pipeline_parallel_size", "pp_microbatch_min_tokens", "prefill_schedule_interval",
     "prefix_cache_retention_interval", "prefix_caching_hash_algo", "prefix_match_unit",
-    "pt_load_map_location", "quantization", "quantization_config", "reasoning_config",
+    "pt_load_map_location", "quantization", "reasoning_config",
     "reasoning_parser", "reasoning_parser_plugin", "renderer_num_workers", "revision", "runner",
     "safetensors_load_strategy", "safetensors_prefetch_block_size",
     "safetensors_prefetch_num_threads", "scheduler_cls", "scheduler_reserve_full_isl",
@@ -90,7 +90,7 @@ REFUSED_FLAGS = frozenset({
     "linear_backend", "logits_processors", "mamba_backend", "mamba_cache_philox_rounds",
     "mamba_config", "mamba_prefill_backend", "mamba_ssu_algorithm", "mm_encoder_only",
     "moe_backend", "monokernel", "numa_bind", "offload_group_size", "prefill_context_parallel_size",
-    "profiler_config", "ray_workers_use_nsight", "return_sampling_mask",
+    "profiler_config", "quantization_config", "ray_workers_use_nsight", "return_sampling_mask",
     "sparse_indexer_topk_backend", "ubatch_size", "use_fp64_gumbel", "use_replayssm",
     "video_pruning_rate", "watermark_config", "weight_transfer_config",
 })  # fmt: skip

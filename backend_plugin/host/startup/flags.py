@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from backend_plugin.core.device import FLOATING_DTYPES, Device
@@ -46,6 +47,12 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
         for name in defaults
         if _is_set(value := getattr(arguments, name, None), defaults[name])
     }
+    # vLLM expands its own shorthands, such as --quantization fp8_per_block, into this field. The
+    # method is refused later by its name, and the user never gave this flag.
+    if given.get("quantization_config") == resolve_quantization_config(
+        arguments.quantization, None
+    ):
+        given.pop("quantization_config", None)
     refused = {name: list(_problems(name, value, device)) for name, value in given.items()}
     problems = [problem for found in refused.values() for problem in found]
     report_unsupported([*problems, *entry_point_problems()])

@@ -22,6 +22,11 @@ _USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run sev
 # Where a flag's name says too little, or there is a better way out than leaving it out.
 _EXPLAINED_FLAGS = {
     "--enable-lora": ("LoRA (--enable-lora)", _LEAVE_OUT),
+    "--quantization-config": (
+        "--quantization-config",
+        "Leave it out: --quantization int8 and int4 take no settings, and a quantized checkpoint "
+        "carries its own.",
+    ),
     "--compilation-config.mode": (
         "torch.compile (--compilation-config.mode)",
         "Its ops are already native code: leave the mode out.",

@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.current import current_device
 from backend_plugin.host.startup import flags
@@ -73,6 +74,26 @@ def test_a_flag_that_no_list_knows_is_refused(configure, monkeypatch):
     configure()
     with pytest.raises(PluginError, match="does not support --watermark"):
         configure("--watermark=0.1")
+
+
+def test_quantization_settings_are_refused_only_where_the_user_gave_them(configure):
+    with pytest.raises(PluginError, match=r"^\S+ does not support --quantization-config"):
+        configure("--quantization=int8", '--quantization-config={"ignore": ["lm_head"]}')
+    with pytest.raises(PluginError, match=r"^\S+ does not support \w+ quantization"):
+        configure("--quantization=fp8_per_block")
+
+
+def test_the_choice_of_vllms_model_runner_is_not_called_idle(
+    configure, monkeypatch, plugin_warnings
+):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    if is_open(VLLM.before("0.34")):
+        configure()
+        (warning,) = plugin_warnings
+        assert "still changes the scheduler's messages" in warning
+    else:
+        with pytest.raises(ValueError, match="VLLM_USE_V2_MODEL_RUNNER"):
+            configure()
 
 
 def test_a_config_built_without_flags_is_checked_too(configure):

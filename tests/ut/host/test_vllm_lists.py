@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import re
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -14,16 +15,17 @@ from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 from backend_plugin.host.startup.environment import (
     HOST_VARIABLES,
     LOGITS_PROCESSORS,
+    MISLEADING_VARIABLES,
     WORKING_VARIABLES,
 )
 from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, REFUSED_FLAGS, WORKING_FLAGS
 from backend_plugin.host.worker import PluginWorker
 
 # Variables that change nothing here, and so draw a warning. The pattern names libraries, hardware
-# and features that this backend does not use.
+# and features that this backend does not use, as whole words.
 IDLE_FAMILIES = re.compile(
-    "ROCM|XPU|TPU|XLA|FLASHINFER|DEEP_?GEMM|DEEPEP|NIXL|TRITON|HUMMING|MARLIN|NCCL|CUDA|LORA|"
-    "MOONCAKE|P2P"
+    "(^|_)(ROCM|XPU|TPU|XLA|FLASHINFER|DEEP_?GEMM|DEEPEP|DEEPEPLL|NIXL|TRITON|HUMMING|MARLIN|NCCL|"
+    "PYNCCL|CUDA|CUDART|CUDAGRAPHS?|LORA|MOONCAKE|P2P)(_|$)"
 )
 IDLE_VARIABLES = {
     "ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN", "ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE",
@@ -55,10 +57,11 @@ IDLE_VARIABLES = {
     "USE_FUSED_MQA_TOPK", "USE_LAYERNAME", "USE_LOCALITY_DOMAINS", "USE_MEGA_AOT_ARTIFACT",
     "USE_OINK_OPS", "USE_RAY_COMPILED_DAG_CHANNEL_TYPE", "USE_RAY_COMPILED_DAG_OVERLAP_COMM",
     "USE_RAY_WRAPPED_PP_COMM", "USE_SIMPLE_KV_OFFLOAD", "USE_STANDALONE_COMPILE",
-    "USE_V2_MODEL_RUNNER", "WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", "WEIGHT_OFFLOADING_DISABLE_UVA",
+    "WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", "WEIGHT_OFFLOADING_DISABLE_UVA",
     "WSL2_ENABLE_PIN_MEMORY", "ZENTORCH_WEIGHT_PREPACK",
 }  # fmt: skip
 
+ENTRY_POINT_READERS = ("entry_points", "load_plugins_by_group")
 # Groups that vLLM's front end or engine loads, whatever the model runner is.
 LOADED_BY_VLLM = {
     "vllm.endpoint_plugins",
@@ -93,18 +96,41 @@ def test_every_flag_is_in_one_list():
 
 def test_every_variable_has_been_looked_at():
     names = {name[5:] for name in envs.environment_variables if name.startswith("VLLM_")}
-    others = names - WORKING_VARIABLES - HOST_VARIABLES - IDLE_VARIABLES
+    others = names - WORKING_VARIABLES - HOST_VARIABLES - IDLE_VARIABLES - {*MISLEADING_VARIABLES}
     assert {name for name in others if not IDLE_FAMILIES.search(name)} == set()
 
 
+def test_a_family_of_variables_is_matched_by_whole_words():
+    names = ["TPU_BUCKET", "USE_TPU", "MAX_OUTPUT_TOKENS", "EXPLORATION"]
+    assert list(filter(IDLE_FAMILIES.search, names)) == ["TPU_BUCKET", "USE_TPU"]
+
+
+def entry_point_groups(trees):
+    """What is passed to the calls that read entry points. A constant is replaced by its value."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    constants = defaultdict(set)
+    for node in nodes:
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
+            constants[ast.unparse(node.targets[0])].add(node.value.value)
+    return {
+        name
+        for node in nodes
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(ENTRY_POINT_READERS)
+        for given in [*node.args, *(keyword.value for keyword in node.keywords)]
+        for name in constants.get(ast.unparse(given), [ast.unparse(given).strip("'")])
+    } - {"group"}  # the parameter that load_plugins_by_group passes on
+
+
+def test_an_entry_point_group_is_seen_whatever_its_name():
+    source = (
+        "A = 'vllm.x.io'; entry_points(group=A); load_plugins_by_group('hook'); entry_points(f())"
+    )
+    assert entry_point_groups([ast.parse(source)]) == {"vllm.x.io", "hook", "f()"}
+
+
 def test_every_entry_point_group_is_loaded_or_refused():
-    groups = {
-        node.value
-        for tree in [*sources_with("entry_points"), *sources_with("load_plugins_by_group")]
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and re.fullmatch(r"vllm\.[a-z_]+s", str(node.value))
-    }
-    assert groups == {*LOADED_BY_VLLM, LOGITS_PROCESSORS}
+    trees = [tree for reader in ENTRY_POINT_READERS for tree in sources_with(reader)]
+    assert entry_point_groups(trees) == {*LOADED_BY_VLLM, LOGITS_PROCESSORS}
 
 
 def test_every_call_to_a_worker_is_answered_or_refused_by_name():
