@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from backend_plugin.compat.drift import Report
 
+_NOTHING_FOUND = (
+    "No drift found in the names and signatures that can be traced in the source. "
+    "Behaviour and untyped values are not checked."
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -49,4 +54,4 @@ def _lines(report: "Report") -> Iterator[str]:
         if lines:
             yield title
             yield from (f"  {line}" for line in lines)
-    yield f"Breaks: {len(breaks)}. Notices: {len(notices)}." if report.findings else "No drift."
+    yield f"Breaks: {len(breaks)}. Notices: {len(notices)}." if report.findings else _NOTHING_FOUND

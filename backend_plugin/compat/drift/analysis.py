@@ -1,4 +1,4 @@
-"""Runs every check of one plugin source against one candidate."""
+"""Runs every check of the plugin's source against a candidate, the copy of vLLM in question."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,13 @@ from packaging.version import Version
 
 from backend_plugin.compat.drift.candidate import Candidate
 from backend_plugin.compat.drift.expressions import Expressions
-from backend_plugin.compat.drift.fields import unknown_sampling_fields, unread_scheduler_fields
+from backend_plugin.compat.drift.fields import (
+    require_messages_traced,
+    unknown_sampling_fields,
+    unread_scheduler_fields,
+)
 from backend_plugin.compat.drift.guards import Guards
-from backend_plugin.compat.drift.patches import PATCH_PACKAGE, check_patch, declaring_module
+from backend_plugin.compat.drift.patches import check_patch, declaring_module
 from backend_plugin.compat.drift.reachability import unreachable_lines
 from backend_plugin.compat.drift.report import Report
 from backend_plugin.compat.drift.sources import Sources
@@ -20,8 +24,9 @@ from backend_plugin.compat.versions import SUPPORTED_RELEASES
 from backend_plugin.core.gates import parse_version
 from backend_plugin.core.patch import Patch
 
-# With a dot, because the names of metrics are "vllm:name".
+# A path such as "vllm.module:Name". The dot is required, because metrics are named "vllm:name".
 _PATH_LITERAL = re.compile(r"vllm(\.\w+)+:\w+(\.\w+)*")
+_IMPORTS_VLLM = r"^\s*(?:from|import) WORD\b"
 
 
 def compare(
@@ -31,9 +36,10 @@ def compare(
     parse_version("vLLM", candidate.version)
     active = {patch.name: patch.gate.is_open(candidate) for patch in patches}
     idle = {declaring_module(patch, plugin) for patch in patches if not active[patch.name]}
-    modules = [module for module in adapter_modules(plugin) if module not in idle]
+    modules = [module for module in checked_modules(plugin) if module not in idle]
 
     uses = trace_uses(plugin, modules, candidate, active)
+    require_messages_traced(uses)
     findings = {
         *uses.reported,
         *SubclassCheck(plugin, uses).findings(),
@@ -49,7 +55,10 @@ def trace_uses(
     plugin: Sources, modules: Sequence[str], candidate: Candidate, active_patches: dict[str, bool]
 ) -> Uses:
     trees = {plugin.files[module].path: plugin.tree(module) for module in modules}
-    uses = Uses(candidate, {name for tree in trees.values() for name in attached_attributes(tree)})
+    # Only a module that imports vLLM is taken to add attributes to vLLM's objects.
+    adapters = set(plugin.search("vllm", _IMPORTS_VLLM)).intersection(modules)
+    attached = {name for module in adapters for name in attached_attributes(plugin.tree(module))}
+    uses = Uses(candidate, attached)
     guards = Guards(uses, active_patches)
     expressions = Expressions(uses, guards)
     Reader(plugin, uses, expressions).read(modules)
@@ -63,16 +72,9 @@ def trace_uses(
     return uses
 
 
-def adapter_modules(plugin: Sources) -> list[str]:
-    """Those that may import vLLM."""
-    return [
-        module
-        for module in plugin.files
-        if f"{module}.".startswith(
-            ("backend_plugin.compat.", "backend_plugin.host.", PATCH_PACKAGE)
-        )
-        and not f"{module}.".startswith(f"{__package__}.")
-    ]
+def checked_modules(plugin: Sources) -> list[str]:
+    """All of the plugin except drift itself, so that no module can move out of its sight."""
+    return [module for module in plugin.files if not f"{module}.".startswith(f"{__package__}.")]
 
 
 def _next_snapshot() -> str:

@@ -39,7 +39,7 @@ def named(node: ast.expr, lookup: Lookup) -> Value | None:
 
 
 def annotated(node: ast.expr | None, lookup: Lookup) -> Value | None:
-    """What holds a variable with this annotation, when it is not None."""
+    """What a variable with this annotation holds, when it is not None."""
     match node:
         case None:
             return None

@@ -1,4 +1,4 @@
-"""Answers gates and probes for a vLLM that is only read."""
+"""The candidate: a copy of vLLM whose source is read, and never imported."""
 
 from backend_plugin.compat.drift.classes import Classes
 from backend_plugin.compat.drift.modules import Modules
@@ -11,7 +11,7 @@ _HOMES_NAMED = 3
 
 
 class Candidate:
-    """Implements `Facts`."""
+    """Answers gates and probes from the source, as the `Facts` protocol asks."""
 
     def __init__(self, sources: Sources, version: str) -> None:
         self.sources = sources
@@ -46,7 +46,7 @@ class Candidate:
         return None
 
     def explain_absence(self, path: str) -> tuple[Kind, str]:
-        """Whether a missing symbol is now elsewhere."""
+        """The kind and the wording of a finding for a missing symbol, which may have moved."""
         module, _, attributes = path.partition(":")
         outer = attributes.partition(".")[0]
         if not attributes:

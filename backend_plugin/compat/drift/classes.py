@@ -33,7 +33,8 @@ RECORD_BASES = {"NamedTuple", "Struct"}
 EMPTY_BASES = {"ABC", "Generic", "Protocol", "object"}
 
 _ENUM = {"name", "value"}
-# What the other bases that we know add. Under any base not named here, no attribute is missing.
+# The attributes that well-known bases from outside vLLM provide. A class with any other outside
+# base might have any attribute, so nothing is reported for it.
 _INHERITED: dict[str, set[str]] = {
     **{name: set() for name in EMPTY_BASES},
     "Struct": set(),
@@ -59,7 +60,7 @@ class Classes:
         self.modules = modules
         self.ours: list[Class] = []
         self.dead: set[ast.AST] = set()  # our code that the candidate would not run
-        self.stored: dict[tuple[Class, str], Value | None] = {}  # by our own methods
+        self.stored: dict[tuple[Class, str], Value | None] = {}  # what our methods set on self
         self._orders: dict[Class, list[Class]] = {}
         self._subclasses: dict[Class, list[Class]] = {}
         self._bodies: dict[Class, dict[str, list[Binding]]] = {}
@@ -90,7 +91,7 @@ class Classes:
         }
 
     def is_record(self, cls: Class) -> bool:
-        """Whether its annotations are fields."""
+        """Whether it is a dataclass or the like, whose annotations are fields."""
         return bool(
             decorators(cls.node) & RECORD_DECORATORS or self.foreign_bases(cls) & RECORD_BASES
         )
@@ -110,7 +111,7 @@ class Classes:
         order = self.order(cls)[skip:]
         for owner in order:
             own = self.body(owner).get(name, [])
-            # A bare annotation makes nothing, except a field.
+            # An annotation without a value defines nothing on the class, unless it is a field.
             if own and (on_instance or self.is_record(owner) or not all(map(_is_bare, own))):
                 return self._declared(owner, name, own, on_instance)
         for owner in order if on_instance else ():

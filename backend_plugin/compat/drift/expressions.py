@@ -41,7 +41,7 @@ class Expressions:
         self._dead = uses.classes.dead
         self._inlined: set[Function] = set()
         self.literals: dict[ast.Constant, str] = {}  # each string in live code, with its file
-        self.sure = True  # that the code being read would run
+        self.sure = True  # False while reading code that the candidate might not run
 
     def evaluate(self, node: ast.AST, scope: Scope) -> Value | None:
         match node:
@@ -118,7 +118,11 @@ class Expressions:
 
     @contextmanager
     def under(self, condition: Value | None) -> Iterator[None]:
-        """Code behind a guard that has no answer may be meant for another release."""
+        """Read code that `condition` guards.
+
+        If a gate or probe cannot be answered, nothing is reported, because the code may be meant
+        for another release.
+        """
         unanswered, was_sure = condition == Answer(None), self.sure
         self.sure = was_sure and not unanswered
         with self._uses.withheld() if unanswered else nullcontext():
@@ -147,7 +151,7 @@ class Expressions:
             return rest
         if Answer(None) in (value, rest):
             return Answer(None)
-        # `blocks or ()`
+        # `blocks or ()` has the type of `blocks`.
         return value if stop and rest in (Row(()), Items(None), Table(None, None, ())) else None
 
     def _conditional(
@@ -212,7 +216,7 @@ class Expressions:
             return None
         ours = not is_vllm(function.module) and function not in self._inlined
         match node.body[ast.get_docstring(node) is not None :]:
-            # A function of ours that only names a guard.
+            # A function of ours that only returns a guard's answer is evaluated in place.
             case [ast.Return(ast.expr() as result)] if ours and last_name(node.returns) == "bool":
                 inner = Scope(function.module, scope.module_member)
                 for name in (part.id for part in ast.walk(result) if isinstance(part, ast.Name)):

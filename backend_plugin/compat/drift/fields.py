@@ -9,10 +9,25 @@ from backend_plugin.compat.drift.sources import Sources
 from backend_plugin.compat.drift.syntax import bindings
 from backend_plugin.compat.drift.uses import Uses
 from backend_plugin.compat.drift.values import Class
+from backend_plugin.core.errors import PluginError
 
-# Read as source, because importing it imports vLLM.
-_SAMPLING_MODULE = "backend_plugin.host.step.sampling_params"
+_MESSAGES = ("SchedulerOutput", "SamplingParams")
+# These are read from our source, because importing their module would import vLLM.
 _SAMPLING_LISTS = ("HANDLED_FIELDS", "REFUSED_FIELDS")
+
+
+def require_messages_traced(uses: Uses) -> None:
+    """The checks below start from our reads of each message, and without any would pass quietly.
+
+    A break can also explain their absence, since the class may be gone from the candidate.
+    """
+    traced = {cls.node.name for cls in uses.reads}
+    for name in _MESSAGES:
+        if name not in traced and not any(finding.breaks for finding in uses.reported):
+            raise PluginError(
+                f"drift finds no code in the plugin that reads a {name}, so it cannot check that "
+                f"class's fields. Annotate the variable that holds one as {name}."
+            )
 
 
 def scheduler_messages(uses: Uses) -> list[Class]:
@@ -33,14 +48,23 @@ def unread_scheduler_fields(uses: Uses) -> Iterator[Finding]:
 
 
 def unknown_sampling_fields(plugin: Sources, uses: Uses) -> Iterator[Finding]:
-    if _SAMPLING_MODULE not in plugin:
-        return
-    defined = bindings(plugin.tree(_SAMPLING_MODULE).body)
+    module = _module_with_sampling_lists(plugin)
+    defined = bindings(plugin.tree(module).body)
     lists = [defined[name][0].statement for name in _SAMPLING_LISTS]
     known = {part.value for node in lists for part in ast.walk(node) if type(part) is ast.Constant}
-    place = plugin.files[_SAMPLING_MODULE].path, lists[0].lineno
+    place = plugin.files[module].path, lists[0].lineno
     detail = "is a field that we do not know: a request that sets it is refused"
     for cls in (cls for cls in uses.reads if cls.node.name == "SamplingParams"):
         for name in uses.classes.fields(cls):
             if name not in known and not name.startswith("_"):
                 yield Finding(*place, Kind.SAMPLING_FIELD, f"{cls.path}.{name}", detail, False)
+
+
+def _module_with_sampling_lists(plugin: Sources) -> str:
+    homes = [set(plugin.search(name, r"^WORD\b *[:=]")) for name in _SAMPLING_LISTS]
+    if len(found := set.intersection(*homes)) != 1:
+        raise PluginError(
+            f"drift needs one module of the plugin that defines {' and '.join(_SAMPLING_LISTS)}, "
+            f"and finds {len(found)}. If they were renamed, change {__name__} too."
+        )
+    return found.pop()

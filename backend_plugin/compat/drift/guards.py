@@ -1,4 +1,4 @@
-"""Gives our probes and gates the answers that they would get from the candidate."""
+"""Evaluates guards, which are our gates and probes, as the candidate would answer them."""
 
 import ast
 import importlib

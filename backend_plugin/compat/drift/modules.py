@@ -77,7 +77,8 @@ class Modules:
             if self._exports(source, name):
                 return self.member(source, name, typing)
         if lazy:
-            # One that can refuse a name is taken to list, in its module, those that it serves.
+            # If the module's `__getattr__` can raise, we assume that every name that it serves
+            # appears in the module as a string.
             text = self.sources.text(module).decode(errors="replace")
             if "AttributeError" not in text or re.search(rf"""["']{re.escape(name)}["']""", text):
                 return None
@@ -118,7 +119,7 @@ def is_overload(statement: ast.stmt) -> bool:
 
 
 def defined(statement: ast.stmt, module: str, lookup: Lookup) -> Value | None:
-    """The value that a definition or a simple assignment gives its name."""
+    """The value that a definition or a simple assignment binds to its name."""
     match statement:
         case ast.ClassDef():
             return Class(module, statement, lookup)

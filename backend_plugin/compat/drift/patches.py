@@ -20,7 +20,7 @@ def declaring_module(patch: Patch, plugin: Sources) -> str:
 
 
 def check_patch(patch: Patch, plugin: Sources, candidate: Candidate) -> Iterator[Finding]:
-    """For a patch whose gate is open."""
+    """Check the targets of a patch whose gate is open."""
     module = declaring_module(patch, plugin)
 
     def place(text: str) -> tuple[str, int]:

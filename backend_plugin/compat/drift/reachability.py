@@ -10,7 +10,10 @@ from backend_plugin.compat.drift.values import FunctionNode
 def unreachable_lines(
     trees: dict[str, ast.Module], dead: Iterable[ast.AST]
 ) -> set[tuple[str, int]]:
-    """By file and line. Names are matched as text, so a namesake keeps a function alive."""
+    """The file and line number of each line in those functions.
+
+    Calls are matched by name alone, so any live use of the same name keeps a function alive.
+    """
     dead = set(dead)
     lines: set[tuple[str, int]] = set()
     while True:

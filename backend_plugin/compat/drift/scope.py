@@ -30,7 +30,7 @@ class Scope:
         return self.parent.lookup(name) if self.parent else External(name)
 
     def join(self, branches: Sequence[Variables]) -> None:
-        """Continue after any one of `branches`."""
+        """Keep what is known of each variable whichever of `branches` ran."""
         names = {name for branch in branches for name in branch}
         self.variables = {
             name: either(branch[name] for branch in branches if name in branch) for name in names

@@ -108,7 +108,7 @@ def open_candidate(path: Path) -> Iterator[tuple[Sources, str | None]]:
     """A copy of vLLM, and the version that it states."""
     if path.is_dir():
         package = path / "vllm" if (path / "vllm" / "__init__.py").is_file() else path
-        # A repository's root or another package has no business being walked.
+        # Walking a directory that is not a package could take long, and would find nothing.
         files = files_under(package, "vllm") if (package / "__init__.py").is_file() else {}
         found = sorted(package.resolve().parent.glob("vllm-*.dist-info/METADATA"))
         yield _candidate(path, files, (SourceFile(str(file), file.read_bytes) for file in found))
@@ -129,7 +129,7 @@ def _candidate(
     path: Path, files: dict[str, SourceFile], metadata: Iterable[SourceFile]
 ) -> tuple[Sources, str | None]:
     sources = Sources(files)
-    # One is enough: that the others are gone is drift, not bad input.
+    # Either module identifies vLLM. If the other is gone, that is drift and not bad input.
     if not any(name in sources for name in ("vllm.sampling_params", "vllm.model_executor")):
         raise PluginError(f"{path} holds no vLLM. {_WHAT_TO_GIVE}")
     matches = [_BUILT_VERSION.search(sources.text("vllm._version"))]

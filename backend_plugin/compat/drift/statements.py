@@ -79,7 +79,7 @@ class Reader:
         return None if module in self._plugin else External(f"{module}.{name}")
 
     def _block(self, body: Sequence[ast.stmt], scope: Scope) -> bool:
-        """Whether the code after it can run."""
+        """Read `body`, and return whether the code after it can run."""
         for index, statement in enumerate(body):
             rest = body[index + 1 :]
             if isinstance(statement, ast.If) and not is_type_checking(statement):
@@ -216,7 +216,7 @@ class Reader:
         self._any_of([node.finalbody], scope)
 
     def _attempt(self, body: list[ast.stmt], caught: list[ast.expr], scope: Scope) -> bool:
-        """Whether `body` meets a change that our code catches."""
+        """Read a `try` body, and return whether it would raise one of the `caught` errors."""
         with self._uses.withheld() as findings:
             self._block(body, scope)
         kinds = _kinds_caught(caught)

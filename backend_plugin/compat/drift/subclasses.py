@@ -1,4 +1,4 @@
-"""Holds our subclasses to what their vLLM bases declare."""
+"""Checks our subclasses against what their bases in vLLM declare."""
 
 import ast
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from backend_plugin.compat.drift.syntax import decorators, last_name
 from backend_plugin.compat.drift.uses import Uses
 from backend_plugin.compat.drift.values import MISSING, Class, Function, FunctionNode, is_vllm
 
-# CustomOp declares the first with *args, and calls it with what the op's second takes.
+# CustomOp declares `forward_oot` with *args, and calls it with the arguments of `forward_native`.
 _STANDS_IN_FOR = {"forward_oot": "forward_native"}
 _CALLED_BY_NAME = r"""\.WORD\b|["']WORD["']"""
 
@@ -80,7 +80,7 @@ class SubclassCheck:
     def _abstract_methods(self, cls: Class) -> Iterator[Finding]:
         classes = self._classes
         if any(classes.subclasses(cls)):
-            return  # those are checked, and may fill the gaps
+            return  # its subclasses are checked instead, since they may supply the methods
         seen: set[str] = set()
         for owner in classes.order(cls):
             for name, own in classes.body(owner).items():
@@ -97,7 +97,7 @@ class SubclassCheck:
     def _uncalled(
         self, cls: Class, base: Class, names: list[str], line: int, method: Function
     ) -> Iterator[Finding]:
-        """A hook that vLLM renames leaves ours in place, and nothing fails until it matters."""
+        """Find a method that nothing calls. If vLLM renames a hook, ours is ignored silently."""
         if "?" in self._classes.foreign_bases(cls):
             return
         theirs = [owner for owner in self._classes.order(cls) if is_vllm(owner.module)]

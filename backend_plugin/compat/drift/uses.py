@@ -101,7 +101,7 @@ class Uses:
         return None
 
     def store(self, line: int, owner: Value | None, name: str) -> None:
-        """Setting a field that is gone raises nothing, and has no effect."""
+        """Check an assignment, since setting a field that is gone fails without any error."""
         match owner:
             case Module():
                 self.attribute(line, owner, name)

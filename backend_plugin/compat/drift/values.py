@@ -14,7 +14,7 @@ class Value:
 
 Lookup: TypeAlias = Callable[[str], Value | None]
 
-# The answer of a look-up that is sure of the absence.
+# What a look-up returns when it is sure that the name does not exist.
 MISSING = Value()
 
 
@@ -29,7 +29,7 @@ class Module(Value):
 
 @dataclass(frozen=True)
 class External(Value):
-    """From Python itself or a third package."""
+    """A name from Python itself or from a third package."""
 
     name: str
 
@@ -62,13 +62,15 @@ class Function(Value):
 
 @dataclass(frozen=True)
 class Instance(Value):
-    """Of this class or a subclass."""
+    """An object of this class or of a subclass."""
 
     cls: Class
 
 
 @dataclass(frozen=True)
 class Super(Value):
+    """What `super()` returns in a method of this class."""
+
     cls: Class
 
 
@@ -88,6 +90,8 @@ class Row(Value):
 
 @dataclass(frozen=True)
 class Table(Value):
+    """A dict. `all_keys` is set where they are known string literals."""
+
     key: Value | None
     value: Value | None
     all_keys: tuple[str, ...] | None = None
@@ -106,14 +110,14 @@ class Text(Value):
 
 @dataclass(frozen=True)
 class Answer(Value):
-    """A guard's, for the candidate. None where it cannot be worked out."""
+    """What a gate or probe would answer for the candidate, or None if that is unknown."""
 
     holds: bool | None
 
 
 @dataclass(frozen=True)
 class Helper(Value):
-    """One of our own probes or gates: the real object."""
+    """One of our own probes or gates. `target` is the real object, not its source."""
 
     target: Any
 
