@@ -1,6 +1,7 @@
 """The attention mask of a mixed step, for devices whose kernels need one in memory.
 
 Full masks are built from each step's own lengths and never kept, so none can be stale or short.
+For a cache group's mask, take the positions and lengths from `StepPlan.seen_by(group)`.
 """
 
 import math
@@ -14,7 +15,7 @@ COMPRESSED_SIZE = 2048
 
 
 def hidden_value(dtype: torch.dtype) -> float:
-    """What marks a hidden key. A floating mask is added to the scores; in any other, 1 hides."""
+    """The value that hides a key. A float mask is added to the scores, and any other is flags."""
     if not dtype.is_floating_point:
         return 1
     # Ascend's bfloat16 kernels expect this finite value.
@@ -33,7 +34,7 @@ def full_mask(
     width = int(max(seq_lens, default=0))
     queries = torch.as_tensor(positions, dtype=torch.int64, device=device)[:, None]
     keys = torch.arange(width, device=queries.device)
-    # No matrix of distances: at eight bytes each, it would dwarf the mask.
+    # Compared directly, since a matrix of int64 distances would be far larger than the mask.
     hidden = keys > queries
     if window:
         hidden |= keys <= queries - window
@@ -42,5 +43,5 @@ def full_mask(
 
 @cache
 def compressed_mask(dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
-    """One for all steps. A kernel aligns its diagonal with each request's last token."""
+    """A fixed causal triangle for all steps. The kernel aligns it with a request's last token."""
     return full_mask(range(COMPRESSED_SIZE), [COMPRESSED_SIZE], dtype, device=device)

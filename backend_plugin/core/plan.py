@@ -1,14 +1,15 @@
 """The step plan: what one forward pass computes. It is built once and shared by all layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 class Phase(Enum):
-    """What a request does in a step. Nothing may guess this from a shape."""
+    """What a request does in a step. No shape tells this: one token may also be a prompt's."""
 
     PREFILL = auto()  # known tokens, with nothing cached before them
     CHUNK = auto()  # known tokens, after a cached prefix
@@ -20,17 +21,21 @@ class Phase(Enum):
 class GroupLayout:
     """A cache group: layers that share each request's list of blocks."""
 
-    block_size: int  # tokens in a block or, if recurrent, between two states that can be reused
+    # The tokens in a block. In a recurrent group, those between two states that can be reused.
+    block_size: int
     recurrent: bool = False
 
 
 @dataclass(frozen=True)
 class GroupPlan:
-    """Where one cache group keeps the step's requests."""
+    """Where one attention cache group keeps the step's requests."""
 
     block_size: int
     block_table: NDArray[np.int32]  # [requests, blocks], padded with block 0
     slots: NDArray[np.int64]  # [tokens]: block * block_size + offset
+    # [requests]: the keys that each request has in `block_table`, the step's new ones included.
+    # None where that is the whole sequence. `StepPlan.seen_by` gives the lengths in both cases.
+    seq_lens: NDArray[np.int32] | None = None
 
 
 NO_SLOT = -1
@@ -50,7 +55,7 @@ class StatePlan:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Host arrays, so that reading them never waits for a device."""
+    """Its arrays are in CPU memory, so that reading them never waits for a device."""
 
     phases: tuple[Phase, ...]  # [requests]
     token_ids: NDArray[np.int64]  # [tokens], request after request
@@ -58,3 +63,16 @@ class StepPlan:
     query_starts: NDArray[np.int32]  # [requests + 1]: each request's first token, then the total
     seq_lens: NDArray[np.int32]  # [requests]: cached and new tokens together
     groups: dict[int, GroupPlan | StatePlan]  # by index; those that the pass uses
+
+    def seen_by(self, group: GroupPlan) -> Self:
+        """This step with the group's own lengths, for building attention metadata and masks.
+
+        Positions move with the lengths, so that a request's last token is still its last key.
+        They are then places in the group's block table, and of no use to rotary embeddings.
+        """
+        if group.seq_lens is None or group.seq_lens is self.seq_lens:
+            return self
+        shifts = np.repeat(group.seq_lens - self.seq_lens, np.diff(self.query_starts))
+        positions = self.positions.copy()
+        positions[: len(shifts)] += shifts  # any further rows are padding
+        return replace(self, positions=positions, seq_lens=group.seq_lens)

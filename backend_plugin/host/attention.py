@@ -1,11 +1,12 @@
 """The attention backend: vLLM's layer calls it, and it calls the device's ops."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleOf
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from backend_plugin.core.device import FLOATING_DTYPES
@@ -14,9 +15,12 @@ from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.current import current_device
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention
+
 INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
 _PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
-_SCALE_BYTES = 8  # of an int8 key and value
+_SCALE_BYTES = 8  # an int8 cache has a float32 scale for each key, and one for each value
 
 
 class PluginAttention(ReportsCache, AttentionImpl):
@@ -61,7 +65,7 @@ class PluginAttention(ReportsCache, AttentionImpl):
 
     def forward(
         self,
-        layer: Any,
+        layer: "Attention",
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -90,11 +94,13 @@ class PluginAttentionBackend(AttentionBackend):
         return PluginAttention
 
     @staticmethod
-    def get_builder_cls() -> Any:
+    def get_builder_cls() -> type:
         raise NotImplementedError("Only vLLM's runners use a builder; ours plans the step itself.")
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[MultipleOf]:
         return [MultipleOf(current_device().capabilities.block_size_multiple)]
 
     @classmethod
@@ -102,12 +108,13 @@ class PluginAttentionBackend(AttentionBackend):
         return max(_PREFERRED_BLOCK_SIZE, current_device().capabilities.block_size_multiple)
 
     @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Those that keep one head's share of a block contiguous."""
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """The layouts that keep one head's share of a block contiguous."""
         return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
 
     @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Make room for the scales in each row of an int8 cache."""
         if spec.dtype != torch.int8:
             return spec
         return replace(spec, state_content_bytes=spec.head_size + spec.head_size_v + _SCALE_BYTES)

@@ -21,7 +21,7 @@ class Span:
 
 
 def plan_step(batch: Sequence[Work], groups: Mapping[int, GroupLayout]) -> StepPlan:
-    """The target model's pass."""
+    """The plan of the target model's pass over `batch`."""
     spans = [
         Span(work.token_ids, work.request.computed, work.phase, work.request.block_ids)
         for work in batch
@@ -34,8 +34,9 @@ def plan_step(batch: Sequence[Work], groups: Mapping[int, GroupLayout]) -> StepP
 
 
 def plan_spans(spans: Sequence[Span], groups: Mapping[int, GroupLayout]) -> StepPlan:
-    """A pass over attention groups."""
-    # In lists: between two passes the caches are cold, and each call into NumPy is slow.
+    """The plan of a pass that uses attention groups only, such as a drafter's."""
+    # Built in Python lists. A forward pass leaves the CPU's caches cold, which makes each of many
+    # small NumPy calls slow.
     token_ids, positions, query_starts, seq_lens = list[int](), list[int](), [0], []
     for span in spans:
         token_ids += span.token_ids
@@ -61,10 +62,8 @@ def _plan_group(spans: Sequence[Span], index: int, block_size: int) -> GroupPlan
         position, end = span.start, span.start + len(span.token_ids)
         while position < end:
             column, offset = divmod(position, block_size)
-            first, count = (
-                blocks[column] * block_size + offset,
-                min(block_size - offset, end - position),
-            )
+            first = blocks[column] * block_size + offset
+            count = min(block_size - offset, end - position)
             slots += range(first, first + count)
             position += count
     return GroupPlan(block_size, table, np.array(slots, np.int64))

@@ -14,16 +14,17 @@ _CONTEXT_TOKENS_AT_ONCE = 2**18
 
 @dataclass(frozen=True)
 class Shape:
-    """A pass holds one long run of tokens, a prompt's chunk, or short runs of many requests.
+    """The sizes that one pass is padded to.
 
-    This only chooses a kernel. Either kind computes any phase.
+    A long pass holds many tokens of one request, usually a prefill chunk. A short pass holds a few
+    tokens of each of many requests. The kind only chooses a kernel: either computes any phase.
     """
 
     long: bool
     tokens: int
     requests: int
     width: int  # the most tokens of one request
-    blocks: int  # that attention reads; 0 for a long run that starts its sequence
+    blocks: int  # that attention reads; 0 for a long pass that starts its sequence
 
     def __str__(self) -> str:
         kind = "prefill" if self.long else "decode"
@@ -39,20 +40,21 @@ def ladder(top: int, growth: float, multiple: int = 1) -> tuple[int, ...]:
 
 
 def fit(size: int, sizes: Sequence[int]) -> int:
+    """The smallest of the ascending `sizes` that holds `size`."""
     if size > sizes[-1]:
         raise RuntimeError(f"{size} exceeds the largest bucket, {sizes[-1]}")
     return sizes[bisect_left(sizes, size)]
 
 
 class Buckets:
-    """Covers every pass within the limits that it is given."""
+    """A set of shapes such that any pass within the given limits fits one of them."""
 
     def __init__(
         self,
         *,
         tokens: int,  # of a step
         requests: int,
-        width: int,  # the longest run that counts as short
+        width: int,  # the most tokens that a request may have in a short pass
         max_length: int,
         block_size: int,
         growth: float = DEFAULT_GROWTH,
@@ -71,7 +73,7 @@ class Buckets:
         return math.ceil(length / self._block_size)
 
     def long(self, tokens: int, length: int) -> Shape:
-        """For the last `tokens` of a sequence of `length`."""
+        """The shape for the last `tokens` of a sequence of `length`."""
         blocks = fit(self.blocks_for(length), self._long_blocks) if length > tokens else 0
         return _long_shape(fit(tokens, self.long_tokens), blocks)
 
@@ -87,7 +89,7 @@ class Buckets:
         ]
 
     def shapes(self) -> list[Shape]:
-        """Each one that can occur. The largest lead, so that a lack of memory shows early."""
+        """Every shape that can occur, largest first so that a lack of memory shows early."""
         return [*reversed(list(self._long_shapes())), *reversed(list(self._short_shapes()))]
 
     def _long_shapes(self) -> Iterator[Shape]:

@@ -1,6 +1,7 @@
 """Divides a step into passes, and pads each to a bucket.
 
-Whatever has the step's own size stays on the host, since even a slice is a new shape on a device.
+A tensor of the step's unpadded size stays in CPU memory, since on the device even slicing it would
+be a new shape to compile.
 """
 
 import time
@@ -23,7 +24,11 @@ _SECONDS_BETWEEN_REPORTS = 60
 
 @dataclass(frozen=True)
 class PaddedStep(StepPlan):
-    """Arrays by token have `shape.tokens` rows. Those by request hold the real requests only."""
+    """One pass of a step.
+
+    Arrays with a row for each token are padded to `shape.tokens`. Those with a row for each
+    request hold the real requests only.
+    """
 
     shape: Shape
     requests: slice  # its share of the whole step's requests
@@ -47,7 +52,8 @@ def pad_step(step: StepPlan, requests: slice, shape: Shape, last: bool = True) -
             groups[index] = StatePlan(group.read_slots[requests], writes)
         else:
             slots = pad(group.slots[rows], size, SPARE_BLOCK * group.block_size)
-            groups[index] = GroupPlan(group.block_size, group.block_table[requests], slots)
+            lengths = None if group.seq_lens is None else group.seq_lens[requests]
+            groups[index] = GroupPlan(group.block_size, group.block_table[requests], slots, lengths)
     return PaddedStep(
         phases=step.phases[requests],
         token_ids=pad(step.token_ids[rows], size),
@@ -63,11 +69,11 @@ def pad_step(step: StepPlan, requests: slice, shape: Shape, last: bool = True) -
 
 
 def divide_step(step: StepPlan, buckets: Buckets) -> list[PaddedStep]:
-    """Neighbouring short runs share a pass, and each long one has its own.
+    """Neighbouring requests with few new tokens share a pass, and each other has its own.
 
     The order stays, since a request may read a prefix that an earlier one writes in this step.
     """
-    counts, lengths = np.diff(step.query_starts).tolist(), step.seq_lens.tolist()
+    counts, lengths = np.diff(step.query_starts).tolist(), _longest_lengths(step)
     passes, first = [], 0
     while first < len(counts):
         end = first + 1
@@ -83,6 +89,13 @@ def divide_step(step: StepPlan, buckets: Buckets) -> list[PaddedStep]:
         passes.append(pad_step(step, slice(first, end), shape, last=end == len(counts)))
         first = end
     return passes
+
+
+def _longest_lengths(step: StepPlan) -> list[int]:
+    """Each request's greatest length in any group, since one bucket must hold every group."""
+    groups = (group for group in step.groups.values() if isinstance(group, GroupPlan))
+    own = [group.seq_lens for group in groups if group.seq_lens is not None]
+    return np.max([step.seq_lens, *own], axis=0).tolist()
 
 
 def to_device(x: Tensor, rows: int, device: torch.device) -> Tensor:
@@ -102,7 +115,7 @@ def join(parts: list[Tensor]) -> Tensor:
 def map_rows(
     compute: Callable[[Tensor], Tensor], x: Tensor, sizes: Sequence[int], device: torch.device
 ) -> Tensor:
-    """From host to host, by a function that treats each row alone and meets only `sizes` rows."""
+    """Apply a row-wise function on the device, padded to one of `sizes`. `x` is in CPU memory."""
     parts = [
         to_host(compute(to_device(part, fit(len(part), sizes), device)))[: len(part)]
         for part in x.split(sizes[-1])
@@ -121,9 +134,12 @@ class Passes:
     def run(
         self, step: StepPlan, compute: Callable[[PaddedStep], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
-        """`compute` gives two tensors by token, on the device. The step's come back on the host."""
+        """Run each pass, and join the results in CPU memory, without their padding.
+
+        `compute` returns two tensors on the device, each with a row for every token of its pass.
+        """
         passes = divide_step(step, self.buckets)
-        # All are queued before the host waits for the first.
+        # All passes are queued before the CPU waits for the first.
         firsts, seconds = zip(*map(compute, passes), strict=True)
         self._count(len(step.token_ids), sum(one.shape.tokens for one in passes))
         first = _gather(passes, firsts)

@@ -2,7 +2,8 @@
 
 A recurrent group's block i must come to hold the state after (i + 1) * block_size tokens, which
 is what a prefix hit reads. Until then it holds the running state. The scheduler adds one spare
-block per draft token, so that the state after each of them can be kept until the verdict.
+block per draft token, so that the state after each of them can be kept until it is known
+which drafts were accepted.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,10 @@ def plan_states(batch: Sequence[Work], group: int, block_size: int) -> StatePlan
 
 
 def remember_states(batch: Sequence[Work], step: StepPlan) -> None:
-    """Rolling back rejected drafts is then only a matter of which state the next step reads."""
+    """Note in each request which slot holds the state after each length that it may resume from.
+
+    Rejected drafts then need no rollback: the next step reads the last accepted token's slot.
+    """
     groups = {i: group for i, group in step.groups.items() if isinstance(group, StatePlan)}
     if groups:
         for work, end_row in zip(batch, step.query_starts[1:].tolist(), strict=True):
@@ -47,7 +51,10 @@ def _read_slot(work: Work, group: int, block_size: int) -> int:
 
 
 def _write_slots(work: Work, group: int, block_size: int) -> list[int]:
-    """For the last known token, and then for each draft."""
+    """The slots for the states after the last known token and after each draft.
+
+    A state that completes a block goes to that block. The others take the spare blocks in order.
+    """
     blocks = work.request.block_ids[group]
     column = (work.end + work.placeholders - 1) // block_size
     spare, slots = blocks[column:], []

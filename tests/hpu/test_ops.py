@@ -15,6 +15,7 @@ from backend_plugin.devices.reference.ops import ReferenceOps
 from backend_plugin.runner.batch import Span, plan_spans
 from backend_plugin.runner.buckets import Buckets
 from backend_plugin.runner.padding import divide_step
+from tests.support.group_lengths import CHANGES
 
 REFERENCE = ReferenceOps(torch.device("cpu"))
 BUCKETS = Buckets(tokens=400, requests=8, width=3, max_length=400, block_size=16, growth=2)
@@ -54,7 +55,7 @@ def in_passes(step, compute, *inputs):
     return torch.cat(outputs)
 
 
-def attend_both(ops, runs, options, broken=None):
+def attend_both(ops, runs, options, broken=None, change=lambda step: step):
     torch.manual_seed(0)
     step = step_of(runs)
     rows = torch.full((1 + len(runs) * BLOCKS_EACH, 16, KV_HEADS, 2 * SIZE), math.nan)
@@ -73,10 +74,17 @@ def attend_both(ops, runs, options, broken=None):
         ops.paged_attention(out, query, cache, plan, options)
         return out
 
-    actual = in_passes(step, lambda *args: attend(ops, pair, *args), *inputs)
+    actual = in_passes(change(step), lambda *args: attend(ops, pair, *args), *inputs)
     expected = attend(REFERENCE, rows.transpose(1, 2), step, *inputs)
     torch.testing.assert_close(torch.cat(pair, 3)[1:], rows[1:], equal_nan=True)
     return actual, expected
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@given(runs=batches, window=st.sampled_from([0, 20]))
+def test_a_group_with_lengths_of_its_own(device, change, runs, window):
+    actual, expected = attend_both(device.ops, runs, AttentionOptions(0.4, window), change=change)
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -22,7 +22,15 @@ def sequences_for(requests, **shape):
     return Sequences([cached + new for _, cached, new in requests], **{**defaults, **shape})
 
 
-def attend(ops, sequences, requests, options, paired=True, spoil=lambda cache: None):
+def attend(
+    ops,
+    sequences,
+    requests,
+    options,
+    paired=True,
+    spoil=lambda cache: None,
+    change=lambda step: step,
+):
     """The step's output, after another step has cached the prefixes. Unused slots hold NaN."""
     cache = sequences.new_cache()
     if paired:
@@ -34,7 +42,7 @@ def attend(ops, sequences, requests, options, paired=True, spoil=lambda cache: N
             Span([0] * count, start, phase, [sequences.block_ids[index]])
             for index, phase, start, count in pieces
         ]
-        step = plan_spans(spans, {0: GroupLayout(sequences.block_size)})
+        step = change(plan_spans(spans, {0: GroupLayout(sequences.block_size)}))
         plan = ops.plan_attention(step, step.groups[0])
         fused = [sequences.tensors[index][start:][:count] for index, _, start, count in pieces]
         query, key, value = sequences.split(torch.cat(fused).to(ops.device))

@@ -10,6 +10,7 @@ from backend_plugin.devices.npu import attention_plan
 from tests.npu.kernels import HALF, BeyondLimits
 from tests.npu.problems import REFERENCE, STEPS, attend, sequences_for
 from tests.npu.serving import LENIENT_CANN, NEW_CANN, OLD_CANN
+from tests.support.group_lengths import CHANGES
 from tests.support.numerics import assert_close
 from tests.support.patches import forced
 
@@ -46,6 +47,18 @@ def test_each_step_takes_its_op(start, plugin_warnings, stack, step, window, op,
     check(device, STEPS[step], {"window": window}, dtype=dtype)
     write = "_npu_reshape_and_cache" if stack is OLD_CANN else "npu_scatter_pa_kv_cache"
     assert set(runtime.kernels.calls) == {op, write}
+    assert plugin_warnings == []
+
+
+@SIDES
+@pytest.mark.parametrize("window", [0, 5])
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("step", STEPS)
+def test_a_group_with_lengths_of_its_own(start, plugin_warnings, stack, step, change, window):
+    (device, _), sequences = start(**stack), sequences_for(STEPS[step])
+    options = sequences.options(window=window)
+    expected = attend(REFERENCE, sequences, STEPS[step], options, paired=False)
+    assert_close(attend(device.ops, sequences, STEPS[step], options, change=change), expected)
     assert plugin_warnings == []
 
 

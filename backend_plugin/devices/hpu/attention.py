@@ -123,7 +123,7 @@ def _hidden(behind: Tensor, window: int) -> Tensor:
 
 
 def _finish_scores(products: Tensor, behind: Tensor, options: AttentionOptions) -> Tensor:
-    """On [..., heads, queries, keys]."""
+    """Scale, cap, bias and mask `products`, which are [..., heads, queries, keys]."""
     scores = products * options.scale
     if options.soft_cap:
         scores = options.soft_cap * (scores / options.soft_cap).tanh()
@@ -150,7 +150,7 @@ def _attend_plainly(
 
 
 def _attend_flat(query: Tensor, read: _Read, plan: FlatPlan, options: AttentionOptions) -> Tensor:
-    """Each block meets its owner's queries, and each request then adds up its blocks."""
+    """Attend each block with the queries of its request, then combine each request's blocks."""
     key, value = read(lambda part: part.index_select(0, plan.blocks))
     behind = plan.distances[..., None] - torch.arange(key.shape[1], device=key.device)
     value = value.masked_fill(_hidden(behind, options.window).all(1)[..., None, None], 0)
@@ -175,7 +175,11 @@ def _attend_flat(query: Tensor, read: _Read, plan: FlatPlan, options: AttentionO
 
 
 def _sum_by_owner(shares: Tensor, plan: FlatPlan) -> Tensor:
-    """A product with a one-hot matrix. That would spread one request's NaN to all the others."""
+    """Add up each request's blocks, as a product with a one-hot matrix.
+
+    In that product one request's NaN would spread to all the others. So values that are not finite
+    are zeroed and flagged first, and only the flagged requests get NaN afterwards.
+    """
     broken = ~shares.isfinite().all(-1, keepdim=True)
     flagged = torch.cat([shares.masked_fill(broken, 0), broken.float()], -1)
     owns = torch.arange(plan.requests, device=shares.device)[:, None] == plan.owners

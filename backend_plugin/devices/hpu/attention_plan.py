@@ -13,7 +13,7 @@ from backend_plugin.runner.padding import SPARE_BLOCK, pad
 
 @dataclass(frozen=True)
 class PrefillPlan:
-    """One request. Its nth key, as read, is that of position n."""
+    """One request's piece. Its keys are read in order from position 0."""
 
     tokens: slice
     positions: Tensor  # [tokens]; padding repeats the last
@@ -22,7 +22,7 @@ class PrefillPlan:
 
 @dataclass(frozen=True)
 class FlatPlan:
-    """The blocks of all requests in one list, so that work follows their total."""
+    """The blocks of all requests in one list, so that the work grows with their total only."""
 
     tokens: slice
     requests: int
@@ -40,6 +40,7 @@ class AttentionPlan:
 
 
 def plan_attention(step: StepPlan, group: GroupPlan, device: torch.device) -> AttentionPlan:
+    step = step.seen_by(group)
     pieces = (
         (_plan_prefill if piece.shape.long else _plan_flat)(step, group, piece, device)
         for piece in pieces_of(step)
@@ -67,7 +68,7 @@ def _plan_flat(step: StepPlan, group: GroupPlan, piece: Piece, device: torch.dev
         pad(table[owners, columns], size, SPARE_BLOCK),
         pad(owners, size, requests),
         pad(queries, size),
-        pad(distances, size, -1),  # all of its keys lie ahead
+        pad(distances, size, -1),  # a negative distance hides every key of a padding block
         piece.cells,
     )
     return FlatPlan(piece.tokens, requests, *(upload(array, device) for array in arrays))

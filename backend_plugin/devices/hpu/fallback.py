@@ -5,7 +5,7 @@ import torch
 from backend_plugin.core.log import warn_once
 
 
-# A compiler then calls it while it traces, where a logger would break the graph.
+# With this decorator torch.compile calls it once while tracing. A traced log call breaks the graph.
 @torch.compiler.assume_constant_result
 def note_fallback(kernel: str, case: str) -> None:
     warn_once(f"{kernel} is not used for {case}, which runs in plain torch.")

@@ -1,4 +1,4 @@
-"""What the plans of attention and of recurrence share."""
+"""Divides a pass into pieces, for the metadata of both the attention and the recurrent ops."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -61,9 +61,9 @@ def pieces_of(step: StepPlan) -> list[Piece]:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """As a mask, or as the int64 that `index_copy_` needs."""
+    """Copy to the device: a mask as it is, and indices as the int64 that `index_copy_` needs."""
     dtype = np.bool_ if array.dtype == np.bool_ else np.int64
-    # A fresh array: a view's strides would be part of a graph's identity.
+    # Copied first, because a compiled graph is specific to its inputs' strides, and a view's vary.
     fresh: np.ndarray = np.empty(array.shape, dtype)
     fresh[...] = array
     return torch.from_numpy(fresh).to(device)

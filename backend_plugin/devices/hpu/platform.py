@@ -31,7 +31,10 @@ class HpuPlatform(PluginPlatform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        """vLLM's front end asks, to choose defaults. Answering would take the worker's card."""
+        """Refuse outside a worker, because asking would take the card that the worker needs.
+
+        vLLM's front end asks in order to choose its defaults, and does without an answer.
+        """
         if not cls.hpu_device().started:
             raise RuntimeError("Only a worker may ask a Gaudi card for its memory.")
         return super().get_device_total_memory(device_id)

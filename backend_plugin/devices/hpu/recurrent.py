@@ -33,7 +33,7 @@ class ScanPlan:
     write_slots: Tensor
 
     def to_grid(self, x: Tensor) -> Tensor:
-        """Padding is zero, which leaves a state as it is."""
+        """Arrange token rows in the grid. Padding cells are zero, which leaves a state as is."""
         cells = x[self.tokens].index_select(0, self.grid.flatten())
         return _zero_where(cells, ~self.real.flatten()).unflatten(0, self.grid.shape)
 
@@ -118,7 +118,7 @@ class RecurrentOps:
 
 
 def _per_head(x: Tensor, heads: int) -> Tensor:
-    """Neighbours share a group. An expansion, since `repeat_interleave` has a dynamic shape."""
+    """Repeat each group for its heads, without `repeat_interleave` and its dynamic shape."""
     return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)
 
 

@@ -16,7 +16,7 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class Tokens:
-    """Each is [..., heads, size]. The last two have size 1."""
+    """The recurrence's inputs, each [..., heads, size]. The last two fields have size 1."""
 
     query: Tensor
     key: Tensor
@@ -52,7 +52,7 @@ def advance(token: Tokens, memory: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scan_in_chunks(tokens: Tokens, memory: Tensor) -> tuple[Tensor, Tensor]:
-    """One request's outputs and last memory. Within a chunk, all is matrix products."""
+    """One request's outputs and last memory. Each chunk takes only matrix products."""
     count = len(tokens.query)
     size = min(_CHUNK, count)
 

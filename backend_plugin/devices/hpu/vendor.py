@@ -34,7 +34,7 @@ _PROBE_SECONDS = 120
 
 
 def detect() -> bool:
-    """A broken install counts, so that start-up says why and does not fall back to the CPU."""
+    """A broken install counts as found, so that start-up reports it instead of using the CPU."""
     if not _is_installed():
         return False
     try:
@@ -44,7 +44,7 @@ def detect() -> bool:
 
 
 def diagnose() -> list[str]:
-    """Its problems. Another process looks, since a broken bridge breaks `import torch`."""
+    """What is wrong with the bridge. A child process looks, as it can break `import torch`."""
     if not _is_installed():
         return []
     command = [sys.executable, "-c", _PROBE]
@@ -140,8 +140,8 @@ class Bridge:
     def attention(
         self, query: "Tensor", key: "Tensor", value: "Tensor", mask: "Tensor | None", scale: float
     ) -> "Tensor":
-        """On [batch, heads, tokens, size]. Causal without a mask, which must not meet is_causal."""
-        # Only bfloat16 has the mode, and float32 needs none.
+        """On [batch, heads, tokens, size]. The op takes a mask or `is_causal`, but never both."""
+        # The float32 softmax mode exists only for bfloat16 inputs.
         softmax = "fp32" if query.dtype.itemsize == 2 else "None"
         return self._sdpa.apply(
             query, key, value, mask, 0.0, mask is None, scale, softmax, True, None, "right"

@@ -1,26 +1,25 @@
 """The Gaudi device's worker and model runner."""
 
-from typing import Any
-
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.placement import place_rank
 from backend_plugin.devices.hpu.platform import HpuPlatform
+from backend_plugin.host.cache.vllm_types import VllmConfig
 from backend_plugin.host.padded_runner import PaddedModelRunner
 from backend_plugin.host.worker import PluginWorker
 
 
 class HpuModelRunner(PaddedModelRunner):
-    def __init__(self, config: Any, device: Device) -> None:
+    def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
         self._bridge = HpuPlatform.hpu_device().bridge
         # Lazy mode then compiles one layer's graph and reuses it, not one of the whole model.
         self.layers.after_each = self._bridge.mark_step
 
     def warm_up(self) -> None:
-        # Only now: the memory profile's graphs would be of no use with the real cache.
+        # Not earlier, because graphs compiled for the memory profile would not fit the real cache.
         if not self._bridge.lazy and not self.config.model_config.enforce_eager:
             self.layers.compile(vendor.COMPILE_BACKEND)
         super().warm_up()

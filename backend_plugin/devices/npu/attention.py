@@ -24,7 +24,7 @@ class NpuAttentionOps(VendorOps):
     """A cache is a pair of tensors, keys and values, each [blocks, block_size, kv_heads, size]."""
 
     def plan_attention(self, step: StepPlan, group: GroupPlan) -> Any:
-        return AttentionPlan(step, group, self.device)
+        return AttentionPlan(step.seen_by(group), group, self.device)
 
     def write_kv_cache(self, cache: Cache, key: Tensor, value: Tensor, plan: Any) -> None:
         support = self.support
@@ -116,7 +116,7 @@ class NpuAttentionOps(VendorOps):
         scale: float,
     ) -> None:
         keys, values = _in_kernel_blocks(cache)
-        counts, seq_lens = step.host_lengths
+        counts, seq_lens = step.lengths_on_cpu
         common = {
             "query": query,
             "num_heads": query.shape[1],
@@ -143,7 +143,10 @@ class NpuAttentionOps(VendorOps):
 
 
 def _in_kernel_blocks(cache: Cache) -> list[Tensor]:
-    """Hybrid models have blocks of thousands of tokens. Slots keep their numbers in this view."""
+    """View the cache in the ops' block size, since a hybrid model's blocks are much larger.
+
+    A slot has the same number in both views.
+    """
     return [part.view(-1, KERNEL_BLOCK, *part.shape[2:]) for part in cache]
 
 

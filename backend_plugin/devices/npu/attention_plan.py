@@ -50,7 +50,9 @@ class KernelStep:
         self._blocks = -(-self._step.seq_lens // KERNEL_BLOCK)
         self._table = _kernel_table(group, behind, self._blocks)
         self.only_decodes = set(step.phases) == {Phase.DECODE}
-        self.only_prefills = set(step.phases) == {Phase.PREFILL}
+        # A group with lengths of its own may have earlier keys even for a prefill.
+        no_earlier_keys = np.array_equal(step.seq_lens, self._counts)
+        self.only_prefills = no_earlier_keys and set(step.phases) == {Phase.PREFILL}
         self._calls: dict[int, list[FusedCall]] = {}
         self._masks: dict[tuple[str, torch.dtype], Tensor] = {}
 
@@ -59,24 +61,25 @@ class KernelStep:
         return upload(self._table, self._device, np.int32)
 
     @cached_property
-    def host_lengths(self) -> tuple[Tensor, Tensor]:
-        """Each request's new tokens, and all its tokens. The ATB ops read both on the host."""
-        host = torch.device("cpu")
-        return upload(self._counts, host, np.int32), upload(self._step.seq_lens, host, np.int32)
+    def lengths_on_cpu(self) -> tuple[Tensor, Tensor]:
+        """Each request's new tokens, and all its tokens. The ATB ops read both from CPU memory."""
+        cpu = torch.device("cpu")
+        return upload(self._counts, cpu, np.int32), upload(self._step.seq_lens, cpu, np.int32)
 
     def mask(self, dtype: torch.dtype) -> Tensor:
-        """For fused attention from CANN 8.3, and for splitfuse before it."""
+        """The mask for fused attention from CANN 8.3, or for the splitfuse op before it."""
         if ("step", dtype) not in self._masks:
             self._masks["step", dtype] = step_mask(self._step, dtype, self._device, self.window)
         return self._masks["step", dtype]
 
     def prefill_mask(self, dtype: torch.dtype) -> Tensor:
-        """One square for all requests. In bfloat16 the kernel scales it, so there 1 hides."""
+        """One square causal mask that all requests share.
+
+        In bfloat16 the kernel scales the mask itself, so a hidden key is marked with 1.
+        """
         if ("prefill", dtype) not in self._masks:
-            longest, kind = (
-                int(self._counts.max()),
-                torch.bool if dtype == torch.bfloat16 else dtype,
-            )
+            longest = int(self._counts.max())
+            kind = torch.bool if dtype == torch.bfloat16 else dtype
             mask = full_mask(
                 range(longest), [longest], kind, window=self.window, device=self._device
             )
@@ -84,7 +87,10 @@ class KernelStep:
         return self._masks["prefill", dtype]
 
     def fused_calls(self, cache_blocks: int) -> list[FusedCall]:
-        """Usually one. Shared prefixes can make a batch name more blocks than one call may."""
+        """Divide the step into calls of fused attention, usually one.
+
+        A call may name no more blocks than the cache has, which shared prefixes can exceed.
+        """
         if cache_blocks not in self._calls:
             starts = self._step.query_starts
             self._calls[cache_blocks] = [
@@ -101,9 +107,9 @@ class KernelStep:
 
 @dataclass
 class AttentionPlan:
-    """Nothing is copied to the device until a path asks for it."""
+    """A group's attention metadata. Each tensor is copied to the device on its first use."""
 
-    step: StepPlan
+    step: StepPlan  # as the group sees it
     group: GroupPlan
     device: torch.device
     plain: PagedBatch | None = None  # for the plain-torch path

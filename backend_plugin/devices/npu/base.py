@@ -23,12 +23,12 @@ class VendorOps(ReferenceOps):
 
     @cached_property
     def support(self) -> Support:
-        """On first use, because trying an op claims the chip."""
+        """Which ops work here. They are tried on first use, because that claims the chip."""
         return try_ops(self.device)
 
 
 def takes_plain_path(op: str, obstacle: str | None) -> bool:
-    """Whether something keeps the vendor's op out, which the user is then told once."""
+    """Whether `obstacle` rules out the vendor's op. If so, the user is warned once."""
     if obstacle:
         warn_once(f"On Ascend, {op} runs in plain torch, which is slower, because of {obstacle}.")
     return bool(obstacle)

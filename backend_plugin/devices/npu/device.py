@@ -15,7 +15,7 @@ from backend_plugin.devices.reference.device import ReferenceDevice
 
 
 class NpuDevice(ReferenceDevice):
-    """Constructing it claims no chip: every process of the server does that."""
+    """Every process of the server constructs one, so only `start` may claim a chip."""
 
     name = "npu"
     ops: NpuOps
@@ -43,7 +43,7 @@ class NpuDevice(ReferenceDevice):
         return self._runtime.device_count()
 
     def choose_chip(self, index: int) -> None:
-        """Before `start`. The index counts the visible chips."""
+        """Call before `start`. `index` counts among the visible chips."""
         self.torch_device = self.ops.device = torch.device(self.torch_device.type, index)
 
     def start(self, threads: int | None) -> None:
@@ -61,7 +61,7 @@ class NpuDevice(ReferenceDevice):
         return Memory(total, max(free - self.step_bytes, 0), own + self.step_bytes)
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
-        """The most that `work` holds at once."""
+        """The most device memory that `work` holds at once."""
         self._runtime.reset_peak_memory_stats()
         before = self._runtime.memory_allocated()
         work()

@@ -8,7 +8,10 @@ from backend_plugin.devices.npu.vendor import VISIBLE_DEVICES
 
 
 def chip_index(local_rank: int, ranks: int, assigned: Sequence[int] | None, count: int) -> int:
-    """Among the `count` visible chips. `assigned` has physical ids, from Ray or --device-ids."""
+    """The rank's index among the `count` visible chips.
+
+    `assigned` holds the physical ids that Ray or --device-ids chose, by local rank.
+    """
     index = local_rank
     if assigned is not None:
         if local_rank >= len(assigned):

@@ -1,12 +1,15 @@
 """The Ascend device's platform."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.npu import vendor
 from backend_plugin.devices.npu.device import NpuDevice
 from backend_plugin.devices.npu.trials import KERNEL_BLOCK
 from backend_plugin.host.platform import PluginPlatform
+
+if TYPE_CHECKING:
+    from backend_plugin.host.cache.vllm_types import VllmConfig
 
 
 class NpuPlatform(PluginPlatform):
@@ -25,13 +28,16 @@ class NpuPlatform(PluginPlatform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        """vLLM's front end asks, to choose defaults. Chip 0 may be another server's."""
+        """Refuse outside a worker, because asking claims chip 0, which may be another server's.
+
+        vLLM's front end asks in order to choose its defaults, and does without an answer.
+        """
         if not cast(NpuDevice, cls.plugin_device()).started:
             raise RuntimeError("Only a worker may ask an NPU for its memory.")
         return super().get_device_total_memory(device_id)
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         cache = vllm_config.cache_config
         if not cache.user_specified_block_size:
             # vLLM asks the attention backend only later, and its own default would be refused.

@@ -1,4 +1,4 @@
-"""The gated delta rule on torch_npu, and the convolution before it in whole-step plain torch."""
+"""The gated delta rule on torch_npu. Its convolution runs in plain torch, a whole step at once."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class NpuRecurrentOps(VendorOps):
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: Any
     ) -> Tensor:
-        """The vendor's op is for one chip and a width of three."""
+        """In plain torch, because the vendor's op supports only one kind of chip and width 3."""
         inputs, windows = torch.cat([plan.read(state).flatten(0, 1), x]), plan.windows(len(weight))
         total = inputs[windows[0]].float() * weight[0]
         for tap in range(1, len(weight)):
@@ -92,7 +92,7 @@ class NpuRecurrentOps(VendorOps):
     def _advance(
         self, call: DeltaCall, inputs: dict[str, Tensor], initial: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The outputs, and the call's states."""
+        """Make one call, and return its outputs and the states that it yields."""
         arguments = {
             **{name: tensor.contiguous() for name, tensor in inputs.items()},
             "actual_seq_lengths": call.lengths,

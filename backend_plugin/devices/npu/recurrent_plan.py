@@ -20,7 +20,7 @@ MOST_RECURRENT_TOKENS = 8  # of one request, in one call
 
 @dataclass(frozen=True)
 class DeltaCall:
-    """One piece each of some requests.
+    """One call of an op, which advances some requests by one run of tokens, or piece, each.
 
     The chunked op yields a state for each piece, and the recurrent op one for each token. `firsts`,
     `lasts` and `kept` are rows among those states.
@@ -30,16 +30,16 @@ class DeltaCall:
     requests: Tensor
     tokens: Tensor
     lengths: Tensor  # int32
-    rows: Tensor  # int32: all of them, in order
-    firsts: Tensor  # where each piece's state starts
-    lasts: Tensor  # and ends
-    kept: Tensor
-    slots: Tensor  # for the kept ones
+    rows: Tensor  # int32: the index of every state, in order
+    firsts: Tensor  # the row of each piece's first state
+    lasts: Tensor  # and of its last
+    kept: Tensor  # the rows that are written to the cache
+    slots: Tensor  # and where
 
 
 @dataclass
 class RecurrentPlan:
-    """Nothing is copied to the device until a path asks for it."""
+    """A group's attention metadata. Each tensor is copied to the device on its first use."""
 
     step: StepPlan
     group: StatePlan
@@ -75,7 +75,7 @@ class RecurrentPlan:
         return self._windows[width]
 
     def delta_calls(self, may_chunk: bool) -> list[DeltaCall]:
-        """In order. Most steps take one, or one of each kind."""
+        """The step's calls, in order. Most steps take one call, or one of each of the two ops."""
         if may_chunk not in self._calls:
             rounds = defaultdict(list)
             for request, span in enumerate(pairwise(self.step.query_starts.tolist())):

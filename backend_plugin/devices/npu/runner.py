@@ -16,7 +16,7 @@ class NpuModelRunner(PluginModelRunner):
 
     @torch.inference_mode()
     def measure_largest_step(self) -> int:
-        """The bytes that the model's temporaries take in it."""
+        """Run the largest possible step on a trial cache, and return its peak working memory."""
         spans = self._largest_step()
         try:
             cache = self.cache = TrialCache(self.config, self.device, [end for _, end in spans])

@@ -91,7 +91,10 @@ def _keeps_window(device: torch.device, size: int) -> bool:
 
 
 def _attends(device: torch.device, size: int, window: int = 0, queries: int = 2) -> bool:
-    """Scores are equal and a value is its position, so a query gets the mean of those it sees."""
+    """Try fused attention on equal scores and on values that equal their positions.
+
+    Each query must then get the mean of the positions that it may see.
+    """
     length, positions = 9, torch.arange(KERNEL_BLOCK, device=device).to(torch.bfloat16)
     values = positions[None, :, None].repeat(1, 1, size)
     out, _ = vendor.load().npu_fused_infer_attention_score(
@@ -138,7 +141,7 @@ def _chunks(device: torch.device) -> bool:
 def _delta_problem(
     device: torch.device, tokens: int
 ) -> tuple[Tensor, Tensor, dict[str, object], float]:
-    """The state forgets all at each token, so the output is that token's value times its beta."""
+    """A decay so strong that each output is just that token's value times its beta."""
     size, element = DELTA_HEAD_SIZE, 1 / math.sqrt(DELTA_HEAD_SIZE)
     unit = torch.full((tokens, 1, size), element, dtype=torch.bfloat16, device=device)
     arguments = {

@@ -29,7 +29,7 @@ def detect() -> bool:
 
 
 def diagnose() -> list[str]:
-    """What is wrong with an installed torch_npu. It may break torch, so a child tries it."""
+    """What is wrong with an installed torch_npu. A child process tries the risky import."""
     if not _is_installed():
         return []
     if problems := _torch_problems():

@@ -18,9 +18,9 @@ Cache = Tensor | Sequence[Tensor]
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """A step's plan for one cache group, with its arrays on the device."""
+    """The attention metadata of one cache group: the step plan's arrays, on the device."""
 
-    step: StepPlan
+    step: StepPlan  # as the group sees it
     block_table: Tensor
     slots: Tensor
     query_starts: Tensor
@@ -38,6 +38,7 @@ class AttentionOps:
         return tuple(part.unflatten(1, (-1, tokens)).transpose(2, 3) for part in cache)
 
     def plan_attention(self, step: StepPlan, group: GroupPlan) -> PagedBatch:
+        step = step.seen_by(group)
         arrays = (group.block_table, group.slots, step.query_starts, step.seq_lens)
         return PagedBatch(step, *(torch.from_numpy(array).to(self.device) for array in arrays))
 
@@ -88,7 +89,7 @@ class AttentionOps:
 
 
 def _keys_and_values(cache: Cache, key_size: int) -> Sequence[Tensor]:
-    """Each is [blocks, block_size, kv_heads, size]."""
+    """Views of the keys and of the values, each [blocks, block_size, kv_heads, size]."""
     if isinstance(cache, Tensor):
         return cache.transpose(1, 2).tensor_split([key_size], 3)
     return cache

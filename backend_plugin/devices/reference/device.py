@@ -34,9 +34,9 @@ class ReferenceDevice:
         torch.set_num_threads(self._threads)
 
     def choose_threads(self, threads: int | None = None) -> int:
-        """For the first rank, without vLLM's flags. `threads` is the option of that name."""
-        on_host = self.capabilities.shares_host_memory
-        return plan_threads(self.machine, threads, on_host, ranks=None).threads
+        """The count that the first rank would get without vLLM's flags, given that option."""
+        on_cpu = self.capabilities.shares_host_memory
+        return plan_threads(self.machine, threads, on_cpu, ranks=None).threads
 
     def thread_count(self) -> int:
         return self._threads or self.choose_threads()

@@ -16,7 +16,7 @@ _NORM_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class RecurrentBatch:
-    """A step's plan for one recurrent cache group, as tensors on the device and as lists."""
+    """The attention metadata of one recurrent cache group, as device tensors and as lists."""
 
     query_starts: Tensor
     read_slots: Tensor

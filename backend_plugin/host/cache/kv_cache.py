@@ -1,4 +1,4 @@
-"""Allocates the cache that vLLM planned, and binds it to the layers."""
+"""Allocates the KV cache that vLLM's cache config describes, and binds it to the layers."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -15,11 +15,14 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.core.plan import GroupLayout, StatePlan, StepPlan
-from backend_plugin.host.cache.layers import Part, cache_layers, cache_parts, is_recurrent
+from backend_plugin.host.cache.layers import bind_cache, cache_layers, cache_parts, is_recurrent
+from backend_plugin.host.cache.parts import DeclaresCacheParts, Part, allocate_part, view_parts
 from backend_plugin.host.cache.planner import CacheGroup, read_group
 
 
 class KVCache:
+    """The cache of one rank. `tensors` lists each of its tensors once, with blocks outermost."""
+
     def __init__(self, config: VllmConfig, plan: KVCacheConfig, device: Device) -> None:
         self._arrange(config, device, [read_group(group) for group in plan.kv_cache_groups])
         if device.capabilities.separate_state_storage:
@@ -45,13 +48,13 @@ class KVCache:
         )
 
         for name, layer in self._layers.items():
-            owner = getattr(layer, "kv_sharing_target_layer_name", None) or name
-            parts = tensors[owner]
-            layer.kv_cache = parts if len(parts) > 1 else parts[0]
+            # A layer without tensors of its own reads those of an earlier layer.
+            owner = name if name in tensors else layer.kv_sharing_target_layer_name
+            bind_cache(layer, tensors[owner])
             self._group_of[name] = self._group_of[owner]
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
-        """Do what the scheduler asks before a step."""
+        """Zero and copy the blocks that the scheduler names, before the step runs."""
         self._claim_unused_blocks(step)
         if blocks := step.new_block_ids_to_zero:
             for tensor in self.tensors:
@@ -63,28 +66,36 @@ class KVCache:
                 tensor[targets] = tensor[sources]
 
     def groups_of(self, layer_names: Collection[str]) -> dict[int, GroupLayout]:
+        """The cache groups that hold any of these layers, by index."""
         indices = sorted({self._group_of[name] for name in layer_names})
         return {index: self._groups[index] for index in indices}
 
     def plan_groups(self, step: StepPlan) -> dict[int, Any]:
-        """What the device prepares for the layers of each of the step's groups."""
+        """The device's attention metadata for each of the step's cache groups.
+
+        The device gets the step as the group sees it, so that it finds the group's lengths even
+        if it only reads `step.seq_lens`.
+        """
         ops = self._device.ops
         return {
             index: ops.plan_recurrence(step, group)
             if isinstance(group, StatePlan)
-            else ops.plan_attention(step, group)
+            else ops.plan_attention(step.seen_by(group), group)
             for index, group in step.groups.items()
         }
 
     def forward_context(
         self, step: StepPlan, plans: Mapping[int, Any]
     ) -> AbstractContextManager[None]:
-        """Within it, each layer finds its group's plan as `attn_metadata`."""
+        """vLLM's forward context, in which each layer finds its group's attention metadata."""
         by_layer = {name: plans[index] for name, index in self._group_of.items() if index in plans}
         return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
 
     def _claim_unused_blocks(self, step: SchedulerOutput) -> None:
-        """The scheduler hands out unused blocks in ascending order."""
+        """Tell the device of the blocks that this step is the first to use.
+
+        The scheduler hands out unused blocks in ascending order, so one number tracks them.
+        """
         tables = [request.block_ids for request in step.scheduled_new_reqs]
         tables += filter(None, step.scheduled_cached_reqs.new_block_ids)
         end = 1 + max((max(ids, default=0) for table in tables for ids in table), default=0)
@@ -95,51 +106,49 @@ class KVCache:
     def _parts(self, name: str) -> tuple[Part, ...]:
         return cache_parts(self._layers[name], self._specs[name])
 
-    def _allocate_overlaid(self, plan: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
-        """All groups view one buffer. A block belongs to one of them at a time."""
-        memory = self._device.allocate_cache(max(tensor.size for tensor in plan.kv_cache_tensors))
+    def _allocate_overlaid(self, cache_config: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
+        """All groups view one buffer, which is safe because a block has one group at a time."""
+        memory = self._device.allocate_cache(
+            max(tensor.size for tensor in cache_config.kv_cache_tensors)
+        )
         layout = self._config.cache_config.get_resolved_kv_cache_layout()
         tensors: dict[str, tuple[Tensor, ...]] = {}
-        for tensor in plan.kv_cache_tensors:
+        for tensor in cache_config.kv_cache_tensors:
             spec = self._specs[tensor.layers[0]]
-            views = create_kv_cache_views(memory, spec, plan.num_blocks_of(tensor), layout, tensor)
+            views = create_kv_cache_views(
+                memory, spec, cache_config.num_blocks_of(tensor), layout, tensor
+            )
             for name, view in zip(tensor.layers, views, strict=True):
-                tensors[name] = _carve(view, *self._parts(name)) if is_recurrent(spec) else (view,)
+                if isinstance(self._layers[name], DeclaresCacheParts):
+                    tensors[name] = view_parts(view, self._parts(name))
+                else:
+                    tensors[name] = (view,)
         return tensors
 
-    def _allocate_separately(self, plan: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
-        """Each part is a storage of its own. `describe_layers` told the planner what that costs.
+    def _allocate_separately(self, cache_config: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
+        """Give each part a storage of its own. `describe_layers` told vLLM what that costs.
 
-        A block belongs to one group at a time, so groups share their parts of one shape.
+        A block belongs to one group at a time, so the nth use of a part in one group shares its
+        tensor with the nth use of that part in every other group.
         """
-        taken, places = Counter[tuple[int, Part]](), {}
-        for name in self._specs:
-            uses = [(self._group_of[name], part) for part in self._parts(name)]
-            places[name] = [(use[1], taken[use]) for use in uses]
-            taken.update(uses)
+        uses = Counter[tuple[int, Part]]()
+        places: dict[str, list[tuple[Part, int]]] = {name: [] for name in self._specs}
+        for name, own in places.items():
+            group = self._group_of[name]
+            for part in self._parts(name):
+                own.append((part, uses[group, part]))
+                uses[group, part] += 1
         distinct = dict.fromkeys(place for own in places.values() for place in own)
-        needed = plan.num_blocks * sum(part.nbytes for part, _ in distinct)
-        if needed > (planned := max((tensor.size for tensor in plan.kv_cache_tensors), default=0)):
+        needed = cache_config.num_blocks * sum(part.nbytes for part, _ in distinct)
+        planned = max((tensor.size for tensor in cache_config.kv_cache_tensors), default=0)
+        if needed > planned:
             raise PluginError(
                 f"The layers' caches differ in shape, and take {format_bytes(needed)} where vLLM "
                 f"planned {format_bytes(planned)}. Add --disable-hybrid-kv-cache-manager, or use "
                 "one pipeline stage."
             )
         shared = {
-            place: allocate_part(self._device, place[0], plan.num_blocks) for place in distinct
+            place: allocate_part(self._device, place[0], cache_config.num_blocks)
+            for place in distinct
         }
         return {name: tuple(shared[place] for place in own) for name, own in places.items()}
-
-
-def allocate_part(device: Device, part: Part, blocks: int) -> Tensor:
-    return device.allocate_cache(blocks * part.nbytes).view(part.dtype).view(-1, *part.shape)
-
-
-def _carve(pages: Tensor, conv: Part, recurrent: Part) -> tuple[Tensor, Tensor]:
-    """Both states from each block's bytes. The recurrent one leads, and so stays aligned."""
-    rows = pages.flatten(1)
-
-    def view(part: Part, offset: int) -> Tensor:
-        return rows[:, offset : offset + part.nbytes].view(part.dtype).unflatten(1, part.shape)
-
-    return view(conv, recurrent.nbytes), view(recurrent, 0)

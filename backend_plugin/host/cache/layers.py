@@ -1,52 +1,50 @@
 """The model's layers that keep a cache, and the tensors that each of them needs."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
-
-import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.state_kinds import state_kind
 from backend_plugin.host.current import current_device
 
-DRAFT_PREFIX = "draft_model"  # keeps the names of its layers apart from the target's
+DRAFT_PREFIX = "draft_model"  # keeps the names of a drafter's layers apart from the target's
 
 
-@dataclass(frozen=True)
-class Part:
-    """One tensor of a layer's cache, as each block holds it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def cache_layers(config: VllmConfig) -> dict[str, Any]:
+def cache_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
+    """Every attention and recurrent layer that has been built so far, by name."""
     layers = config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayerBase)}
 
 
-def is_recurrent(spec: Any) -> bool:
+def is_recurrent(spec: KVCacheSpec) -> bool:
     return isinstance(spec, MambaSpec)
 
 
-def cache_parts(layer: Any, spec: Any) -> tuple[Part, ...]:
-    if is_recurrent(spec):
-        return (
-            Part("convolution state", layer.conv_shape(), spec.dtypes[0]),
-            Part("recurrent state", layer.recurrent_shape(), torch.float32),
-        )
+def cache_parts(layer: AttentionLayerBase, spec: KVCacheSpec) -> tuple[Part, ...]:
+    """The parts that a layer declares or, for plain attention, those that its spec implies."""
+    if isinstance(layer, DeclaresCacheParts):
+        return layer.cache_parts(spec)
+    return _attention_parts(spec)
+
+
+def bind_cache(layer: AttentionLayerBase, tensors: tuple[Tensor, ...]) -> None:
+    """Set `layer.kv_cache`, given a tensor for each of its parts.
+
+    A layer that declares its parts always gets the tuple. Any other gets what the attention ops
+    take: one tensor, or a pair on a device with `separate_keys_and_values`.
+    """
+    as_tuple = isinstance(layer, DeclaresCacheParts) or len(tensors) > 1
+    layer.kv_cache = tensors if as_tuple else tensors[0]
+
+
+def _attention_parts(spec: AttentionSpec) -> tuple[Part, ...]:
     row, heads = spec.state_content_size_bytes // spec.dtype.itemsize, spec.num_kv_heads
-    # A latent cache has no values of its own.
+    # A latent cache's row is no wider than its key, and so has no values to keep apart.
     if current_device().capabilities.separate_keys_and_values and row > spec.head_size:
         return (
             Part("keys", (spec.block_size, heads, spec.head_size), spec.dtype),
@@ -56,9 +54,10 @@ def cache_parts(layer: Any, spec: Any) -> tuple[Part, ...]:
 
 
 def refuse_foreign_layers(config: VllmConfig) -> None:
-    """A layer that we did not replace would look for CUDA kernels at the first request."""
+    """Stop at a layer that we did not replace: it would look for CUDA kernels when it first ran."""
     for layer in cache_layers(config).values():
-        if hasattr(layer, "mamba_type"):
+        if isinstance(layer, MambaBase):
+            # Only our own recurrent layers have a `kind`.
             ours = getattr(layer, "kind", None) is state_kind(layer.mamba_type)
         else:
             ours = issubclass(layer.get_attn_backend(), PluginAttentionBackend)

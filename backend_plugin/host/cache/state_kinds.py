@@ -1,6 +1,7 @@
 """The one place that reads `MambaSpec.mamba_type`.
 
-It was a string and became an enum. A comparison with the wrong one is quietly false.
+vLLM changed it from a string to an enum, and comparing it with the wrong one of the two is false
+without any error.
 """
 
 from enum import Enum

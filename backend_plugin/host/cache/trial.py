@@ -1,30 +1,32 @@
-"""A small cache for a trial step, before vLLM has planned the real one."""
+"""A small cache for a trial step, before vLLM has sized the real one."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from backend_plugin.core.device import Device
-from backend_plugin.host.cache.kv_cache import KVCache, allocate_part
+from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.layers import is_recurrent
-from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS, CacheGroup, describe_layers
+from backend_plugin.host.cache.parts import allocate_part
+from backend_plugin.host.cache.planner import CacheGroup, describe_layers, spec_of
 
 
 class TrialCache(KVCache):
     """Holds requests of the given lengths, in tensors that all layers of one shape share.
 
-    A step on it takes the memory of a real one, and computes nonsense.
+    A step on it needs as much working memory as a real step. Its results mean nothing, because
+    the layers overwrite each other's cache.
     """
 
     def __init__(self, config: VllmConfig, device: Device, lengths: Sequence[int]) -> None:
         with set_current_vllm_config(config):
             layers = describe_layers(config)
-        kinds: dict[tuple[int, bool], dict[str, Any]] = defaultdict(dict)
+        kinds: dict[tuple[int, bool], dict[str, KVCacheSpec]] = defaultdict(dict)
         for name, layer in layers.items():
-            spec = layer.spec if HAS_LAYER_CONFIGS else layer
+            spec = spec_of(layer)
             kinds[spec.block_size, is_recurrent(spec)][name] = spec
         self._arrange(config, device, [CacheGroup(size, own) for (size, _), own in kinds.items()])
 
@@ -43,6 +45,7 @@ class TrialCache(KVCache):
         self._bind(tensors)
 
     def release(self) -> None:
+        """Drop every reference to the tensors, so that the real cache can have their memory."""
         self.tensors = []
         for layer in self._layers.values():
             layer.kv_cache = torch.empty(0)

@@ -1,7 +1,6 @@
 """Norms, activations and rotary embeddings that take one call to the device each."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
@@ -22,7 +21,9 @@ def _fits_norm_op(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> 
 
 
 class PluginRMSNorm(OnDevice, RMSNorm):
-    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward_oot(
+        self, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
         weight = self.weight if self.has_weight else None
         if self.variance_size_override is not None or not _fits_norm_op(x, weight, residual):
             return self.forward_native(x, residual)
@@ -31,7 +32,9 @@ class PluginRMSNorm(OnDevice, RMSNorm):
 
 
 class PluginGemmaRMSNorm(OnDevice, GemmaRMSNorm):
-    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward_oot(
+        self, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if not _fits_norm_op(x, self.weight, residual):
             return self.forward_native(x, residual)
         out = self.ops.rms_norm(x, self.weight, self.variance_epsilon, residual, weight_offset=1.0)
@@ -71,7 +74,8 @@ def register_fused_layers() -> None:
     substitute(RotaryEmbedding, PluginRotaryEmbedding)
 
 
-def _table_only_variants(base: Any) -> Iterator[Any]:
+def _table_only_variants(base: type[RotaryEmbedding]) -> Iterator[type[RotaryEmbedding]]:
+    """vLLM's subclasses that fill the cosine and sine table differently, but rotate alike."""
     for variant in base.__subclasses__():
         own = issubclass(variant, OnDevice)
         if not own and variant.forward_native is RotaryEmbedding.forward_native:

@@ -4,11 +4,11 @@ The key's up-projection is folded into the query, and the value's is applied aft
 Prefill and decode thus take one path, and give the same bits.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import CacheConfig, VllmConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
@@ -22,9 +22,14 @@ from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import take_dense_weight
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.quantization import QuantizationConfig
+
+    from backend_plugin.host.cache.planner import LayerDescription
+
 
 class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
-    """The layer as the cache planner sees it."""
+    """Holds a latent attention layer's cache, and describes it to vLLM's cache planner."""
 
     kv_cache: Tensor
     kv_sharing_target_layer_name = None
@@ -37,7 +42,7 @@ class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
     def get_attn_backend(self) -> type[PluginAttentionBackend]:
         return PluginAttentionBackend
 
-    def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
+    def get_kv_cache_spec(self, vllm_config: VllmConfig) -> MLAAttentionSpec:
         return MLAAttentionSpec(
             block_size=vllm_config.cache_config.block_size,
             num_kv_heads=1,
@@ -47,7 +52,7 @@ class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
 
     if HAS_LAYER_CONFIGS:
 
-        def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+        def get_kv_cache_config(self, vllm_config: VllmConfig) -> "LayerDescription":
             from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
             return FullAttentionManager.layer_config(self.get_kv_cache_spec(vllm_config))
@@ -65,14 +70,14 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         q_lora_rank: int | None,
         kv_lora_rank: int,
         mla_modules: MLAModules,
-        cache_config: Any = None,
-        quant_config: Any = None,
+        cache_config: CacheConfig | None = None,
+        quant_config: "QuantizationConfig | None" = None,
         prefix: str = "",
         *hints: Any,
         non_causal_multi_token_decode: bool = False,
         **named_hints: Any,
     ) -> None:
-        # Not vLLM's own constructor, which would choose among CUDA backends.
+        # vLLM's own constructor is skipped, because it would choose among CUDA backends.
         nn.Module.__init__(self)
         if mla_modules.is_sparse or mla_modules.g_proj is not None or non_causal_multi_token_decode:
             raise UnsupportedError(
@@ -85,14 +90,14 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
                 "Leave it out: a latent cache is already small.",
             )
         self.ops = current_device().ops
-        self._parts = mla_modules  # the model owns them
+        self._projections = mla_modules  # with their norms and RoPE; the model owns them
         self._heads, self._scale = num_heads, float(scale)
         self._query_rank, self._latent_rank = q_lora_rank, kv_lora_rank
         self._plain_size, self._rotary_size = qk_nope_head_dim, qk_rope_head_dim
         self.mla_attn = LatentCache(kv_lora_rank + qk_rope_head_dim, f"{prefix}.attn")
 
     def prepare_weights(self) -> None:
-        weight = take_dense_weight(self._parts.kv_b_proj)
+        weight = take_dense_weight(self._projections.kv_b_proj)
         key_up, value_up = weight.unflatten(0, (self._heads, -1)).tensor_split(
             [self._plain_size], 1
         )
@@ -106,34 +111,34 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         llama_4_scaling: Tensor | None = None,
         skip_o_proj: bool = False,
     ) -> Tensor:
-        parts, cache = self._parts, self.mla_attn.kv_cache
+        modules, cache = self._projections, self.mla_attn.kv_cache
         query, compressed = self._project(hidden_states)
         query = query.unflatten(1, (self._heads, -1))
         if llama_4_scaling is not None:
             query = (query * llama_4_scaling).to(query.dtype)
         plain_query, rotary_query = query.tensor_split([self._plain_size], 2)
         latent, rotary_key = compressed.tensor_split([self._latent_rank], 1)
-        if parts.rotary_emb is not None:
-            rotary_query, rotary_key = parts.rotary_emb(
+        if modules.rotary_emb is not None:
+            rotary_query, rotary_key = modules.rotary_emb(
                 positions, rotary_query, rotary_key[:, None]
             )
 
-        plan = get_forward_context().attn_metadata[self.mla_attn.layer_name]
-        row = torch.cat([parts.kv_a_layernorm(latent), rotary_key.flatten(1)], 1)
-        self.ops.write_latent_cache(cache, row, plan)
+        metadata = get_forward_context().attn_metadata[self.mla_attn.layer_name]
+        row = torch.cat([modules.kv_a_layernorm(latent), rotary_key.flatten(1)], 1)
+        self.ops.write_latent_cache(cache, row, metadata)
         self.mla_attn.report_cached()
         query = torch.cat([self.ops.head_linear(plain_query, self._into_latent), rotary_query], 2)
-        mixed = self.ops.latent_attention(query, cache, plan, self._scale, self._latent_rank)
+        mixed = self.ops.latent_attention(query, cache, metadata, self._scale, self._latent_rank)
         out = self.ops.head_linear(mixed, self._out_of_latent).flatten(1)
-        return out if skip_o_proj else parts.o_proj(out)[0]
+        return out if skip_o_proj else modules.o_proj(out)[0]
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The query, and the latent with the key's rotary part."""
-        parts = self._parts
+        modules = self._projections
         if self._query_rank is None:
-            return parts.q_proj(hidden)[0], parts.kv_a_proj_with_mqa(hidden)[0]
-        narrow, compressed = parts.fused_qkv_a_proj(hidden)[0].tensor_split([self._query_rank], 1)
-        return parts.q_b_proj(parts.q_a_layernorm(narrow))[0], compressed
+            return modules.q_proj(hidden)[0], modules.kv_a_proj_with_mqa(hidden)[0]
+        narrow, compressed = modules.fused_qkv_a_proj(hidden)[0].tensor_split([self._query_rank], 1)
+        return modules.q_b_proj(modules.q_a_layernorm(narrow))[0], compressed
 
 
 def register_latent_attention() -> None:

@@ -11,10 +11,12 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import Decay
+from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache.state_kinds import StateKind
 from backend_plugin.host.cache_reports import ReportsCache
@@ -22,45 +24,21 @@ from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.quantization.on_load import RoundOnLoad
 
 
-class RecurrentLayer(OnDevice, ReportsCache):
-    """Its `kv_cache` is a convolution state and a float32 recurrent state."""
+class RecurrentLayer(OnDevice, ReportsCache, DeclaresCacheParts, MambaBase):
+    """The base of our recurrent layers. Each state that a layer keeps is one of its cache parts."""
 
     kind: ClassVar[StateKind]
-    conv1d: Any
-    kv_cache: tuple[Tensor, Tensor]
-    prefix: str
-    tp_size: int
-
-    def recurrent_shape(self) -> tuple[int, int, int]:
-        raise NotImplementedError
-
-    def conv_runs(self) -> list[tuple[int, int]]:
-        """The runs of the convolution's channels: their heads on all ranks, and a head's width."""
-        raise NotImplementedError
 
     def states_by_head(self) -> list[tuple[int, Tensor]]:
-        """Views of both states, [slots, 1, heads, ...], each with its heads on all ranks."""
-        (conv, recurrent), runs = self.kv_cache, self.conv_runs()
-        widths = [max(1, heads // self.tp_size) * width for heads, width in runs]
-        views = [
-            (heads, part.unflatten(2, (-1, width)).transpose(1, 2)[:, None])
-            for (heads, width), part in zip(runs, conv.split(widths, 2), strict=True)
-        ]
-        return [*views, (recurrent.shape[1] * self.tp_size, recurrent[:, None])]
+        """For KV transfer: views that cover all states, each [slots, 1, heads, ...].
 
-    def conv_shape(self) -> tuple[int, int]:
-        channels, _, width = self.conv1d.weight.shape
-        return width - 1, channels
+        Each comes with the number of heads that it has on all tensor-parallel ranks together.
+        """
+        raise NotImplementedError
 
-    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
-        """Without vLLM's extra columns for drafts, each of which has a slot of its own here."""
-        return self.conv_shape(), self.recurrent_shape()
-
-    def prepare_weights(self) -> None:
-        self._taps = self.conv1d.weight.detach()[:, 0].T.contiguous()
-
-    # vLLM's kernels can save a state from inside a chunk. Without that offer, the scheduler ends
-    # chunks where states are to be reused. Releases ask in one of two ways.
+    # vLLM's kernels can save a state from the middle of a prefill chunk, and its layers say so.
+    # Ours do not, so the scheduler ends each chunk where a state is to be reused. Releases ask in
+    # one of two ways.
     if HAS_LAYER_CONFIGS:
 
         def get_cache_checkpoint_alignment(self) -> None:
@@ -68,23 +46,58 @@ class RecurrentLayer(OnDevice, ReportsCache):
 
     else:
 
-        def get_kv_cache_spec(self, vllm_config: VllmConfig) -> Any:
+        def get_kv_cache_spec(self, vllm_config: VllmConfig) -> KVCacheSpec | None:
             return MambaBase.get_kv_cache_spec(self, vllm_config)
 
     def step_plan(self) -> Any:
+        """What `Ops.plan_recurrence` returned for this layer's cache group."""
         return get_forward_context().attn_metadata[self.prefix]
 
-    def _convolve(self, x: Tensor, plan: Any) -> Tensor:
-        return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], plan)
+
+class ConvolvedRecurrence(RecurrentLayer):
+    """A causal convolution and then a recurrence, with one state for each."""
+
+    def recurrent_shape(self) -> tuple[int, int, int]:
+        raise NotImplementedError
+
+    def conv_sections(self) -> list[tuple[int, int]]:
+        """How the convolution's channels divide, as into queries, keys and values.
+
+        Each section is given as its number of heads on all ranks together, and a head's width.
+        """
+        raise NotImplementedError
+
+    def cache_parts(self, spec: MambaSpec) -> tuple[Part, ...]:
+        # vLLM widens the convolution state for draft tokens. Here each has a slot of its own.
+        channels, _, width = self.conv1d.weight.shape
+        return (
+            Part("convolution state", (width - 1, channels), spec.dtypes[0]),
+            Part("recurrent state", self.recurrent_shape(), torch.float32),
+        )
+
+    def states_by_head(self) -> list[tuple[int, Tensor]]:
+        (conv, recurrent), sections = self.kv_cache, self.conv_sections()
+        widths = [max(1, heads // self.tp_size) * width for heads, width in sections]
+        views = [
+            (heads, part.unflatten(2, (-1, width)).transpose(1, 2)[:, None])
+            for (heads, width), part in zip(sections, conv.split(widths, 2), strict=True)
+        ]
+        return [*views, (recurrent.shape[1] * self.tp_size, recurrent[:, None])]
+
+    def prepare_weights(self) -> None:
+        self._taps = self.conv1d.weight.detach()[:, 0].T.contiguous()
+
+    def _convolve(self, x: Tensor, metadata: Any) -> Tensor:
+        return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], metadata)
 
 
-class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
+class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
     kind = StateKind.GATED_DELTA
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_v_heads // self.tp_size, self.head_k_dim, self.head_v_dim
 
-    def conv_runs(self) -> list[tuple[int, int]]:
+    def conv_sections(self) -> list[tuple[int, int]]:
         keys = self.num_k_heads, self.head_k_dim
         return [keys, keys, (self.num_v_heads, self.head_v_dim)]
 
@@ -95,7 +108,7 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         self._decay = Decay(-self.A_log.detach().float().exp(), self.dt_bias.detach().float())
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """In place of vLLM's, which chooses among CUDA kernels by dtype and release."""
+        """Replaces vLLM's forward, which chooses among CUDA kernels by dtype and release."""
         projected, gates = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
         if self.gqa_interleaved_layout:
             *inputs, z, beta, dt = self.fix_query_key_value_ordering(projected, gates)
@@ -107,10 +120,10 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
         self.report_cached()
         return self.out_proj(self.norm(mixed, z.reshape(mixed.shape)).flatten(1))[0]
 
-    def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, plan: Any) -> Tensor:
-        """All that touches the states, free of vLLM's global context so that it can be compiled."""
+    def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, metadata: Any) -> Tensor:
+        """Update the states. This reads no global context of vLLM's, so it can be compiled."""
         key_width = self.key_dim // self.tp_size
-        mixed = self._convolve(mixed_qkv, plan)
+        mixed = self._convolve(mixed_qkv, metadata)
         query, key, value = mixed.tensor_split((key_width, 2 * key_width), 1)
         return self.ops.gated_delta_rule(
             query.unflatten(1, (-1, self.head_k_dim)),
@@ -120,17 +133,17 @@ class PluginGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
             beta.contiguous(),
             self._decay,
             self.kv_cache[1],
-            plan,
+            metadata,
         )
 
 
-class PluginMamba2(RecurrentLayer, MambaMixer2):
+class PluginMamba2(ConvolvedRecurrence, MambaMixer2):
     kind = StateKind.MAMBA2
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(MambaMixer2.__init__).bind(self, *args, **kwargs)
         given.apply_defaults()
-        # To copy a group onto each rank, vLLM puts in loaders that know only floats.
+        # To copy a group onto each rank, vLLM installs weight loaders that handle only floats.
         copies_groups = given.arguments["n_groups"] % get_tensor_model_parallel_world_size()
         if copies_groups and not isinstance(given.arguments["quant_config"], RoundOnLoad | None):
             raise UnsupportedError(
@@ -142,7 +155,7 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim
 
-    def conv_runs(self) -> list[tuple[int, int]]:
+    def conv_sections(self) -> list[tuple[int, int]]:
         # The layer's own n_groups counts the copies that ranks hold of a single group.
         groups = self.norm.n_groups, self.ssm_state_size
         return [(self.num_heads, self.head_dim), groups, groups]
@@ -158,8 +171,8 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         sizes = [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size]
         _, inputs, dt = torch.split(projected_states, sizes, 1)
-        plan = self.step_plan()
-        x, b, c = self.split_hidden_states_B_C_fn(self._convolve(inputs, plan))
+        metadata = self.step_plan()
+        x, b, c = self.split_hidden_states_B_C_fn(self._convolve(inputs, metadata))
         scanned = self.ops.mamba2_scan(
             x.unflatten(1, (-1, self.head_dim)),
             b.unflatten(1, (-1, self.ssm_state_size)),
@@ -168,7 +181,7 @@ class PluginMamba2(RecurrentLayer, MambaMixer2):
             self._decay,
             self._skip,
             self.kv_cache[1],
-            plan,
+            metadata,
         )
         self.report_cached()
         output.copy_(scanned.flatten(1))

@@ -7,6 +7,21 @@ import pytest
 from backend_plugin.compat.drift.analysis import compare
 from backend_plugin.compat.drift.sources import SourceFile, Sources
 
+# The least that the checks of message fields need, on each side.
+VLLM_MESSAGES = """
+    class SchedulerOutput:
+        step = 0
+    class SamplingParams:
+        seed = 0
+"""
+PLUGIN_MESSAGES = """
+    from vllm.messages import SamplingParams, SchedulerOutput
+    HANDLED_FIELDS = {"seed"}
+    REFUSED_FIELDS = {}
+    def read(output: SchedulerOutput, params: SamplingParams):
+        return output.step, params.seed
+"""
+
 
 @pytest.fixture(scope="session")
 def installed_vllm():
@@ -22,6 +37,10 @@ def compare_texts():
         return Sources({path: SourceFile(path, read) for path, read in files.items()})
 
     def run(plugin, vllm, patches=(), version="0.35.0"):
+        plugin, vllm = (
+            {"messages.py": PLUGIN_MESSAGES, **plugin},
+            {"messages.py": VLLM_MESSAGES, **vllm},
+        )
         return compare(sources("backend_plugin", plugin), patches, sources("vllm", vllm), version)
 
     return run

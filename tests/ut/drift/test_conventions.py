@@ -5,6 +5,7 @@ from textwrap import dedent
 
 import pytest
 
+from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import Patch, Replacement
 
@@ -326,6 +327,50 @@ def test_a_move_names_the_new_home_and_our_line(compare_texts):
     assert str(finding) == (
         "backend_plugin/host/a.py:2: vllm.worker:Spec moved to vllm.specs:Spec [moved]"
     )
+
+
+@pytest.mark.parametrize("folder", ["devices/toy", "some/new/place"])
+def test_a_module_is_read_wherever_it_is(compare_texts, folder):
+    code = "from backend_plugin.host.types import Config\ndef use(x: Config): x.gone"
+    plugin = {"host/types.py": "from vllm.config import Config", f"{folder}/use.py": code}
+    (finding,) = compare_texts(plugin, VLLM).findings
+    assert (finding.file, finding.kind) == (f"backend_plugin/{folder}/use.py", "vanished")
+
+
+MESSAGE_READER = """
+    from vllm.messages import SamplingParams, SchedulerOutput
+    HANDLED_FIELDS = {"seed"}
+    REFUSED_FIELDS = {}
+    def read(output: SchedulerOutput, params: SamplingParams):
+        return output.step, params.seed
+"""
+
+
+def test_the_sampling_lists_are_found_wherever_they_are(compare_texts):
+    messages = """
+        class SchedulerOutput:
+            step = 0
+        @dataclass
+        class SamplingParams:
+            seed: int
+            novelty: int
+    """
+    plugin = {"messages.py": "", "moved/here.py": MESSAGE_READER}
+    (finding,) = compare_texts(plugin, {"messages.py": messages}).findings
+    assert (finding.file, finding.kind) == ("backend_plugin/moved/here.py", "sampling-field")
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"),
+    [
+        ("HANDLED_", "defines HANDLED_FIELDS and REFUSED_FIELDS, and finds 0"),
+        (": SchedulerOutput", "reads a SchedulerOutput"),
+        (": SamplingParams", "reads a SamplingParams"),
+    ],
+)
+def test_a_check_that_loses_its_subject_is_an_error(compare_texts, removed, message):
+    with pytest.raises(PluginError, match=message):
+        compare_texts({"messages.py": MESSAGE_READER.replace(removed, "")}, {})
 
 
 @pytest.mark.parametrize("applies", [True, False])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from backend_plugin.compat.drift import find_drift
-from backend_plugin.compat.drift.analysis import adapter_modules, trace_uses
+from backend_plugin.compat.drift.analysis import checked_modules, trace_uses
 from backend_plugin.compat.drift.candidate import Candidate
 from backend_plugin.compat.drift.exemptions import IGNORED_SCHEDULER_FIELDS
 from backend_plugin.compat.drift.fields import scheduler_messages
@@ -102,7 +102,9 @@ def test_the_installed_release_is_clean_and_is_never_imported(installed_vllm):
     )
     command = [sys.executable, "-c", script, "drift", installed_vllm]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout.endswith("No drift.\nimported:\n"), result.stdout + result.stderr
+    *_, verdict, imported = result.stdout.splitlines() or ("", "")
+    assert verdict.startswith("No drift found"), result.stdout + result.stderr
+    assert imported == "imported:"
     assert result.stdout.startswith(f"vLLM {metadata.version('vllm').partition('+')[0]}")
     assert result.returncode == 0
 
@@ -131,7 +133,7 @@ def test_no_field_that_we_read_is_also_listed_as_ignored(installed_vllm):
     with open_candidate(installed_vllm) as (sources, version):
         candidate = Candidate(sources, version)
         active = {patch.name: patch.gate.is_open(candidate) for patch in declared_patches()}
-        uses = trace_uses(plugin, adapter_modules(plugin), candidate, active)
+        uses = trace_uses(plugin, checked_modules(plugin), candidate, active)
     read = {cls.node.name: set(uses.reads[cls]) for cls in scheduler_messages(uses)}
     stale = {name: read[name] & set(ignored) for name, ignored in IGNORED_SCHEDULER_FIELDS.items()}
     assert not any(stale.values()), f"Remove these from IGNORED_SCHEDULER_FIELDS: {stale}"
