@@ -1,1 +1,1 @@
-"""Holds any device to the reference, through the `Device` and `Ops` protocols alone."""
+"""Compares any device with the reference device, using only the `Device` and `Ops` protocols."""

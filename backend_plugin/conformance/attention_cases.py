@@ -1,4 +1,4 @@
-"""Attention and its caches. A cache's layout is the device's own, so attention reads it back."""
+"""Cases for attention. Each device has its own cache layout, so attention checks writes too."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -67,7 +67,7 @@ def _attend(shape: Shape, batch: Batch, rig: Rig, scale: float = 0.0, **variant:
 
 
 def _overwrite(shape: Shape, rig: Rig) -> Results:
-    """Odd spans across a block's end are written twice, and their neighbours must stay."""
+    """Rewrite a few tokens, some across a block's end. The tokens beside them must not change."""
     edge = shape.block_size
     batch = turns(Phase.DECODE, (edge + 4, edge + 5), (6, 7))
     sequences = shape.sequences(batch, rig.dtype)
@@ -80,9 +80,10 @@ def _overwrite(shape: Shape, rig: Rig) -> Results:
 
 
 def _move_tiles(shape: Shape, rig: Rig) -> Measurement:
-    """What KV transfer does between servers that differ in block size and in their share of heads.
+    """Copy tiles as KV transfer does between instances that differ in block size and in heads.
 
-    The source holds the heads in reverse. The reference moves nothing, so it cannot share a fault.
+    The source holds the heads in reverse order, so that each tile must move to another head. The
+    expected result is computed without any copy, so a fault in `cache_tiles` cannot affect it.
     """
     batch = turns(Phase.DECODE, (2 * shape.block_size + 5, 2 * shape.block_size + 6), (9, 10))
     larger = replace(shape, block_size=2 * shape.block_size)
@@ -91,7 +92,7 @@ def _move_tiles(shape: Shape, rig: Rig) -> Measurement:
         for part in source.split(fused)[1:]:
             part.copy_(part.flip(1))
     caches = source.cache_on(rig), target.cache_on(rig)
-    # Views taken before the write show it, where copies would not.
+    # The tiles are taken before the write, so the case fails if they are copies and not views.
     views = zip(_tiles(rig, source, caches[0]), _tiles(rig, target, caches[1]), strict=True)
     write_prefixes(rig.ops, source, caches[0], batch)
     for old, new in views:

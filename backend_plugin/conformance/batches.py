@@ -56,7 +56,7 @@ class Shape:
     latent: bool = False
 
     def fit(self, capabilities: Capabilities) -> "Shape":
-        """The nearest that the device serves."""
+        """This shape, rounded up to the sizes that the device supports."""
         return replace(
             self,
             head_size=round_up(self.head_size, capabilities.head_size_multiple),
@@ -65,7 +65,7 @@ class Shape:
         )
 
     def sequences(self, batch: Batch, dtype: torch.dtype, spare: int = 0) -> Sequences:
-        """Each has `spare` tokens beyond its turn."""
+        """A random sequence for each request, with `spare` more tokens than its turn needs."""
         sizes = (self.kv_heads, self.group, self.head_size, self.value_size, self.block_size)
         kind = Latents if self.latent else Sequences
         return kind([turn.stop + spare for turn in batch], dtype, *sizes)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from backend_plugin.conformance.rig import Rig
 
-# In 16 bits, room for a kernel that rounds its scores and partial sums too. In 32, for another
-# order of summation, but not for the tanh form of GELU in place of the exact one.
+# The 16-bit limits allow for a kernel that also rounds its scores and partial sums. The float32
+# limit allows for another order of summation, but catches GELU's tanh form used for the exact one.
 LIMITS = {torch.bfloat16: 6e-2, torch.float16: 8e-3, torch.float32: 1e-4}
 
 
@@ -32,7 +32,7 @@ class Case:
     measure: Callable[[Rig], Measurement]
 
 
-Results = dict[str, Tensor]  # by the name that a failure gives them
+Results = dict[str, Tensor]  # each under the name that a failure message uses for it
 
 
 def against_reference(op: str, name: str, compute: Callable[[Rig], Results]) -> Case:
@@ -40,7 +40,7 @@ def against_reference(op: str, name: str, compute: Callable[[Rig], Results]) -> 
 
 
 def compare(actual: Results, expected: Results, dtype: torch.dtype) -> Measurement:
-    """`dtype` is the model's: a float32 state need be no more exact than what was put into it."""
+    """The model's `dtype` sets the limit even for a float32 state, whose inputs were rounded."""
     deviations = (_deviation(name, actual[name], wanted) for name, wanted in expected.items())
     error, detail = max(deviations)
     return Measurement(error, LIMITS[dtype], detail)
@@ -56,7 +56,10 @@ def require_form(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.d
 
 
 def _deviation(name: str, actual: Tensor, expected: Tensor) -> tuple[float, str]:
-    """Relative to each element or, for one that has cancelled to nearly zero, to a typical one."""
+    """The largest relative error, and where it is.
+
+    The tensor's RMS is added to each denominator, so that values near zero do not dominate.
+    """
     require_form(name, actual, expected.shape, expected.dtype)
     actual, expected = actual.cpu().float(), expected.float()
     scale = expected.abs() + expected.square().mean().sqrt() + torch.finfo().tiny

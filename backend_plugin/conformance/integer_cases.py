@@ -1,4 +1,4 @@
-"""Integer weights. Rows and weights lie on the 8-bit levels, so rounding them loses nothing."""
+"""Cases for integer weights. All inputs are exact in 8 bits, so quantizing them loses nothing."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -53,7 +53,7 @@ def _linear(bits: int, rig: Rig) -> Results:
 
 
 def _mix_experts(rig: Rig) -> Results:
-    """With one inner value, which is its own scale, the second product rounds nothing either."""
+    """The inner size is 1, so each inner value sets its own scale and is also quantized exactly."""
     up, down = _on_levels(rig, 3, 2, _INPUTS, step=2**-10, seed=1), rig.random(3, _INPUTS, 1)
     prepared = rig.ops.prepare_integer_experts(
         Experts(up, down, None, None, ExpertActivation.SILU), 8

@@ -48,7 +48,7 @@ def _norm(rig: Rig, residual: bool = False, weighted: bool = True, offset: float
     x, stream = (rig.random(_TOKENS, _HIDDEN, scale=0.01) for _ in range(2))
     weight = rig.random(_HIDDEN) if weighted else None
     out = rig.ops.rms_norm(x, weight, 1e-4, stream if residual else None, offset)
-    # Without a residual, a model goes on to use the input as one.
+    # Without a residual the input must not change, because the model keeps it as the residual.
     return {"the output": out, "the residual": stream if residual else x}
 
 

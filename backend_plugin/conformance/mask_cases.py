@@ -1,8 +1,9 @@
-"""Exactly which keys each query sees.
+"""Checks exactly which keys each query sees.
 
-One key more among hundreds hides in the rounding of random values. Here queries are zero, so all
-visible keys weigh the same, and each value is a one in a column that stands for its position.
-An output times the number of keys then counts them, in any dtype, with no need of the reference.
+With random values, one wrong key among hundreds changes the output by less than rounding does.
+So here the queries are zero, which gives all visible keys the same weight, and each value is a
+one-hot code of its position. An output times the number of keys then counts each position, in any
+dtype and without the reference device.
 """
 
 import math
@@ -20,7 +21,7 @@ from backend_plugin.core.device import Capabilities
 from backend_plugin.core.masks import COMPRESSED_SIZE
 from backend_plugin.core.plan import Phase
 
-# In keys. One key too many is an error of at least 0.5, and rounding one of less than 0.15.
+# The unit is keys. One key too many gives an error of at least 0.5, and rounding less than 0.15.
 _LIMIT = 0.25
 # Tokens after each turn that are in the cache already, as rejected drafts are.
 _AHEAD = 2
@@ -76,7 +77,7 @@ def _miscount(turn: Turn, window: int, out: Tensor, marks_before: Tensor) -> tup
 
     fault = "does not weigh them evenly"
     if error < 1 + _LIMIT:
-        # Positions share a column, and a mask goes wrong at its edges.
+        # Several positions share a column. Blame the one nearest an edge, where masks go wrong.
         key = min(
             range(column, last + surplus.shape[2] + 1, surplus.shape[2]),
             key=lambda key: min(abs(key - first), abs(key - last)),

@@ -18,7 +18,7 @@ _GAP_BYTES = 512
 
 
 def random_tensor(*shape: int, dtype: torch.dtype, seed: int = 0, scale: float = 1.0) -> Tensor:
-    """Made on the host, so that every device gets the same numbers."""
+    """Made on the CPU, so that every device gets the same numbers."""
     return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale).to(dtype)
 
 
@@ -32,7 +32,7 @@ class Rig:
         self._draws = 0
 
     def reference(self) -> "Rig":
-        """The oracle, on the host. It draws the same random tensors in the same order."""
+        """The reference device, on the CPU. It draws the same random tensors in the same order."""
         oracle = ReferenceDevice(torch.device("cpu"))
         oracle.capabilities = replace(
             self.device.capabilities, shares_host_memory=False, separate_keys_and_values=False

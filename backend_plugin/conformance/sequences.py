@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backend_plugin.conformance.rig import Cache, Rig
 from backend_plugin.core.ops import AttentionOptions, Ops
-from backend_plugin.core.plan import GroupLayout, GroupPlan, Phase
+from backend_plugin.core.plan import DeviceMetadata, GroupLayout, GroupPlan, Phase
 from backend_plugin.runner.batch import Span, plan_spans
 
 # From a request's index to the (start, stop) of its tokens in a step.
@@ -81,7 +81,9 @@ class Sequences:
             value.unflatten(1, (self.kv_heads, -1)),
         )
 
-    def plan(self, ops: Ops, spans: Spans, phases: Mapping[int, Phase] | None = None) -> Any:
+    def plan(
+        self, ops: Ops, spans: Spans, phases: Mapping[int, Phase] | None = None
+    ) -> DeviceMetadata:
         """Without `phases`, every span is part of a prompt."""
         batch = []
         for index, (start, stop) in spans.items():
@@ -111,11 +113,13 @@ class Sequences:
         parts = out.split([stop - start for start, stop in spans.values()])
         return dict(zip(spans, parts, strict=True))
 
-    def _write(self, ops: Ops, cache: Any, key: Tensor, value: Tensor, plan: Any) -> None:
+    def _write(
+        self, ops: Ops, cache: Any, key: Tensor, value: Tensor, plan: DeviceMetadata
+    ) -> None:
         ops.write_kv_cache(cache, key, value, plan)
 
     def _attend(
-        self, ops: Ops, cache: Any, query: Tensor, plan: Any, options: AttentionOptions
+        self, ops: Ops, cache: Any, query: Tensor, plan: DeviceMetadata, options: AttentionOptions
     ) -> Tensor:
         out = query.new_full((len(query), self.heads, self.value_size), math.nan)
         ops.paged_attention(out, query, cache, plan, options)
@@ -129,10 +133,12 @@ class Latents(Sequences):
     def row_sizes(self) -> tuple[int, ...]:
         return (self.head_size,)
 
-    def _write(self, ops: Ops, cache: Any, key: Tensor, value: Tensor, plan: Any) -> None:
+    def _write(
+        self, ops: Ops, cache: Any, key: Tensor, value: Tensor, plan: DeviceMetadata
+    ) -> None:
         ops.write_latent_cache(cache, key[:, 0], plan)
 
     def _attend(
-        self, ops: Ops, cache: Any, query: Tensor, plan: Any, options: AttentionOptions
+        self, ops: Ops, cache: Any, query: Tensor, plan: DeviceMetadata, options: AttentionOptions
     ) -> Tensor:
         return ops.latent_attention(query, cache, plan, options.scale, self.value_size)

@@ -28,7 +28,7 @@ class Outcome:
 
 
 def all_cases(capabilities: Capabilities) -> list[Case]:
-    """The simplest first: after a fault in a kernel, an accelerator may fail all that follows."""
+    """The simplest come first, because after one faulty kernel an accelerator may fail the rest."""
     return [
         *device_cases(),
         *layer_cases(),
@@ -41,7 +41,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
 
 @torch.inference_mode()
 def run_case(case: Case, device: Device, dtype: torch.dtype) -> Outcome:
-    """`device` has been started."""
+    """The caller must have started `device`."""
     try:
         found = case.measure(Rig(device, dtype))
     except MismatchError as error:

@@ -9,46 +9,47 @@ import torch
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
+from backend_plugin.core.plan import DeviceMetadata
 
 FLOATING_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """Shared code asks these, never a device's name."""
+    """How a device differs from others. Shared code reads these, and never tests its name."""
 
     dtypes: tuple[torch.dtype, ...] = FLOATING_DTYPES
     block_size_multiple: int = 1
     head_size_multiple: int = 1
-    # True where the device's memory is the host's, which other programs need too.
+    # True where the device's memory is the machine's main memory, which other programs need too.
     shares_host_memory: bool = False
-    # True where steps are compiled: AOTAutograd rejects writes to views of one storage that differ
-    # in dtype, as a convolution state and a recurrent state do.
+    # True where each cache part needs a storage of its own. A device that compiles the model does,
+    # because AOTAutograd rejects writes to views of one storage that differ in dtype.
     separate_state_storage: bool = False
     # True where an attention layer's cache is a pair of tensors, keys and values, each
     # [blocks, block_size, kv_heads, size]. It needs `separate_state_storage`.
     separate_keys_and_values: bool = False
     # True where each new shape is compiled. The runner must then be a `PaddedModelRunner`.
     static_shapes: bool = False
-    # True where `--quantization` and quantized checkpoints are taken.
+    # True where `--quantization` and quantized checkpoints are supported.
     integer_weights: bool = False
     # True where the attention ops take an int8 cache, with 8 more bytes for each token and head.
     integer_cache: bool = False
-    # Where the host's CPUs compute: roughly how many multiply-adds a thread does in a second of a
-    # large matrix product. It sizes the default step.
+    # For a device that computes on the CPUs: about how many multiply-adds per second one thread
+    # does in a large GEMM. The default --max-num-batched-tokens is derived from it.
     thread_speed: float = 25e9
 
 
 class Replayer(Protocol):
-    """Runs one model's passes, and may repeat a pass's ops without calling the model."""
+    """Runs one model's forward passes, and may repeat recorded ops instead of calling the model."""
 
     def run(
         self,
         forward: Callable[[Mapping[str, Any]], Any],
         inputs: Mapping[str, Any],
-        plans: Sequence[Any],
+        plans: Sequence[DeviceMetadata],
     ) -> Any:
-        """What `forward(inputs)` returns. `plans` are those that its layers would be given."""
+        """Return what `forward(inputs)` would. `plans` has each cache group's metadata."""
 
 
 class Device(Protocol):
@@ -66,13 +67,13 @@ class Device(Protocol):
         """Claim the hardware for this worker process, before any weight is loaded."""
 
     def finish_loading(self) -> None:
-        """The weights are in place, and steps follow."""
+        """Called once, after all weights are loaded and before the first step."""
 
     def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        """What a pass calls in the model's place, with keyword arguments."""
+        """Return what a forward pass calls in the model's place. It gets keyword arguments."""
 
     def create_replayer(self) -> Replayer | None:
-        """None where every pass calls the model."""
+        """Return None if the device cannot replay, so that every forward pass calls the model."""
 
     def memory(self) -> Memory: ...
 
@@ -83,8 +84,10 @@ class Device(Protocol):
         """A hint that these blocks are about to be used for the first time. It changes no data."""
 
     def fence(self) -> Callable[[], None]:
-        """Mark the work queued so far. Any thread may call the result, to wait for that work and
-        then to use the device itself."""
+        """Return a function that waits for the work that is queued so far.
+
+        Any thread may call that function, and may use the device afterwards.
+        """
 
     def describe(self) -> dict[str, str | int]:
         """Facts for the start-up log and `backend-plugin doctor`."""

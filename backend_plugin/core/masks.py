@@ -15,7 +15,7 @@ COMPRESSED_SIZE = 2048
 
 
 def hidden_value(dtype: torch.dtype) -> float:
-    """The value that hides a key. A float mask is added to the scores, and any other is flags."""
+    """The value that hides a key. A float mask is added to the scores, and others hold flags."""
     if not dtype.is_floating_point:
         return 1
     # Ascend's bfloat16 kernels expect this finite value.
@@ -30,7 +30,10 @@ def full_mask(
     window: int = 0,
     device: torch.device | None = None,
 ) -> Tensor:
-    """[tokens, longest sequence]: each token sees itself and the `window` - 1 before it, or all."""
+    """A causal mask of [tokens, longest sequence].
+
+    With a `window`, a token sees only that many keys, its own included.
+    """
     width = int(max(seq_lens, default=0))
     queries = torch.as_tensor(positions, dtype=torch.int64, device=device)[:, None]
     keys = torch.arange(width, device=queries.device)

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+# The attention metadata that a device's `plan_attention` or `plan_recurrence` builds for one cache
+# group. Each device has its own type for it, and shared code only hands it back to that device.
+DeviceMetadata: TypeAlias = Any
+
 
 class Phase(Enum):
-    """What a request does in a step. No shape tells this: one token may also be a prompt's."""
+    """What a request does in a step. Shapes cannot tell, as a prefill chunk may be one token."""
 
     PREFILL = auto()  # known tokens, with nothing cached before them
     CHUNK = auto()  # known tokens, after a cached prefix
@@ -21,7 +25,7 @@ class Phase(Enum):
 class GroupLayout:
     """A cache group: layers that share each request's list of blocks."""
 
-    # The tokens in a block. In a recurrent group, those between two states that can be reused.
+    # Tokens per block. In a recurrent group, a prefix hit can restore a state every so many tokens.
     block_size: int
     recurrent: bool = False
 
@@ -55,14 +59,17 @@ class StatePlan:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Its arrays are in CPU memory, so that reading them never waits for a device."""
+    """The tokens of one forward pass, and where each cache group keeps them.
+
+    The arrays are in CPU memory, so that reading them never waits for a device.
+    """
 
     phases: tuple[Phase, ...]  # [requests]
     token_ids: NDArray[np.int64]  # [tokens], request after request
     positions: NDArray[np.int64]  # [tokens]
     query_starts: NDArray[np.int32]  # [requests + 1]: each request's first token, then the total
     seq_lens: NDArray[np.int32]  # [requests]: cached and new tokens together
-    groups: dict[int, GroupPlan | StatePlan]  # by index; those that the pass uses
+    groups: dict[int, GroupPlan | StatePlan]  # the groups that the pass uses, by index
 
     def seen_by(self, group: GroupPlan) -> Self:
         """This step with the group's own lengths, for building attention metadata and masks.

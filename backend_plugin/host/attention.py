@@ -12,6 +12,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import AttentionOptions
+from backend_plugin.core.plan import DeviceMetadata
 from backend_plugin.host.cache_reports import ReportsCache
 from backend_plugin.host.current import current_device
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
 
 INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
-_PREFERRED_BLOCK_SIZE = 64  # one tile of the CPU's kernel
+_PREFERRED_BLOCK_SIZE = 64  # the keys that the CPU's attention kernel takes at a time
 _SCALE_BYTES = 8  # an int8 cache has a float32 scale for each key, and one for each value
 
 
@@ -70,7 +71,7 @@ class PluginAttention(ReportsCache, AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: DeviceMetadata,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -95,7 +96,7 @@ class PluginAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type:
-        raise NotImplementedError("Only vLLM's runners use a builder; ours plans the step itself.")
+        raise NotImplementedError("Only vLLM's model runners use a builder. Ours asks the device.")
 
     @staticmethod
     def get_supported_kernel_block_sizes(

@@ -31,7 +31,7 @@ from backend_plugin.runner.padding import (
     map_rows,
     pad,
     pad_step,
-    to_host,
+    to_cpu,
 )
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
@@ -150,14 +150,14 @@ class PaddedModelRunner(PluginModelRunner):
         step = plan_step(batch, self._groups)
         for shape in _announce(purpose, self.passes, choose):
             outputs = self._run_pass(batch, pad_step(step, slice(0, 1), shape))
-            self._examples = [to_host(out)[:1] for out in outputs]
+            self._examples = [to_cpu(out)[:1] for out in outputs]
         if network := self._network:
             step = plan_step(batch, self._draft_groups)
             hidden = network.absorb(self._examples[1]) if network.is_head else None
             for shape in _announce(purpose, network.passes, choose):
                 for module in range(network.modules):
                     outputs = network.run_pass(pad_step(step, slice(0, 1), shape), hidden, module)
-                    self._draft_examples = [to_host(out)[:1] for out in outputs]
+                    self._draft_examples = [to_cpu(out)[:1] for out in outputs]
 
     def _warm_up_drafter_ends(self, network: PaddedNetwork) -> None:
         buckets = network.passes.buckets

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 DEFAULT_GROWTH = 2**0.5
 _PROMPT_MULTIPLE = 16
-# Attention copies the keys that it reads. More context than this takes a further pass.
+# Attention copies the keys that it reads, so requests with more context in all get further passes.
 _CONTEXT_TOKENS_AT_ONCE = 2**18
 
 
@@ -63,7 +63,7 @@ class Buckets:
         self._blocks_of_one = self.blocks_for(max_length)
         self.long_tokens = ladder(min(tokens, max_length), growth, _PROMPT_MULTIPLE)
         self.short_tokens = ladder(requests * width, growth)
-        # A padding block costs attention only, where a padding token costs every layer.
+        # Block counts grow faster, since a padding block slows only attention and not every layer.
         self._long_blocks = ladder(self._blocks_of_one, growth**2)
         of_all = min(requests * self._blocks_of_one, self.blocks_for(_CONTEXT_TOKENS_AT_ONCE))
         self.most_blocks = max(self._blocks_of_one, of_all)

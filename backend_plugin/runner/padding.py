@@ -104,7 +104,7 @@ def to_device(x: Tensor, rows: int, device: torch.device) -> Tensor:
     return padded.to(device)
 
 
-def to_host(x: Tensor) -> Tensor:
+def to_cpu(x: Tensor) -> Tensor:
     return x.to("cpu", copy=True)
 
 
@@ -117,7 +117,7 @@ def map_rows(
 ) -> Tensor:
     """Apply a row-wise function on the device, padded to one of `sizes`. `x` is in CPU memory."""
     parts = [
-        to_host(compute(to_device(part, fit(len(part), sizes), device)))[: len(part)]
+        to_cpu(compute(to_device(part, fit(len(part), sizes), device)))[: len(part)]
         for part in x.split(sizes[-1])
     ]
     return join(parts)
@@ -156,4 +156,4 @@ class Passes:
 
 def _gather(passes: Sequence[PaddedStep], outputs: Sequence[Tensor]) -> Tensor:
     pairs = zip(passes, outputs, strict=True)
-    return join([to_host(out)[: one.query_starts[-1]] for one, out in pairs])
+    return join([to_cpu(out)[: one.query_starts[-1]] for one, out in pairs])

@@ -1,9 +1,9 @@
 """Where a request's recurrent state is read and written.
 
-A recurrent group's block i must come to hold the state after (i + 1) * block_size tokens, which
-is what a prefix hit reads. Until then it holds the running state. The scheduler adds one spare
-block per draft token, so that the state after each of them can be kept until it is known
-which drafts were accepted.
+A prefix hit expects a request's block i to hold the state after (i + 1) * block_size tokens. Until
+the request is that long, the block holds its latest state. The scheduler adds one spare block for
+each draft token, so that the state after every draft can be kept until it is known which drafts
+were accepted. docs/kv-cache.md has an example.
 """
 
 from collections.abc import Sequence

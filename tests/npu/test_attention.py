@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backend_plugin.core.plan import Phase
-from backend_plugin.devices.npu import attention_plan
+from backend_plugin.devices.npu import attention_metadata
 from tests.npu.kernels import HALF, BeyondLimits
 from tests.npu.problems import REFERENCE, STEPS, attend, sequences_for
 from tests.npu.serving import LENIENT_CANN, NEW_CANN, OLD_CANN
@@ -102,7 +102,7 @@ def test_blocks_behind_the_window_are_not_read(start, stack):
 
 def test_a_batch_beyond_one_calls_limits_is_split(start, monkeypatch):
     device, runtime = start(**NEW_CANN)
-    monkeypatch.setattr(attention_plan, "_MOST_REQUESTS", 2)
+    monkeypatch.setattr(attention_metadata, "_MOST_REQUESTS", 2)
     check(device, STEPS["mixed"])
     assert runtime.kernels.calls[FUSED] == 2
 

@@ -29,10 +29,10 @@ class Modules:
         self._members: dict[tuple[str, str, bool], Value | None] = {}
 
     def member(self, module: str, name: str, typing: bool = False) -> Value | None:
-        """With `typing`, names under TYPE_CHECKING count."""
+        """What `name` is in `module`. With `typing`, names under TYPE_CHECKING count too."""
         key = module, name, typing
         if key not in self._members:
-            # What a circular import sees, as in a package's `from . import submodule`.
+            # This first entry ends circular look-ups, such as a package's `from . import module`.
             self._members[key] = self._submodule(module, name)
             self._members[key] = self._find(module, name, typing)
         return self._members[key]

@@ -79,7 +79,7 @@ class Signature:
                 yield f"we leave out {parameter.name}"
 
     def override_problems(self, ours: "Signature") -> Iterator[str]:
-        """Why `ours` cannot take every call that this one can. Renaming is judged apart."""
+        """Why `ours` cannot take every call that this one can. `renamed` covers names."""
         places = {parameter.name: index for index, parameter in enumerate(ours.positional)}
         for index, parameter in enumerate(self.positional):
             has_place = index < len(places) or ours.extra_positional

@@ -32,8 +32,8 @@ class Uses:
         self.classes = candidate.classes
         self.file = ""  # the one being read
         self.reported: list[Finding] = []
-        self.findings = self.reported  # where new ones go
-        self.reads: dict[Class, dict[str, tuple[str, int]]] = {}  # each attribute's first place
+        self.findings = self.reported  # where `report` appends; `withheld` redirects it
+        self.reads: dict[Class, dict[str, tuple[str, int]]] = {}  # where each was first read
         self.constructed: set[Class] = set()
         self._attached_by_us = attached_by_us
 

@@ -1,33 +1,34 @@
 """FusedSDPA for prefill, and flat paged attention for decode.
 
-Whole blocks are read, so padding and stale slots come along. They are replaced, not only masked:
-a weight of zero does not hide a NaN.
+Whole blocks are read, including their padding and stale slots. Those are zeroed as well as masked,
+because a stale NaN times an attention weight of zero is still NaN.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from backend_plugin.core.ops import AttentionOptions
-from backend_plugin.core.plan import GroupPlan, StepPlan
-from backend_plugin.devices.hpu.attention_plan import (
-    AttentionPlan,
-    FlatPlan,
-    PrefillPlan,
+from backend_plugin.core.plan import DeviceMetadata, GroupPlan, StepPlan
+from backend_plugin.devices.hpu.attention_metadata import (
+    AttentionMetadata,
+    FlatMetadata,
+    PrefillMetadata,
     plan_attention,
 )
 from backend_plugin.devices.hpu.fallback import note_fallback
 from backend_plugin.devices.hpu.vendor import Bridge
+from backend_plugin.devices.reference.attention import Cache
 from backend_plugin.runner.padding import join
 
 # Bounds the score matrix of a prefill in plain torch.
 _QUERIES_AT_ONCE = 256
 _LOWEST = torch.finfo(torch.float32).min
 
-# Applies a selection to the cache, [blocks, block_size, kv_heads, size], for keys and values.
+# Given a function that selects from [blocks, block_size, kv_heads, size], this returns the selected
+# keys and values. It hides whether the cache is a pair of tensors or one tensor of latents.
 _Read = Callable[[Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
 
 
@@ -35,24 +36,31 @@ class AttentionOps:
     device: torch.device
     bridge: Bridge
 
-    def plan_attention(self, step: StepPlan, group: GroupPlan) -> Any:
+    def plan_attention(self, step: StepPlan, group: GroupPlan) -> DeviceMetadata:
         return plan_attention(step, group, self.device)
 
-    def write_kv_cache(self, cache: Any, key: Tensor, value: Tensor, plan: Any) -> None:
+    def write_kv_cache(
+        self, cache: Cache, key: Tensor, value: Tensor, plan: DeviceMetadata
+    ) -> None:
         for part, rows in zip(cache, (key, value), strict=True):
             part.flatten(0, 1).index_copy_(0, plan.slots, rows)
 
     def paged_attention(
-        self, out: Tensor, query: Tensor, cache: Any, plan: Any, options: AttentionOptions
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Cache,
+        plan: DeviceMetadata,
+        options: AttentionOptions,
     ) -> None:
         keys, values = cache
         out.copy_(self._attend(query, lambda pick: (pick(keys), pick(values)), plan, options))
 
-    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: Any) -> None:
+    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: DeviceMetadata) -> None:
         cache.flatten(0, 2).index_copy_(0, plan.slots, latent)
 
     def latent_attention(
-        self, query: Tensor, cache: Tensor, plan: Any, scale: float, value_size: int
+        self, query: Tensor, cache: Tensor, plan: DeviceMetadata, scale: float, value_size: int
     ) -> Tensor:
         def read(pick: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
             latents = pick(cache.transpose(1, 2))
@@ -61,12 +69,12 @@ class AttentionOps:
         return self._attend(query, read, plan, AttentionOptions(scale))
 
     def _attend(
-        self, query: Tensor, read: _Read, plan: AttentionPlan, options: AttentionOptions
+        self, query: Tensor, read: _Read, plan: AttentionMetadata, options: AttentionOptions
     ) -> Tensor:
         return join(
             [
                 _attend_flat(query[piece.tokens], read, piece, options)
-                if isinstance(piece, FlatPlan)
+                if isinstance(piece, FlatMetadata)
                 else self._prefill(query[piece.tokens], read, plan.slots, piece, options)
                 for piece in plan.pieces
             ]
@@ -77,7 +85,7 @@ class AttentionOps:
         query: Tensor,
         read: _Read,
         slots: Tensor,
-        plan: PrefillPlan,
+        plan: PrefillMetadata,
         options: AttentionOptions,
     ) -> Tensor:
         positions, blocks, window = plan.positions, plan.blocks, options.window
@@ -149,7 +157,9 @@ def _attend_plainly(
     return _by_kv_head(weights, value.transpose(0, 1)).transpose(0, 1).to(query.dtype)
 
 
-def _attend_flat(query: Tensor, read: _Read, plan: FlatPlan, options: AttentionOptions) -> Tensor:
+def _attend_flat(
+    query: Tensor, read: _Read, plan: FlatMetadata, options: AttentionOptions
+) -> Tensor:
     """Attend each block with the queries of its request, then combine each request's blocks."""
     key, value = read(lambda part: part.index_select(0, plan.blocks))
     behind = plan.distances[..., None] - torch.arange(key.shape[1], device=key.device)
@@ -158,7 +168,7 @@ def _attend_flat(query: Tensor, read: _Read, plan: FlatPlan, options: AttentionO
     products = _by_kv_head(queries.transpose(1, 2), key.permute(0, 2, 3, 1))
     scores = _finish_scores(products, behind[:, None], options)  # [blocks, heads, width, keys]
 
-    # The padding's peak stays finite, so that its weights are zero.
+    # Peaks start finite, so that a fully masked padding block gets weights of zero and not NaN.
     block_peaks = scores.amax(3, keepdim=True)
     peaks = scores.new_full((plan.requests + 1, *block_peaks.shape[1:]), _LOWEST)
     owners = plan.owners[:, None, None, None].expand_as(block_peaks)
@@ -174,7 +184,7 @@ def _attend_flat(query: Tensor, read: _Read, plan: FlatPlan, options: AttentionO
     return by_cell.index_select(0, plan.cells).to(query.dtype)
 
 
-def _sum_by_owner(shares: Tensor, plan: FlatPlan) -> Tensor:
+def _sum_by_owner(shares: Tensor, plan: FlatMetadata) -> Tensor:
     """Add up each request's blocks, as a product with a one-hot matrix.
 
     In that product one request's NaN would spread to all the others. So values that are not finite

@@ -55,7 +55,7 @@ class HpuOps(AttentionOps, RecurrentOps, ReferenceOps):
             rotary.copy_(self.bridge.rotate(rotary, cos, sin, neox_style))
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Every expert computes every token, since the number that choose one would be a shape."""
+        """Every expert computes every token, as gathering its own would give varying shapes."""
         experts: Experts = prepared
         ids = torch.arange(len(experts.up), device=x.device)
         shares = ((ids[:, None, None] == chosen) * weights).sum(2, keepdim=True)

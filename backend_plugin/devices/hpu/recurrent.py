@@ -1,7 +1,6 @@
-"""The recurrent ops in static shapes: a prefill goes by chunks, and a decode token by token."""
+"""The recurrent ops in static shapes: a prefill runs in chunks, and a decode token by token."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from backend_plugin.core.ops import Decay
-from backend_plugin.core.plan import NO_SLOT, StatePlan, StepPlan
+from backend_plugin.core.plan import NO_SLOT, DeviceMetadata, StatePlan, StepPlan
 from backend_plugin.devices.hpu.pieces import Piece, pieces_of, upload
 from backend_plugin.devices.hpu.scans import Tokens, advance, scan_in_chunks
 from backend_plugin.devices.reference.recurrent import unit_length
@@ -17,13 +16,13 @@ from backend_plugin.runner.padding import SPARE_BLOCK, PaddedStep, join, pad
 
 
 @dataclass(frozen=True)
-class ScanPlan:
+class ScanMetadata:
     """A piece's grid of [requests, width], and the cells whose state is written."""
 
     tokens: slice
-    in_chunks: bool  # then only the state after the last token is written
-    ends: tuple[int, ...]  # otherwise writes are listed by column, and each column ends here
-    grid: Tensor
+    in_chunks: bool  # a chunked scan, which writes only the state after the last token
+    ends: tuple[int, ...]  # for any other scan, where each column's writes end in `write_slots`
+    grid: Tensor  # `Piece` describes these three
     real: Tensor
     cells: Tensor
     read_slots: Tensor  # [requests]
@@ -48,32 +47,34 @@ def _zero_where(x: Tensor, rows: Tensor) -> Tensor:
     return x.masked_fill(rows.view(-1, *[1] * (x.dim() - 1)), 0)
 
 
-def _plan_scan(piece: Piece, group: StatePlan, padded: bool, device: torch.device) -> ScanPlan:
+def _plan_scan(piece: Piece, group: StatePlan, padded: bool, device: torch.device) -> ScanMetadata:
     grid, real = piece.grid, piece.real
     reads = pad(group.read_slots[piece.requests], piece.shape.requests, NO_SLOT)
     slots = np.where(real, group.write_slots[piece.tokens][grid], NO_SLOT)
     written = slots != NO_SLOT
     in_chunks = piece.shape.long and np.flatnonzero(written).tolist() == [piece.counts[0] - 1]
     if padded and not in_chunks:
-        # The number of writes is a shape. So every cell writes, the idle ones to the spare block.
+        # The number of writes must not vary, so cells with nothing to keep write the spare block.
         slots, written = np.where(written, slots, SPARE_BLOCK), np.ones_like(written)
     columns, requests = np.nonzero(written.T)
     ends = () if in_chunks else tuple(written.sum(0).cumsum().tolist())
     fresh = reads == NO_SLOT
     arrays = (grid, real, piece.cells, np.where(fresh, SPARE_BLOCK, reads), fresh)
     writes = (requests, columns, slots[requests, columns])
-    return ScanPlan(piece.tokens, in_chunks, ends, *(upload(x, device) for x in (*arrays, *writes)))
+    return ScanMetadata(
+        piece.tokens, in_chunks, ends, *(upload(x, device) for x in (*arrays, *writes))
+    )
 
 
 class RecurrentOps:
     device: torch.device
 
-    def plan_recurrence(self, step: StepPlan, group: StatePlan) -> Any:
+    def plan_recurrence(self, step: StepPlan, group: StatePlan) -> DeviceMetadata:
         padded = isinstance(step, PaddedStep)
         return tuple(_plan_scan(piece, group, padded, self.device) for piece in pieces_of(step))
 
     def causal_conv1d(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: Any
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: DeviceMetadata
     ) -> Tensor:
         total = join([_convolve(x, weight, state, piece) for piece in plan])
         return functional.silu(total if bias is None else total + bias).to(x.dtype)
@@ -87,7 +88,7 @@ class RecurrentOps:
         beta: Tensor,
         decay: Decay,
         state: Tensor,
-        plan: Any,
+        plan: DeviceMetadata,
     ) -> Tensor:
         heads = value.shape[1]
         tokens = Tokens(
@@ -108,7 +109,7 @@ class RecurrentOps:
         decay: Decay,
         skip: Tensor,
         state: Tensor,
-        plan: Any,
+        plan: DeviceMetadata,
     ) -> Tensor:
         steps = functional.softplus(dt.float() + decay.dt_bias)[..., None]
         readers, writers = (_per_head(part.float(), x.shape[1]) for part in (c, b))
@@ -122,7 +123,7 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)
 
 
-def _convolve(x: Tensor, weight: Tensor, state: Tensor, plan: ScanPlan) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, state: Tensor, plan: ScanMetadata) -> Tensor:
     history, width = torch.cat([plan.read(state), plan.to_grid(x)], 1), plan.grid.shape[1]
     total = history[:, :width].float() * weight[0]
     for tap in range(1, len(weight)):
@@ -134,7 +135,7 @@ def _convolve(x: Tensor, weight: Tensor, state: Tensor, plan: ScanPlan) -> Tenso
     return plan.from_grid(total)
 
 
-def _scan(tokens: Tokens, state: Tensor, plan: ScanPlan) -> Tensor:
+def _scan(tokens: Tokens, state: Tensor, plan: ScanMetadata) -> Tensor:
     grid, memory = tokens.map(plan.to_grid), plan.read(state)
     if plan.in_chunks:
         out, last = scan_in_chunks(grid.at(0, 0), memory[0])

@@ -22,7 +22,7 @@ class Tokens:
     key: Tensor
     value: Tensor
     log_decay: Tensor
-    strength: Tensor | None  # the delta rule's share
+    strength: Tensor | None  # the delta rule's beta, or None for Mamba2
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
         strength = None if self.strength is None else change(self.strength)
@@ -63,7 +63,8 @@ def scan_in_chunks(tokens: Tokens, memory: Tensor) -> tuple[Tensor, Tensor]:
     chunks = tokens.map(in_chunks)
     places = torch.arange(size, device=memory.device)
     earlier, later = places[:, None] > places, places[:, None] < places
-    # [i, j]: what is left at token i of token j's update. A difference of sums would lose digits.
+    # Element [i, j] is how much of token j's update is left at token i. The decays between the two
+    # are summed directly, because a difference of two cumulative sums would lose digits.
     left = (chunks.log_decay * earlier).cumsum(2).exp().masked_fill(later, 0)
     left_of_memory = chunks.log_decay.cumsum(2).exp()
 

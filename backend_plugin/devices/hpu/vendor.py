@@ -82,7 +82,7 @@ def _broken(cause: str) -> str:
 
 
 class Bridge:
-    """Constructing it takes no card. A card serves one process, which is the worker's."""
+    """Constructing this claims no card, because a card serves one process: the worker."""
 
     def __init__(self) -> None:
         if not _is_installed():
@@ -132,7 +132,7 @@ class Bridge:
             self._core.mark_step()
 
     def record_event(self) -> Callable[[], None]:
-        """The result waits for all that was submitted before this call."""
+        """Return a function that waits for all work that was submitted before this call."""
         event = self._hpu.Event()
         event.record()
         return event.synchronize

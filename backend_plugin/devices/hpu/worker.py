@@ -6,8 +6,8 @@ from backend_plugin.core.memory import format_bytes
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.placement import place_rank
 from backend_plugin.devices.hpu.platform import HpuPlatform
-from backend_plugin.host.cache.vllm_types import VllmConfig
 from backend_plugin.host.padded_runner import PaddedModelRunner
+from backend_plugin.host.vllm_types import VllmConfig
 from backend_plugin.host.worker import PluginWorker
 
 

@@ -1,14 +1,12 @@
 """Attention on torch_npu: one fused op from CANN 8.3, and three ATB ops before it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.ops import AttentionOptions
-from backend_plugin.core.plan import GroupPlan, StepPlan
-from backend_plugin.devices.npu.attention_plan import AttentionPlan, KernelStep
+from backend_plugin.core.plan import DeviceMetadata, GroupPlan, StepPlan
+from backend_plugin.devices.npu.attention_metadata import AttentionMetadata, KernelStep
 from backend_plugin.devices.npu.base import HALF_PRECISION, VendorOps, takes_plain_path
 from backend_plugin.devices.npu.trials import KERNEL_BLOCK, window_arguments
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
@@ -23,10 +21,12 @@ _ATB_HEAD_SIZES = range(32, 257, 16)
 class NpuAttentionOps(VendorOps):
     """A cache is a pair of tensors, keys and values, each [blocks, block_size, kv_heads, size]."""
 
-    def plan_attention(self, step: StepPlan, group: GroupPlan) -> Any:
-        return AttentionPlan(step.seen_by(group), group, self.device)
+    def plan_attention(self, step: StepPlan, group: GroupPlan) -> DeviceMetadata:
+        return AttentionMetadata(step.seen_by(group), group, self.device)
 
-    def write_kv_cache(self, cache: Cache, key: Tensor, value: Tensor, plan: Any) -> None:
+    def write_kv_cache(
+        self, cache: Cache, key: Tensor, value: Tensor, plan: DeviceMetadata
+    ) -> None:
         support = self.support
         atb = support.atb and key.dtype in HALF_PRECISION and key.shape == value.shape
         obstacle = _block_obstacle(plan)
@@ -42,7 +42,12 @@ class NpuAttentionOps(VendorOps):
             self.torch_npu._npu_reshape_and_cache(*arguments)
 
     def paged_attention(
-        self, out: Tensor, query: Tensor, cache: Cache, plan: Any, options: AttentionOptions
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Cache,
+        plan: DeviceMetadata,
+        options: AttentionOptions,
     ) -> None:
         fused = patch_is_active("compressed_splitfuse_mask")
         obstacle = _block_obstacle(plan) or _layer_obstacle(query, cache, options)
@@ -59,16 +64,16 @@ class NpuAttentionOps(VendorOps):
             if result is not out:
                 out.copy_(result)
 
-    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: Any) -> None:
+    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: DeviceMetadata) -> None:
         super().write_latent_cache(cache, latent, self._plain(plan))
 
     def latent_attention(
-        self, query: Tensor, cache: Tensor, plan: Any, scale: float, value_size: int
+        self, query: Tensor, cache: Tensor, plan: DeviceMetadata, scale: float, value_size: int
     ) -> Tensor:
         takes_plain_path("attention", "a latent cache")
         return super().latent_attention(query, cache, self._plain(plan), scale, value_size)
 
-    def _plain(self, plan: AttentionPlan) -> PagedBatch:
+    def _plain(self, plan: AttentionMetadata) -> PagedBatch:
         if plan.plain is None:
             plan.plain = super().plan_attention(plan.step, plan.group)
         return plan.plain
@@ -111,7 +116,7 @@ class NpuAttentionOps(VendorOps):
         out: Tensor,
         query: Tensor,
         cache: Cache,
-        plan: AttentionPlan,
+        plan: AttentionMetadata,
         step: KernelStep,
         scale: float,
     ) -> None:
@@ -150,7 +155,7 @@ def _in_kernel_blocks(cache: Cache) -> list[Tensor]:
     return [part.view(-1, KERNEL_BLOCK, *part.shape[2:]) for part in cache]
 
 
-def _block_obstacle(plan: AttentionPlan) -> str | None:
+def _block_obstacle(plan: AttentionMetadata) -> str | None:
     size = plan.group.block_size
     return f"a block size of {size}" if size % KERNEL_BLOCK else None
 

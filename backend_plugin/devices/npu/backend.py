@@ -1,7 +1,7 @@
 """The Ascend device's attention backend."""
 
 from backend_plugin.host.attention import PluginAttentionBackend
-from backend_plugin.host.cache.vllm_types import KVCacheLayout
+from backend_plugin.host.vllm_types import KVCacheLayout
 
 
 class NpuAttentionBackend(PluginAttentionBackend):

@@ -9,7 +9,7 @@ from backend_plugin.devices.npu.trials import KERNEL_BLOCK
 from backend_plugin.host.platform import PluginPlatform
 
 if TYPE_CHECKING:
-    from backend_plugin.host.cache.vllm_types import VllmConfig
+    from backend_plugin.host.vllm_types import VllmConfig
 
 
 class NpuPlatform(PluginPlatform):

@@ -1,7 +1,5 @@
 """The gated delta rule on torch_npu. Its convolution runs in plain torch, a whole step at once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,12 +7,12 @@ from torch.nn import functional
 from backend_plugin.compat.patching import patch_is_active
 from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
-from backend_plugin.core.plan import StatePlan, StepPlan
+from backend_plugin.core.plan import DeviceMetadata, StatePlan, StepPlan
 from backend_plugin.devices.npu.base import VendorOps, takes_plain_path
-from backend_plugin.devices.npu.recurrent_plan import (
+from backend_plugin.devices.npu.recurrent_metadata import (
     MOST_RECURRENT_TOKENS,
     DeltaCall,
-    RecurrentPlan,
+    RecurrentMetadata,
 )
 from backend_plugin.devices.npu.stack import FLOAT32_PREFILL_STATE
 from backend_plugin.devices.npu.trials import DELTA_HEAD_SIZE
@@ -26,11 +24,11 @@ _MOST_CHUNKED_HEADS = 64
 
 
 class NpuRecurrentOps(VendorOps):
-    def plan_recurrence(self, step: StepPlan, group: StatePlan) -> Any:
-        return RecurrentPlan(step, group, self.device)
+    def plan_recurrence(self, step: StepPlan, group: StatePlan) -> DeviceMetadata:
+        return RecurrentMetadata(step, group, self.device)
 
     def causal_conv1d(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: Any
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: DeviceMetadata
     ) -> Tensor:
         """In plain torch, because the vendor's op supports only one kind of chip and width 3."""
         inputs, windows = torch.cat([plan.read(state).flatten(0, 1), x]), plan.windows(len(weight))
@@ -50,7 +48,7 @@ class NpuRecurrentOps(VendorOps):
         beta: Tensor,
         decay: Decay,
         state: Tensor,
-        plan: Any,
+        plan: DeviceMetadata,
     ) -> Tensor:
         if takes_plain_path("the gated delta rule", self._delta_obstacle(key, value)):
             return super().gated_delta_rule(
@@ -63,8 +61,8 @@ class NpuRecurrentOps(VendorOps):
             "beta": beta.float().sigmoid().to(value.dtype),
             "g": decay.rate * functional.softplus(dt.float() + decay.dt_bias),
         }
-        # The ops work on a copy: they want a state transposed and in bfloat16, and they write
-        # each token's state, where the step keeps only some.
+        # The ops work on a copy of the states, because they need them transposed and in bfloat16,
+        # and because they write a state for every token while the step keeps only some.
         current, out = plan.read(state).mT, value.new_empty(value.shape)
         calls = plan.delta_calls(self._may_chunk(key, value))
         for call in calls:
@@ -84,7 +82,7 @@ class NpuRecurrentOps(VendorOps):
         decay: Decay,
         skip: Tensor,
         state: Tensor,
-        plan: Any,
+        plan: DeviceMetadata,
     ) -> Tensor:
         takes_plain_path("Mamba2's scan", "a torch_npu that has no op for it")
         return super().mamba2_scan(x, b, c, dt, decay, skip, state, self._plain_batch(plan))
@@ -111,7 +109,7 @@ class NpuRecurrentOps(VendorOps):
         )
         return out, states
 
-    def _plain_batch(self, plan: RecurrentPlan) -> RecurrentBatch:
+    def _plain_batch(self, plan: RecurrentMetadata) -> RecurrentBatch:
         if plan.plain is None:
             plan.plain = super().plan_recurrence(plan.step, plan.group)
         return plan.plain

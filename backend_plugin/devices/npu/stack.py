@@ -10,7 +10,7 @@ from backend_plugin.core.gates import Component
 from backend_plugin.core.patch import Patch
 from backend_plugin.devices.npu import vendor
 
-# Atlas A2, A3 and A5. The first Ascend 910 also came as a "910B", without a digit after it.
+# Atlas A2, A3 and A5. A "910B" without a further digit is a first-generation 910, not an A2.
 _GENERATIONS = {r"Ascend910B\d": "2", r"Ascend910_93": "3", r"Ascend950": "5"}
 
 

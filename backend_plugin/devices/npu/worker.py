@@ -24,8 +24,8 @@ class NpuWorker(PluginWorker):
         super().init_device()
 
     def determine_available_memory(self) -> int:
-        # The shared estimate knows nothing of masks or workspaces. It stays on top of the
-        # measurement, for sampling, drafting and fragmentation.
+        # The shared estimate of activations leaves out masks and the ops' workspaces, so a step is
+        # measured. The estimate is still added, to cover sampling, drafting and fragmentation.
         device = self.model_runner.device
         device.step_bytes = self.model_runner.measure_largest_step()
         logger.info("The largest step takes %s.", format_bytes(device.step_bytes))

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -14,21 +13,24 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, create_kv_cache_views
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import format_bytes
-from backend_plugin.core.plan import GroupLayout, StatePlan, StepPlan
+from backend_plugin.core.plan import DeviceMetadata, GroupLayout, StatePlan, StepPlan
 from backend_plugin.host.cache.layers import bind_cache, cache_layers, cache_parts, is_recurrent
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part, allocate_part, view_parts
 from backend_plugin.host.cache.planner import CacheGroup, read_group
 
 
 class KVCache:
-    """The cache of one rank. `tensors` lists each of its tensors once, with blocks outermost."""
+    """The cache of one rank. `tensors` lists each of its tensors once, with blocks outermost.
 
-    def __init__(self, config: VllmConfig, plan: KVCacheConfig, device: Device) -> None:
-        self._arrange(config, device, [read_group(group) for group in plan.kv_cache_groups])
+    For a model without cache layers, such as an encoder, it has no groups and no tensors.
+    """
+
+    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, device: Device) -> None:
+        self._arrange(config, device, [read_group(group) for group in cache_config.kv_cache_groups])
         if device.capabilities.separate_state_storage:
-            self._bind(self._allocate_separately(plan))
+            self._bind(self._allocate_separately(cache_config))
         else:
-            self._bind(self._allocate_overlaid(plan))
+            self._bind(self._allocate_overlaid(cache_config))
 
     def _arrange(self, config: VllmConfig, device: Device, groups: list[CacheGroup]) -> None:
         self._config, self._device = config, device
@@ -70,7 +72,7 @@ class KVCache:
         indices = sorted({self._group_of[name] for name in layer_names})
         return {index: self._groups[index] for index in indices}
 
-    def plan_groups(self, step: StepPlan) -> dict[int, Any]:
+    def plan_groups(self, step: StepPlan) -> dict[int, DeviceMetadata]:
         """The device's attention metadata for each of the step's cache groups.
 
         The device gets the step as the group sees it, so that it finds the group's lengths even
@@ -85,10 +87,10 @@ class KVCache:
         }
 
     def forward_context(
-        self, step: StepPlan, plans: Mapping[int, Any]
+        self, step: StepPlan, metadata: Mapping[int, DeviceMetadata]
     ) -> AbstractContextManager[None]:
         """vLLM's forward context, in which each layer finds its group's attention metadata."""
-        by_layer = {name: plans[index] for name, index in self._group_of.items() if index in plans}
+        by_layer = {name: metadata[i] for name, i in self._group_of.items() if i in metadata}
         return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
 
     def _claim_unused_blocks(self, step: SchedulerOutput) -> None:

@@ -25,7 +25,8 @@ from backend_plugin.host.layers.linear import take_dense_weight
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization import QuantizationConfig
 
-    from backend_plugin.host.cache.planner import LayerDescription
+    if HAS_LAYER_CONFIGS:
+        from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 
 class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
@@ -52,7 +53,7 @@ class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
 
     if HAS_LAYER_CONFIGS:
 
-        def get_kv_cache_config(self, vllm_config: VllmConfig) -> "LayerDescription":
+        def get_kv_cache_config(self, vllm_config: VllmConfig) -> "KVCacheLayerConfig":
             from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
             return FullAttentionManager.layer_config(self.get_kv_cache_spec(vllm_config))
@@ -90,7 +91,7 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
                 "Leave it out: a latent cache is already small.",
             )
         self.ops = current_device().ops
-        self._projections = mla_modules  # with their norms and RoPE; the model owns them
+        self._projections = mla_modules  # the model owns these, with their norms and RoPE
         self._heads, self._scale = num_heads, float(scale)
         self._query_rank, self._latent_rank = q_lora_rank, kv_lora_rank
         self._plain_size, self._rotary_size = qk_nope_head_dim, qk_rope_head_dim

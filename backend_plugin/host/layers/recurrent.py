@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import Decay
+from backend_plugin.core.plan import DeviceMetadata
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache.state_kinds import StateKind
@@ -37,8 +38,8 @@ class RecurrentLayer(OnDevice, ReportsCache, DeclaresCacheParts, MambaBase):
         raise NotImplementedError
 
     # vLLM's kernels can save a state from the middle of a prefill chunk, and its layers say so.
-    # Ours do not, so the scheduler ends each chunk where a state is to be reused. Releases ask in
-    # one of two ways.
+    # Ours cannot, so these overrides withdraw that offer, in the form that each release asks for
+    # it. The scheduler then ends each chunk at a position whose state is to be reused.
     if HAS_LAYER_CONFIGS:
 
         def get_cache_checkpoint_alignment(self) -> None:
@@ -49,7 +50,7 @@ class RecurrentLayer(OnDevice, ReportsCache, DeclaresCacheParts, MambaBase):
         def get_kv_cache_spec(self, vllm_config: VllmConfig) -> KVCacheSpec | None:
             return MambaBase.get_kv_cache_spec(self, vllm_config)
 
-    def step_plan(self) -> Any:
+    def attention_metadata(self) -> DeviceMetadata:
         """What `Ops.plan_recurrence` returned for this layer's cache group."""
         return get_forward_context().attn_metadata[self.prefix]
 
@@ -68,7 +69,7 @@ class ConvolvedRecurrence(RecurrentLayer):
         raise NotImplementedError
 
     def cache_parts(self, spec: MambaSpec) -> tuple[Part, ...]:
-        # vLLM widens the convolution state for draft tokens. Here each has a slot of its own.
+        # vLLM widens the convolution state for draft tokens. We give each draft a slot instead.
         channels, _, width = self.conv1d.weight.shape
         return (
             Part("convolution state", (width - 1, channels), spec.dtypes[0]),
@@ -87,7 +88,7 @@ class ConvolvedRecurrence(RecurrentLayer):
     def prepare_weights(self) -> None:
         self._taps = self.conv1d.weight.detach()[:, 0].T.contiguous()
 
-    def _convolve(self, x: Tensor, metadata: Any) -> Tensor:
+    def _convolve(self, x: Tensor, metadata: DeviceMetadata) -> Tensor:
         return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], metadata)
 
 
@@ -116,11 +117,13 @@ class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
         else:
             mixed_qkv, z = projected.tensor_split([self.conv_dim // self.tp_size], 1)
             beta, dt = self.split_ba(gates)
-        mixed = self.advance(mixed_qkv, beta, dt, self.step_plan())
+        mixed = self.advance(mixed_qkv, beta, dt, self.attention_metadata())
         self.report_cached()
         return self.out_proj(self.norm(mixed, z.reshape(mixed.shape)).flatten(1))[0]
 
-    def advance(self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, metadata: Any) -> Tensor:
+    def advance(
+        self, mixed_qkv: Tensor, beta: Tensor, dt: Tensor, metadata: DeviceMetadata
+    ) -> Tensor:
         """Update the states. This reads no global context of vLLM's, so it can be compiled."""
         key_width = self.key_dim // self.tp_size
         mixed = self._convolve(mixed_qkv, metadata)
@@ -156,7 +159,7 @@ class PluginMamba2(ConvolvedRecurrence, MambaMixer2):
         return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim
 
     def conv_sections(self) -> list[tuple[int, int]]:
-        # The layer's own n_groups counts the copies that ranks hold of a single group.
+        # The norm has the true number of groups. The layer's also counts the ranks' copies of one.
         groups = self.norm.n_groups, self.ssm_state_size
         return [(self.num_heads, self.head_dim), groups, groups]
 
@@ -171,7 +174,7 @@ class PluginMamba2(ConvolvedRecurrence, MambaMixer2):
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         sizes = [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size]
         _, inputs, dt = torch.split(projected_states, sizes, 1)
-        metadata = self.step_plan()
+        metadata = self.attention_metadata()
         x, b, c = self.split_hidden_states_B_C_fn(self._convolve(inputs, metadata))
         scanned = self.ops.mamba2_scan(
             x.unflatten(1, (-1, self.head_dim)),

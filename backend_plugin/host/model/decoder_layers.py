@@ -22,7 +22,7 @@ class _Bound:
 
     bound_plan: Any = None
 
-    def step_plan(self) -> Any:
+    def attention_metadata(self) -> Any:
         return self.bound_plan
 
 

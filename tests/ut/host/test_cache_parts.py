@@ -7,15 +7,17 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import get_kv_cache_configs
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.plan import GroupLayout, Phase
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.parts import Part, view_parts
-from backend_plugin.host.cache.planner import describe_layers
+from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.cache.trial import TrialCache
 from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.recurrent import RecurrentLayer
@@ -61,13 +63,13 @@ def config():
 
 @pytest.fixture
 def build(config, monkeypatch):
-    """Makes a model of two layers with the given parts, on a device with that storage mode."""
+    """Makes a model of `count` layers with the given parts, on a device with that storage mode."""
 
-    def build(parts, separate):
+    def build(parts, separate, count=2):
         device = current_device()
         capabilities = replace(device.capabilities, separate_state_storage=separate)
         monkeypatch.setattr(device, "capabilities", capabilities)
-        layers = {f"model.layers.{index}.mixer": Layer(parts) for index in range(2)}
+        layers = {f"model.layers.{index}.mixer": Layer(parts) for index in range(count)}
         monkeypatch.setattr(config.compilation_config, "static_forward_context", layers)
         with set_current_vllm_config(config):
             described = describe_layers(config)
@@ -114,6 +116,21 @@ def test_a_trial_cache_binds_the_same_form(config, build, name):
     TrialCache(config, current_device(), lengths=[5])
     found = [(x.shape, x.dtype) for x in layers[0].kv_cache]
     assert found == [((2, *part.shape), part.dtype) for part in DECLARATIONS[name]]
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_model_without_cache_layers_gets_an_empty_cache(config, build, separate):
+    cache, _, _ = build((), separate, count=0)
+    assert (cache.tensors, cache.group_count, cache.groups_of([])) == ([], 0, {})
+    assert cache_costs(config, {}) == CacheCosts(block=0, longest_request=0)
+    assert TrialCache(config, current_device(), lengths=[5]).block_ids == [[]]
+
+    scheduled = SchedulerOutput.make_empty()
+    scheduled.scheduled_new_reqs = [SimpleNamespace(block_ids=())]
+    cache.prepare_blocks(scheduled)
+    step = plan_spans([Span([7, 8], 0, Phase.PREFILL, ())], cache.groups_of([]))
+    with cache.forward_context(step, cache.plan_groups(step)):
+        assert get_forward_context().attn_metadata == {}
 
 
 def test_parts_that_exceed_their_page_are_refused():

@@ -12,7 +12,7 @@ from backend_plugin.runner.padding import SPARE_BLOCK, pad
 
 
 @dataclass(frozen=True)
-class PrefillPlan:
+class PrefillMetadata:
     """One request's piece. Its keys are read in order from position 0."""
 
     tokens: slice
@@ -21,7 +21,7 @@ class PrefillPlan:
 
 
 @dataclass(frozen=True)
-class FlatPlan:
+class FlatMetadata:
     """The blocks of all requests in one list, so that the work grows with their total only."""
 
     tokens: slice
@@ -34,31 +34,33 @@ class FlatPlan:
 
 
 @dataclass(frozen=True)
-class AttentionPlan:
+class AttentionMetadata:
     slots: Tensor
-    pieces: tuple[PrefillPlan | FlatPlan, ...]
+    pieces: tuple[PrefillMetadata | FlatMetadata, ...]
 
 
-def plan_attention(step: StepPlan, group: GroupPlan, device: torch.device) -> AttentionPlan:
+def plan_attention(step: StepPlan, group: GroupPlan, device: torch.device) -> AttentionMetadata:
     step = step.seen_by(group)
     pieces = (
         (_plan_prefill if piece.shape.long else _plan_flat)(step, group, piece, device)
         for piece in pieces_of(step)
     )
-    return AttentionPlan(upload(group.slots, device), tuple(pieces))
+    return AttentionMetadata(upload(group.slots, device), tuple(pieces))
 
 
 def _plan_prefill(
     step: StepPlan, group: GroupPlan, piece: Piece, device: torch.device
-) -> PrefillPlan:
+) -> PrefillMetadata:
     positions, blocks = step.positions[piece.tokens][piece.grid[0]], None
     if piece.shape.blocks or positions[0]:
         held = group.block_table[piece.requests][0, : positions[-1] // group.block_size + 1]
         blocks = upload(pad(held, piece.shape.blocks or len(held), SPARE_BLOCK), device)
-    return PrefillPlan(piece.tokens, upload(positions, device), blocks)
+    return PrefillMetadata(piece.tokens, upload(positions, device), blocks)
 
 
-def _plan_flat(step: StepPlan, group: GroupPlan, piece: Piece, device: torch.device) -> FlatPlan:
+def _plan_flat(
+    step: StepPlan, group: GroupPlan, piece: Piece, device: torch.device
+) -> FlatMetadata:
     table, requests = group.block_table[piece.requests], piece.shape.requests
     first_keys = np.arange(table.shape[1]) * group.block_size
     owners, columns = np.nonzero(first_keys < step.seq_lens[piece.requests, None])
@@ -71,4 +73,4 @@ def _plan_flat(step: StepPlan, group: GroupPlan, piece: Piece, device: torch.dev
         pad(distances, size, -1),  # a negative distance hides every key of a padding block
         piece.cells,
     )
-    return FlatPlan(piece.tokens, requests, *(upload(array, device) for array in arrays))
+    return FlatMetadata(piece.tokens, requests, *(upload(array, device) for array in arrays))

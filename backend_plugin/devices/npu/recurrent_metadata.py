@@ -38,7 +38,7 @@ class DeltaCall:
 
 
 @dataclass
-class RecurrentPlan:
+class RecurrentMetadata:
     """A group's attention metadata. Each tensor is copied to the device on its first use."""
 
     step: StepPlan

@@ -37,7 +37,7 @@ class KernelStep:
 
     def __init__(self, step: StepPlan, group: GroupPlan, window: int, device: torch.device) -> None:
         self._device, self._counts = device, np.diff(step.query_starts)
-        # A window that hides nothing would only cost the faster paths.
+        # A window that hides no key is dropped, since it would rule out the faster ops.
         self.window = window if window < step.seq_lens.max() else 0
         behind = np.zeros_like(step.seq_lens)
         if self.window:
@@ -106,7 +106,7 @@ class KernelStep:
 
 
 @dataclass
-class AttentionPlan:
+class AttentionMetadata:
     """A group's attention metadata. Each tensor is copied to the device on its first use."""
 
     step: StepPlan  # as the group sees it
