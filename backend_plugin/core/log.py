@@ -1,4 +1,4 @@
-"""Logging, and steps whose failure costs only speed."""
+"""The plugin's logger, and warnings for tuning that the system refuses."""
 
 import logging
 from collections.abc import Iterator

@@ -12,7 +12,7 @@ _SHARE_OF_DEVICE_MEMORY = 0.9
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes, within any container limit."""
+    """A device's memory in bytes, within any container limit."""
 
     total: int
     free: int
@@ -30,7 +30,7 @@ class CacheDemand:
 
 
 def pool_memory(views: Sequence[Memory]) -> Memory:
-    """One memory, from the views of the processes that share it."""
+    """Combines the readings of several processes that share one memory."""
     return Memory(
         total=min(view.total for view in views),
         free=min(view.free for view in views),
@@ -74,7 +74,7 @@ def require_room_for_cache(size: int, flag: str, memory: Memory, demand: CacheDe
 def cache_budget(
     memory: Memory, demand: CacheDemand, *, utilization: float | None, shared: bool
 ) -> int:
-    """The cache's size. `utilization` is the share of all memory that this process may hold."""
+    """Chooses the cache's size. `utilization` is the share of memory that this process may hold."""
     room = memory.free - demand.activations
     if utilization is None:
         share = _SHARE_OF_HOST_MEMORY if shared else _SHARE_OF_DEVICE_MEMORY

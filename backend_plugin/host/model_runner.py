@@ -73,6 +73,7 @@ class PluginModelRunner:
         return Generation(self.config, self.stage, lambda x: self.compute_logits(x), self.drafter)
 
     def create_cache(self, plan: KVCacheConfig) -> None:
+        """Allocates the KV cache that vLLM has laid out, and starts whatever needs it."""
         self.cache = KVCache(self.config, plan, self.device)
         self._groups = self.cache.groups_of(self._layer_names)
         if self.config.kv_transfer_config:

@@ -1,6 +1,7 @@
-"""The model runner of a device that compiles each shape: it pads, and warms every bucket up.
+"""The model runner for a device that compiles a graph for each input shape.
 
-Hidden states and logits return to the host after each pass, and sampling happens there.
+It pads every forward pass to one of a fixed set of shapes, called buckets, and compiles them all at
+start-up. Hidden states and logits are copied to the CPU after each pass, and sampling runs there.
 """
 
 import time
@@ -43,7 +44,7 @@ _BLOCK_COPIES_AT_ONCE = 8
 
 
 class PaddedModelRunner(PluginModelRunner):
-    """The device's ops must ignore whatever a block held before: none is zeroed."""
+    """New blocks are not zeroed, so the device's ops must ignore whatever a block held before."""
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
@@ -58,7 +59,7 @@ class PaddedModelRunner(PluginModelRunner):
 
     @torch.inference_mode()
     def run_largest_passes(self) -> None:
-        """For measuring their memory, before there is a cache."""
+        """Runs the largest buckets before the cache exists, so that their memory is measured."""
         self.cache = TrialCache(self.config, self.device, lengths=())
         self._groups = self.cache.groups_of(self._layer_names)
         if self.drafter:
@@ -129,15 +130,16 @@ class PaddedModelRunner(PluginModelRunner):
         if drafter := self.drafter:
             self._draft_groups = self.cache.groups_of(drafter.layer_names)
             size = min(group.block_size for group in self._draft_groups.values())
-            # A whole model also runs the newest token, and further modules run old ones again.
+            # A drafter's pass can be wider than the target's: a draft model also runs the newest
+            # token, and a head runs one earlier token again for each module after its first.
             extra = drafter.modules - drafter.is_head
-            # An idle drafter falls up to a block behind.
+            # While a request is not drafting, its backlog can grow to a whole block.
             longest = max(tokens, size + width) + extra
             passes = Passes("drafter", buckets(tokens=longest, width=width + extra))
             self._network = PaddedNetwork(drafter, passes, self.device.torch_device)
 
     def _smallest_block(self) -> int:
-        """Among the attention layers of all stages, which must divide a step alike."""
+        """The smallest attention block on any pipeline stage, since all must pad a step alike."""
         groups = self.cache.groups_of(cache_layers(self.config)).values()
         sizes = [group.block_size for group in groups if not group.recurrent]
         stages = get_pp_group()
@@ -145,7 +147,7 @@ class PaddedModelRunner(PluginModelRunner):
         return min(stages.broadcast_object(own, source) for source in range(stages.world_size))
 
     def _rehearse(self, purpose: str, choose: Callable[[Buckets], list[Shape]]) -> None:
-        """Pad one token, in the block that no request owns, to each of the chosen shapes."""
+        """Runs each chosen shape, on one token in the block that no request owns and padding."""
         batch = self._trial_batch()
         step = plan_step(batch, self._groups)
         for shape in _announce(purpose, self.passes, choose):

@@ -8,7 +8,7 @@ from backend_plugin.runner.sampling.prompt_logprobs import PromptLogprobs
 from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
-_UNKNOWN = -1
+_UNKNOWN = -1  # stands for a token that this pipeline stage was never told
 
 
 @dataclass(eq=False)
@@ -19,7 +19,8 @@ class Request:
     sampling: SamplingSettings
     block_ids: list[list[int]]  # per cache group
     computed: int = 0  # leading tokens whose keys and values are cached
-    # The states that the last step kept, as blocks by (recurrent group, tokens seen).
+    # Where the last step left this request's recurrent states. The key is the cache group and the
+    # number of tokens that the state has seen, and the value is the block that holds it.
     state_slots: dict[tuple[int, int], int] = field(default_factory=dict)
     rules: LogitRules = field(init=False)
     prompt_logprobs: PromptLogprobs | None = field(init=False, default=None)
@@ -33,11 +34,11 @@ class Request:
         return len(self.token_ids) - self.prompt_len
 
     def follow_scheduler(self, output_len: int, next_tokens: Sequence[int]) -> None:
-        """In a pipeline, take the length and the tokens from `computed` on from the scheduler.
+        """Under pipeline parallelism, adopts the scheduler's output length and next tokens.
 
-        An earlier stage does not sample. It learns a token only when it is to compute it, and so
-        never learns accepted drafts. The last stage can be ahead: the scheduler may drop the output
-        of a step whose request it has preempted meanwhile.
+        An earlier stage can be behind the scheduler. It does not sample, so it learns a token only
+        when it has to compute it, and never learns which drafts were accepted. The last stage can
+        be ahead, because the scheduler drops a step's output if it has preempted the request since.
         """
         missing = output_len - self.output_len
         self.token_ids += [_UNKNOWN] * missing
@@ -47,13 +48,13 @@ class Request:
         self.token_ids[self.computed : self.computed + len(next_tokens)] = next_tokens
 
     def _collect_prompt_logprobs(self) -> None:
-        # They are reported with the first token, so a resumed request has had them.
+        # Prompt logprobs go out with the first token. A request that resumes later has sent them.
         if self.sampling.prompt_logprobs is not None and self.output_len == 0:
             self.prompt_logprobs = PromptLogprobs(self.token_ids[:], self.sampling.prompt_logprobs)
 
 
 class Work:
-    """One request's part in a step: `count` tokens from its first uncomputed one.
+    """One request's part in a step: `count` tokens, starting at its first uncomputed one.
 
     It describes the step as scheduled, even after sampling has added tokens to the request.
     """
@@ -62,7 +63,7 @@ class Work:
         self, request: Request, count: int, drafts: Sequence[int] = (), placeholders: int = 0
     ) -> None:
         self.request, self.count = request, count
-        self.drafts = drafts  # the last of those tokens, if any are guesses
+        self.drafts = drafts  # speculative tokens, which are the last of the `count`
         self.placeholders = placeholders  # further drafts that were scheduled without a token
         self.end = request.computed + count
         self.token_ids = [*request.token_ids[request.computed : self.end - len(drafts)], *drafts]
@@ -76,5 +77,5 @@ class Work:
             self.phase = Phase.CHUNK if request.computed else Phase.PREFILL
 
     def valid_count(self, new_tokens: Sequence[int]) -> int:
-        """How many of the step's tokens stand, given those that it yielded."""
+        """The number of this step's tokens that remain once rejected drafts are dropped."""
         return self.count - len(self.drafts) + max(len(new_tokens) - 1, 0)

@@ -22,7 +22,7 @@ from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_
 
 @dataclass(frozen=True)
 class Row:
-    """The place of one token to sample: after the request's tokens, and then after `assumed`."""
+    """One token to sample. It follows the request's tokens and then the drafts in `assumed`."""
 
     request: Request
     assumed: Sequence[int] = ()
@@ -43,7 +43,10 @@ class Sampler:
     masked_token_ids: Sequence[int] = ()  # never sampled, for any request
 
     def sample(self, logits: Tensor, rows: Sequence[Row]) -> tuple[list[int], Logprobs | None]:
-        """Consumes `logits`, float32 [rows, vocab]. Logprobs come if any request wants them."""
+        """Returns the tokens, and their logprobs if any request wants them.
+
+        `logits` is float32 [rows, vocab], and is overwritten.
+        """
         if self.masked_token_ids:
             logits[:, self.masked_token_ids] = -math.inf
         for index, row in enumerate(rows):
@@ -64,7 +67,7 @@ class Sampler:
 
     @staticmethod
     def _choose(logits: Tensor, rows: Sequence[Row], keep_processed: bool) -> Tensor:
-        """With `keep_processed`, `logits` are left as those that were sampled from."""
+        """With `keep_processed`, the temperature and truncation are also written to `logits`."""
         tokens = likeliest_tokens(logits)
         drawn = [index for index, row in enumerate(rows) if row.request.sampling.temperature > 0]
         if drawn:

@@ -16,8 +16,8 @@ from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.logit_parts import logits_in_parts
 from backend_plugin.runner.sampling.logprobs import Logprobs
 
-# Given this rank's choices, returns the first rank's. Ranks that shard a model must choose alike,
-# and neither their clocks nor, on unlike CPUs, their rounding agree.
+# Takes this rank's choices and returns the first rank's. Tensor-parallel ranks must all choose the
+# same tokens and draft counts, but their timings differ, and so may rounding on different CPUs.
 Agree = Callable[[list[int]], list[int]]
 
 
@@ -34,10 +34,9 @@ class StepResult:
     token_ids: list[list[int]]  # per request; empty in the middle of a prompt
     logprobs: Logprobs | None = None  # a row for each of those tokens
     prompt_logprobs: dict[str, Logprobs] = field(default_factory=dict)
-    # The ids of requests whose new tokens mean nothing, because their logits held NaN, or because
-    # their own rules left no token to choose.
-    corrupted: set[str] = field(default_factory=set)
-    cornered: set[str] = field(default_factory=set)
+    # The ids of the requests whose new tokens are meaningless.
+    corrupted: set[str] = field(default_factory=set)  # their logits held NaN
+    cornered: set[str] = field(default_factory=set)  # their own rules forbade every token
     nans: dict[str, int] = field(default_factory=dict)  # in each request's logits, if counted
 
 
@@ -50,9 +49,10 @@ def finish_step(
     *,
     count_nans: bool = False,
 ) -> StepResult:
-    """Sample, and append the tokens to their requests.
+    """Samples, verifies any drafts, and appends the new tokens to their requests.
 
-    `compute_logits` returns float32. A request's masks have a row for each token it may gain.
+    `compute_logits` must return float32. `grammar_masks` has, for each request with structured
+    output, one row for each token that the request may gain in this step.
     """
     result = StepResult([[] for _ in forward.batch])
     ends = forward.plan.query_starts[1:].tolist()
@@ -85,7 +85,7 @@ def finish_step(
 
 @dataclass
 class _Sampled:
-    """One entry for each row."""
+    """What sampling gave. Each list has one entry for each `Row`."""
 
     tokens: list[int] = field(default_factory=list)
     best_logits: list[float] = field(default_factory=list)  # after the request's rules
@@ -139,11 +139,11 @@ def _keep_accepted(
 
 
 def _accepted_rows(rows: Sequence[Row], tokens: Sequence[int]) -> list[int]:
-    """The rows whose assumed drafts are all what was sampled before them.
+    """Returns the rows whose assumed drafts all equal the tokens that were sampled before them.
 
-    Every token is sampled just as it would be without drafts, so speculation changes nothing,
-    even for a seeded request. A draft passes with the probability that the target gives it,
-    which is the most that any lossless rule allows a deterministic drafter.
+    Every token is sampled just as it would be without drafts, so speculation changes no answer,
+    even for a seeded request. A draft is accepted with the probability that the target model gives
+    it. For a drafter that does not sample, no lossless rule can accept more.
     """
     return [
         index

@@ -13,7 +13,8 @@ from backend_plugin.transfer.options import TransferOptions
 
 _NAME = "MooncakeLayerwiseConnector"
 _MODULE = "backend_plugin.host.connector.connector"
-# Not every release has each of them.
+# Fields of vLLM's config that this connector has no use for, with their defaults. Some releases
+# lack some of them.
 _UNUSED_FIELDS = {
     "enable_permute_local_kv": False,
     "kv_buffer_size": 1e9,
@@ -24,7 +25,7 @@ _UNUSED_FIELDS = {
 
 
 def settle_connector(config: VllmConfig) -> None:
-    """Runs before vLLM looks the connector up."""
+    """Checks the config, and adds our module's path to it before vLLM looks the connector up."""
     if (transfer := config.kv_transfer_config) is None:
         return
     if transfer.kv_connector != _NAME or transfer.kv_connector_module_path not in (None, _MODULE):
@@ -48,7 +49,7 @@ def transfer_options(config: VllmConfig) -> TransferOptions:
 
 
 def own_host() -> str:
-    """What control connections bind to and peers are told. Loopback, unless the user says so."""
+    """The address that we listen on and give to peers. It is loopback without VLLM_HOST_IP."""
     return bare_host(os.environ.get("VLLM_HOST_IP", "")) or "127.0.0.1"
 
 

@@ -1,4 +1,4 @@
-"""A decoder's scheduler: decides which prompts to fetch, and tells the proxy."""
+"""The scheduler's side on a decode instance: chooses the prompts to fetch, and tells the proxy."""
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
@@ -14,7 +14,8 @@ from backend_plugin.transfer.rank_cache import BlockTables
 from backend_plugin.transfer.receiver import Load
 from backend_plugin.transfer.tickets import ticket_in
 
-# After a prefix hit, so few tokens are computed here: a prefiller might lack the whole prefix.
+# If a prefix cache hit leaves at most this many tokens, they are computed here. The prefill
+# instance may lack the prefix, and would then compute all of it for the sake of those few.
 _LOCAL_TAIL_TOKENS = 64
 
 
@@ -22,7 +23,8 @@ class Consumer:
     def __init__(self, config: VllmConfig, background: Background) -> None:
         lifetime = transfer_options(config).request_timeout
         self._desk = TicketDesk(control_address(config), background, lifetime)
-        # By request id. A request is in each once, so one that is recomputed stays local.
+        # Both are keyed by request id. A request passes through them only once, so if it is later
+        # preempted, it is recomputed here.
         self._undecided: dict[str, HeldTicket] = {}
         self._loading: dict[str, HeldTicket] = {}
         self._loading_tickets: set[str] = set()
@@ -37,7 +39,7 @@ class Consumer:
                 ticket.decide(prefill_needed=False)
 
     def awaits_sibling(self, request: Request) -> bool:
-        """With `n` above 1, the first answer loads the prompt, and the others then hit it."""
+        """With `n` above 1, one sample loads the prompt, and the rest wait for a prefix hit."""
         return ticket_in(request.kv_transfer_params) in self._loading_tickets
 
     def tokens_to_load(self, request: Request, cached: int) -> int:
@@ -59,7 +61,7 @@ class Consumer:
             )
 
     def finish(self, request: Request, blocks: BlockTables) -> bool:
-        """The scheduler itself keeps the blocks of a load until it is reported."""
+        """Never asks to keep the blocks: vLLM already keeps those of a load until it has ended."""
         if ticket := self._undecided.pop(request.request_id, None):
             ticket.decide(prefill_needed=False)
         if ticket := self._loading.get(request.request_id):
@@ -78,6 +80,6 @@ class Consumer:
     def settle(self, outcome: Outcome) -> None:
         if ticket := self._loading.pop(outcome.request_id, None):
             self._loading_tickets.remove(ticket.id)
-            # A prefiller that drops a request whose client still waits has failed it.
+            # If the client is still waiting, a request that the peer dropped counts as a failure.
             outcome.cancelled = outcome.cancelled and ticket.withdrawn and not ticket.closed
             ticket.settle(outcome.failure)

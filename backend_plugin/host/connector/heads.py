@@ -1,17 +1,19 @@
 """How many KV heads a layer has on all ranks together. No count is ever assumed."""
 
-from typing import Any
-
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.config.model_arch import ModelArchitectureConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
 from backend_plugin.core.errors import PluginError
 
 
-def total_kv_heads(name: str, spec: Any, architecture: Any, ranks: int) -> int:
+def total_kv_heads(
+    name: str, spec: AttentionSpec, architecture: ModelArchitectureConfig, ranks: int
+) -> int:
     """`spec` is the layer's own, and `architecture` is vLLM's reading of its model's config.
 
-    A rank's spec cannot tell one head of several from a copy of the only one. The config can, but
-    vLLM takes the query heads where it finds no key that it knows. So the two must agree.
+    A spec with one head is ambiguous: each rank may hold a different head, or several may hold
+    copies of the same one. The config settles that, but cannot be trusted alone, because vLLM falls
+    back to the number of query heads when it finds no field that it knows. So the two must agree.
     """
     if isinstance(spec, MLAAttentionSpec):
         return 1  # every rank holds the whole latent, whatever the config says

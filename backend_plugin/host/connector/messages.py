@@ -23,10 +23,10 @@ class RankIntroduction(KVConnectorHandshakeMetadata):
 
 @dataclass
 class StepOrders(KVConnectorMetadata):
-    # For a prefiller.
+    # For a prefill instance.
     prefills: list[Prefill] = field(default_factory=list)
     abandoned_tickets: list[str] = field(default_factory=list)
-    # For a decoder.
+    # For a decode instance.
     loads: list[Load] = field(default_factory=list)
     cancelled: dict[str, str] = field(default_factory=dict)  # reasons, by request id
     withdrawn: list[str] = field(default_factory=list)  # ids of requests whose client has left

@@ -73,8 +73,8 @@ class TransferMetrics(KVConnectorPromMetrics):
         self._waits = create(
             self._histogram_cls,
             "wait_seconds",
-            "Until a cache had landed: from the end of prefill on a prefiller, and from the "
-            "allocation of its blocks on a decoder.",
+            "Time until a KV cache had arrived: from the end of prefill on a prefill instance, and "
+            "from the allocation of its blocks on a decode instance.",
             buckets=_BUCKETS,
         )
         address, role = control_address(vllm_config), vllm_config.kv_transfer_config.kv_role

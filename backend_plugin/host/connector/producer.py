@@ -1,4 +1,8 @@
-"""A prefiller's scheduler: cuts requests short, and keeps their blocks until they are sent."""
+"""The scheduler's side on a prefill instance.
+
+It stops each request before its last prompt token, which the decode instance computes, and keeps
+the request's blocks until they are sent.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -25,7 +29,7 @@ _PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPP
 
 
 def is_transferable(request: Request) -> bool:
-    """Both sides ask this. The decoder computes any other request itself."""
+    """Whether a prompt's cache can be sent. If not, the decode instance computes the prompt."""
     tokens, params = request.num_prompt_tokens - 1, request.sampling_params
     places = (item.mm_position for item in request.mm_features)
     return (
@@ -41,7 +45,7 @@ class Producer:
     def __init__(self, config: VllmConfig, background: Background) -> None:
         self._address, self._background = control_address(config), background
         self._running: dict[str, tuple[Request, Prompt]] = {}
-        # By request id, until the workers are done with them.
+        # Each request's ticket, by request id, until the workers have finished its transfer.
         self._tickets: dict[str, str] = {}
         self._orders = StepOrders()
         self._masked_tokens = masked_token_ids(config.model_config)
@@ -85,7 +89,8 @@ class Producer:
             if request.status == RequestStatus.RUNNING:
                 count = step.num_scheduled_tokens.get(request_id)
                 end = request.num_computed_tokens + count if count else None
-                # Every step, because a sliding window frees blocks without telling the workers.
+                # The block table goes out in every step, because a sliding window frees blocks
+                # without telling the workers.
                 blocks = cache_manager.get_block_ids(request_id)
                 orders.prefills.append(
                     Prefill(request_id, prompt, blocks, request.num_preemptions, end)
@@ -106,7 +111,8 @@ def _stop_before_last_token(request: Request, masked_tokens: Sequence[int]) -> N
     request.block_hashes.clear()
     request.update_block_hashes()
     # A draft head's cache at each position depends on the next token, so "sample" the real one.
-    # If a grammar or --masked-token-ids may forbid it, that one position of the head's is a guess.
+    # A grammar or --masked-token-ids may forbid that token. Another is then sampled, which can only
+    # make later drafts slightly worse.
     if not request.use_structured_output:
         allowed = None if last_token in masked_tokens else [last_token]
         request.sampling_params = SamplingParams(

@@ -23,7 +23,8 @@ from backend_plugin.host.quantization.on_load import bits_on_load
 from backend_plugin.transfer.layout import PIECE_BYTES, LayerShard, RankLayout, Section
 from backend_plugin.transfer.rank_cache import CachedLayer
 
-_MARKED_ELEMENTS = 8  # few enough to lie on the first rank at any TP size
+# How many weights of each layer are hashed. So few lie on the first rank at any TP size.
+_MARKED_ELEMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def describe_rank_cache(
             continue  # it reads another layer's cache
         group, is_draft = groups[group_of[name]], getattr(module, "is_draft_layer", False)
         spec, number = group.specs[name], _layer_number(name)
-        # vLLM's own names change between releases, and a drafter's with the pipeline's length.
+        # Both instances must give a layer the same key. vLLM's names will not do: they change
+        # between releases, and a drafter's depend on the number of pipeline stages.
         kind = "recurrent" if is_recurrent(spec) else "attention"
         stem = "draft layer" if is_draft else f"{kind} layer {number}"
         key = f"{stem}.{seen[stem]}" if seen[stem] else stem
@@ -111,7 +113,10 @@ def _facts(config: VllmConfig, device: Device) -> dict[str, str]:
 
 
 def _weight_marks(models: Sequence[nn.Module], device: Device) -> Iterator[tuple[str, int]]:
-    """Names say little: two fine-tunes may share one, and one model may have two paths."""
+    """Yields a checksum of each linear layer's first weights, to show that two models are equal.
+
+    The model's name cannot show that. Two fine-tunes may share a name, and one may have two paths.
+    """
     first_row = torch.zeros(1, dtype=torch.int64, device=device.torch_device)
     for owner, model in zip(("", "the drafter's "), models, strict=False):
         for name, layer in model.named_modules():

@@ -1,11 +1,12 @@
 """Runs a model's encoder on one image or other item, and checks what comes out."""
 
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from backend_plugin.core.log import logger
@@ -20,15 +21,15 @@ class UnusableItemError(Exception):
 
 
 class MediaEncoder:
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: SupportsMultiModal, device: torch.device) -> None:
         self._model, self._device, self._shards = model, device, get_tp_group()
         # With this flag every rank has the whole encoder, and a call's items are dealt out among
         # them. One item would then fail on one rank, and leave the others waiting for its result.
         if getattr(model, "use_data_parallel", False):
             model.use_data_parallel = False
 
-    def encode(self, item: Any) -> Tensor:
-        """One item at a time: its result is then the same in any company, and memory is bounded."""
+    def encode(self, item: MultiModalFeatureSpec) -> Tensor:
+        """Encodes one item alone, which bounds memory and keeps the result batch-invariant."""
         try:
             ((_, _, inputs),) = group_and_batch_mm_kwargs(
                 [(item.modality, item.data)], device=self._device
@@ -51,7 +52,7 @@ class MediaEncoder:
         return bool(count)
 
 
-def _problem_with(rows: Tensor, item: Any) -> str | None:
+def _problem_with(rows: Tensor, item: MultiModalFeatureSpec) -> str | None:
     wanted = item.mm_position.get_num_embeds()
     if rows.ndim != 2 or len(rows) != wanted:
         return f"gave embeddings of shape {list(rows.shape)} for {wanted} placeholder tokens"

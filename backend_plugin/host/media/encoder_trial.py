@@ -4,14 +4,15 @@ vLLM's own workers encode the largest image that the model takes, which on a CPU
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from PIL import Image
 from vllm.config import VllmConfig
+from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
@@ -26,34 +27,35 @@ _USUAL_PATCHES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
-class EncoderSurvey:
-    cached_tokens: int  # whose embeddings the scheduler lets a worker keep
-    most_patches: int  # of the largest item
+class EncoderLimits:
+    cached_tokens: int  # the most embeddings that the scheduler lets a worker keep
+    most_patches: int  # in the largest item
     most_pixel_bytes: int
-    trial_image: Any | None  # a MultiModalFeatureSpec, if the model takes images
+    trial_image: MultiModalFeatureSpec | None  # None if the model takes no images
 
 
-_SURVEYS: dict[str, EncoderSurvey | None] = {}
+# Building a processor is slow, so the latest engine's result is kept, under its instance id.
+_LATEST_LIMITS: dict[str, EncoderLimits | None] = {}
 
 
-def survey_encoder(config: VllmConfig) -> EncoderSurvey | None:
-    """None for a model that takes only text. Building a processor is slow, so it is done once."""
-    if config.instance_id not in _SURVEYS:
-        _SURVEYS.clear()
-        _SURVEYS[config.instance_id] = _survey(config)
-    return _SURVEYS[config.instance_id]
+def encoder_limits(config: VllmConfig) -> EncoderLimits | None:
+    """Returns None for a model that takes only text."""
+    if config.instance_id not in _LATEST_LIMITS:
+        _LATEST_LIMITS.clear()
+        _LATEST_LIMITS[config.instance_id] = _measure_limits(config)
+    return _LATEST_LIMITS[config.instance_id]
 
 
 @torch.inference_mode()
-def warm_up_encoder(config: VllmConfig, model: Any, device: torch.device) -> None:
-    survey = survey_encoder(config)
+def warm_up_encoder(config: VllmConfig, model: SupportsMultiModal, device: torch.device) -> None:
+    limits = encoder_limits(config)
     if (
-        not (survey and survey.trial_image)
+        not (limits and limits.trial_image)
         or config.model_config.multimodal_config.skip_mm_profiling
     ):
         return
     try:
-        MediaEncoder(model, device).encode(survey.trial_image)
+        MediaEncoder(model, device).encode(limits.trial_image)
     except UnusableItemError as error:
         if config.load_config.load_format != "dummy":  # whose random weights may overflow
             raise PluginError(
@@ -62,7 +64,7 @@ def warm_up_encoder(config: VllmConfig, model: Any, device: torch.device) -> Non
             ) from error
 
 
-def _survey(config: VllmConfig) -> EncoderSurvey | None:
+def _measure_limits(config: VllmConfig) -> EncoderLimits | None:
     if not config.model_config.supports_multimodal_inputs:
         return None
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
@@ -79,10 +81,10 @@ def _survey(config: VllmConfig) -> EncoderSurvey | None:
         values = max(map(_count_values, trial.data.get_data().values()))
         patches_per_token = values / patch_values / trial.mm_position.get_num_embeds()
     patches = int(most_tokens * patches_per_token)
-    return EncoderSurvey(budget.encoder_cache_size, patches, 4 * patches * patch_values, trial)
+    return EncoderLimits(budget.encoder_cache_size, patches, 4 * patches * patch_values, trial)
 
 
-def _trial_image(processor: Any) -> Any | None:
+def _trial_image(processor: BaseMultiModalProcessor) -> MultiModalFeatureSpec | None:
     try:
         pictures = getattr(processor.info.get_hf_processor(), "image_processor", None)
         options = {name: False for name in _TILING_OPTIONS if getattr(pictures, name, False)}
@@ -103,7 +105,7 @@ def _trial_image(processor: Any) -> Any | None:
     )
 
 
-def _count_values(data: Any) -> int:
+def _count_values(data: object) -> int:
     if isinstance(data, list | tuple):
         return sum(map(_count_values, data))
     return data.numel() if isinstance(data, torch.Tensor) else 0

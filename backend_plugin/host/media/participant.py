@@ -31,7 +31,7 @@ from backend_plugin.runner.request import Work
 @dataclass
 class _RequestMedia:
     items: list[MultiModalFeatureSpec]  # in prompt order
-    # M-RoPE gives each prompt token three positions. Later tokens count on from `shift`.
+    # M-RoPE gives each prompt token three positions. A later token's is its index plus `shift`.
     prompt_positions: Tensor | None = None
     shift: int = 0
     failures: list[Failure] = field(default_factory=list)
@@ -48,7 +48,7 @@ class _Piece:
 
 
 class Media(Participant):
-    """Only the first pipeline stage `embeds`. Later ones need just the positions."""
+    """The first pipeline stage encodes media and embeds tokens. Later ones need only positions."""
 
     def __init__(self, config: VllmConfig, model: SupportsMultiModal, device: torch.device) -> None:
         self._config, self._model, self._device = config, model, device
@@ -113,7 +113,8 @@ class Media(Participant):
         try:
             return self._splice(token_ids, pieces)
         except Exception:
-            # If no piece is to blame, the last call raises again.
+            # Find the pieces that fail by themselves, and drop them. If there are none, the error
+            # is not a request's fault, and the second attempt raises it again.
             for piece in pieces:
                 self._try_alone(piece, token_ids)
             return self._splice(token_ids, pieces)
@@ -131,7 +132,7 @@ class Media(Participant):
         return positions
 
     def _failures_in(self, batch: Sequence[Work]) -> dict[str, str]:
-        """The reasons by request id. The failed requests' blocks are marked as spoilt."""
+        """Returns why each failed request has failed, by id, and marks its blocks as spoilt."""
         reasons = {}
         for work in batch:
             request = work.request
@@ -149,13 +150,13 @@ class Media(Participant):
 
     def _admit(self, new: NewRequestData) -> None:
         media = self._requests[new.req_id] = _RequestMedia(list(new.mm_features))
-        # Before the request's blocks count as reused, which could make a failure be forgotten.
+        # This must come before the request's blocks count as reused, which can drop a failure.
         self._inherit_failures(media)
         if self._uses_mrope:
             self._place(media, new.prompt_token_ids)
 
     def _inherit_failures(self, media: _RequestMedia) -> None:
-        """A prefix hit may cover a failed item, and then neither encoder nor splice sees it."""
+        """Fails a request that holds a known bad item, which a prefix cache hit would hide."""
         if known := self._failed_items.by_identifier:
             media.failures += filter(None, (known.get(item.identifier) for item in media.items))
 
@@ -175,7 +176,8 @@ class Media(Participant):
             media.prompt_positions, media.shift = self._mrope_positions(tokens, media.items)
         except Exception as error:
             media.failures.append(_failure("media", f"could not be given positions: {error!r}"))
-            # A binary search's last success is its longest.
+            # Each prefix that succeeds sets the positions, and in a binary search the last one to
+            # succeed is the longest.
             counts = range(1, len(media.items) + 1)
             bisect_left(counts, True, key=lambda count: not place_prefix(count))
 

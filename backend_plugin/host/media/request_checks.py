@@ -5,7 +5,9 @@ from functools import cache
 from typing import Any, NoReturn
 
 from vllm.exceptions import VLLMValidationError
+from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.multimodal.encoder_budget import get_mm_max_toks_per_item
+from vllm.multimodal.processing import BaseMultiModalProcessor
 from vllm.utils.jsontree import json_iter_leaves
 
 from backend_plugin.core.processor_options import Settings, option_problems
@@ -13,8 +15,10 @@ from backend_plugin.core.processor_options import Settings, option_problems
 _PROCESSOR_PARTS = ("image_processor", "video_processor", "feature_extractor")
 
 
-def check_options(processor: Any, media: Mapping[str, Any], options: Settings) -> None:
-    """`processor` is vLLM's, and `media` is the request's `multi_modal_data`."""
+def check_options(
+    processor: BaseMultiModalProcessor, media: Mapping[str, Any], options: Settings
+) -> None:
+    """Refuses options that are unknown or too costly. `media` is the `multi_modal_data`."""
     sizes = (getattr(x, "width", 0) * getattr(x, "height", 0) for x in json_iter_leaves(media))
     config = processor.info.ctx.model_config.multimodal_config
     if problems := option_problems(
@@ -23,17 +27,22 @@ def check_options(processor: Any, media: Mapping[str, Any], options: Settings) -
         refuse_options(" ".join(problems))
 
 
-def check_item_sizes(processor: Any, sent: Any, processed: Mapping[str, Any]) -> None:
-    """The encoder's memory was counted for the largest item that the server's own options give.
+def check_item_sizes(
+    processor: BaseMultiModalProcessor,
+    sent: BaseMultiModalProcessorCache | None,
+    processed: Mapping[str, Any],
+) -> None:
+    """Refuses an item larger than the server's own options give, since memory is sized for those.
 
-    `sent` is vLLM's record of the items that the engine has, or None.
+    `sent` is vLLM's record of the items that it has sent to the engine.
     """
     for modality, places in processed["mm_placeholders"].items():
         tokens = max((place.get_num_embeds() for place in places), default=0)
         if tokens > (limit := _most_tokens(processor).get(modality, tokens)):
             # The engine will never get these items, so the next request must bring their pixels.
-            for digest in json_iter_leaves(processed["mm_hashes"]) if sent is not None else ():
-                sent.invalidate(digest)
+            if sent is not None:
+                for digest in json_iter_leaves(processed["mm_hashes"]):
+                    sent.invalidate(digest)
             refuse_options(
                 f"They make one {modality} {tokens} tokens long, but memory is set aside for "
                 f"{limit}. The server's --mm-processor-kwargs can raise that."
@@ -47,7 +56,7 @@ def refuse_options(reason: str) -> NoReturn:
 
 
 @cache
-def _own_settings(processor: Any) -> list[Settings]:
+def _own_settings(processor: BaseMultiModalProcessor) -> list[Settings]:
     whole = processor.info.get_hf_processor()
     parts = [whole, *(getattr(whole, name, None) for name in _PROCESSOR_PARTS)]
     configured = processor.info.ctx.model_config.multimodal_config.mm_processor_kwargs
@@ -55,6 +64,6 @@ def _own_settings(processor: Any) -> list[Settings]:
 
 
 @cache
-def _most_tokens(processor: Any) -> Mapping[str, int]:
+def _most_tokens(processor: BaseMultiModalProcessor) -> Mapping[str, int]:
     allowed = [name for name, count in processor.info.allowed_mm_limits.items() if count > 0]
     return get_mm_max_toks_per_item(processor, dict.fromkeys(allowed, 1), None)

@@ -1,10 +1,11 @@
 """Takes over the calls to decoder layers, so that a device can compile them.
 
-vLLM's layers find their plan and cache by name, which would give each layer a graph of its own,
-and tell the KV connector when they are done, which no graph can. Here both happen around the layer.
+Two things that a layer normally does get in a compiler's way. It looks up its attention metadata by
+its own name, which would give every layer a separate graph. And it tells the KV connector that its
+cache is written, which no graph can do. So we do the first before the call, and the second after.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, cast
 
@@ -18,7 +19,7 @@ _NO_LIMIT = 2**30
 
 
 class _Bound:
-    """Mixed in before a layer that has a cache."""
+    """A mixin for layers with a cache. It reads the metadata that `DecoderLayers` has set."""
 
     bound_plan: Any = None
 
@@ -52,8 +53,10 @@ def _bound_class(original: Any) -> Any:
 
 
 class DecoderLayers:
-    def __init__(self, models: Sequence[nn.Module], names: dict[str, Any]) -> None:
-        """`names` holds the layers that have a cache."""
+    def __init__(
+        self, models: Sequence[nn.Module], names: Mapping[str, AttentionLayerBase]
+    ) -> None:
+        """`names` holds the layers that have a cache, by vLLM's names for them."""
         self.after_each: Callable[[], None] = lambda: None
         # A step may take several passes. A layer's cache is complete only in the last.
         self.in_last_pass = False
@@ -89,7 +92,7 @@ class DecoderLayers:
     def _call(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._compile is None:
             return forward(*args, **kwargs)
-        # Past its limits torch would stop compiling. The buckets are the limit here.
+        # torch stops compiling a function after a few shapes. The buckets already bound those.
         with torch._dynamo.config.patch(
             recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT
         ):
@@ -97,7 +100,7 @@ class DecoderLayers:
 
 
 def _decoder_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists that hold a cache."""
+    """Finds the decoder layers: the members of the outermost module lists that contain a cache."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         if any(isinstance(part, AttentionLayerBase) for part in module.modules()):
             # Another pipeline stage's layers are empty.

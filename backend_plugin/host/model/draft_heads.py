@@ -1,13 +1,14 @@
 """What a draft head takes from its target: embedding, output layer and hidden states.
 
-The head is on the last pipeline stage, and the first two of those may be on others.
+The head runs on the last pipeline stage. The embedding and some of the hidden states may belong to
+earlier stages, and are then sent to it.
 """
 
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import GroupCoordinator, get_pp_group, get_tp_group
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -34,7 +35,10 @@ class _ShardedEmbedding(nn.Module):
 
 
 def share_embedding(head: Any | None, target: Any) -> None:
-    """Unless the head's checkpoint has its own. Every stage calls this, the last with the head."""
+    """Gives the head the target's embedding, unless its checkpoint has one.
+
+    Every pipeline stage must call this. Only the last has a head to pass.
+    """
     stages, table = get_pp_group(), _input_embedding(target)
     wanted = head is not None and not _has_own_embedding(head)
     if stages.broadcast_object(wanted and table is None, stages.world_size - 1):
@@ -52,7 +56,7 @@ def share_embedding(head: Any | None, target: Any) -> None:
 
 
 def share_output_layer(head: Any, target: Any, unfilled_layers: Collection[Any]) -> bool:
-    """Unless the head's checkpoint has its own. Returns whether it is shared."""
+    """Gives the head the target's output layer, unless it has one. Returns whether it did."""
     if _has_own_output_layer(head, unfilled_layers) or _has_reduced_vocabulary(head):
         return False
     # A model with tied embeddings may score tokens with its embedding, and have no such layer.
@@ -65,7 +69,11 @@ def share_output_layer(head: Any, target: Any, unfilled_layers: Collection[Any])
 
 
 def optional_parameters(head: Any) -> list[Tensor]:
-    """The map from the head's tokens to the target's starts as zeros, which keep every id."""
+    """Returns the parameters that the head's checkpoint may leave out.
+
+    A head with the full vocabulary needs no offsets from its token ids to the target's, because
+    they start as zeros.
+    """
     if _has_reduced_vocabulary(head):
         return []
     return [x for name, x in head.named_parameters() if name == "draft_id_to_target_id"]
@@ -106,7 +114,10 @@ def expose_auxiliary_states(target: Any, layer_count: int, head_config: Any) -> 
 
 
 def tapped_layers(head_config: Any, layer_count: int) -> tuple[int, ...]:
-    """The layers whose inputs the head asks for. The id `layer_count` is the last one's output."""
+    """Returns the target's layers whose inputs the head reads.
+
+    The id `layer_count` stands for the output of the last layer.
+    """
     nested = getattr(head_config, "eagle_config", None) or {}
     candidates = {
         _LAYER_IDS: getattr(head_config, _LAYER_IDS, None),
@@ -131,7 +142,10 @@ def tapped_layers(head_config: Any, layer_count: int) -> tuple[int, ...]:
 
 
 def _input_embedding(model: Any) -> Any:
-    """None on a pipeline stage without it. Models name it in many ways, but build it first."""
+    """Returns the token embedding, or None if this pipeline stage lacks it.
+
+    Its name differs between models, but every model builds it before any other embedding.
+    """
     language = model.get_language_model() if hasattr(model, "get_language_model") else model
     tables = (x for x in language.modules() if isinstance(x, VocabParallelEmbedding))
     return next((table for table in tables if not isinstance(table, ParallelLMHead)), None)
@@ -146,7 +160,7 @@ def _has_own_embedding(head: Any) -> bool:
 def _has_own_output_layer(head: Any, unfilled_layers: Collection[Any]) -> bool:
     if supports_any_eagle(head):
         return head.has_own_lm_head
-    # Several MTP modules may each have one. A single module's is a copy of the target's.
+    # Several MTP modules may each have an output layer. A single module's copies the target's.
     outputs = [module for module in head.modules() if isinstance(module, ParallelLMHead)]
     each_has_one = len(outputs) > 1 and not all(x in unfilled_layers for x in outputs)
     return getattr(head, "has_own_lm_head", each_has_one and not hasattr(head, "lm_head"))
@@ -159,7 +173,7 @@ def _has_reduced_vocabulary(head: Any) -> bool:
     return size is not None and size < head.config.vocab_size
 
 
-def _copy_to_last_stage(table: Any, stages: Any) -> Any:
+def _copy_to_last_stage(table: VocabParallelEmbedding | None, stages: GroupCoordinator) -> Any:
     if stages.is_first_rank:
         if table is None:
             raise UnsupportedError(

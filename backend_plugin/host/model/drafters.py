@@ -36,7 +36,10 @@ from backend_plugin.runner.sampling.distribution import likeliest_tokens
 
 
 def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) -> "Drafter | None":
-    """Every stage calls this, before the target's weights are packed. The last gets the drafter."""
+    """Returns the drafter on the last pipeline stage, and None elsewhere or if none is needed.
+
+    Every stage must call this before the target's weights are packed, as a head may share them.
+    """
     speculation = config.speculative_config
     if speculation is None or speculation.method == "ngram":
         return None
@@ -53,9 +56,10 @@ def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) 
 
 
 class Drafter:
-    """A `DraftNetwork`. It loads before the cache is planned, and is given `cache` afterwards.
+    """A `DraftNetwork` around one of vLLM's model classes.
 
-    It is sharded as the target is or, at `draft_tensor_parallel_size` 1, whole on each rank.
+    Its layers must exist before vLLM lays out the KV cache, so `cache` is set later. It is sharded
+    like the target, or whole on every rank if `draft_tensor_parallel_size` is 1.
     """
 
     cache: KVCache
@@ -138,7 +142,7 @@ def _config_for(config: VllmConfig, ranks: int) -> VllmConfig:
     own.parallel_config = parallel = copy.copy(config.parallel_config)
     parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, 1
     if speculation.method == "draft_model":
-        # A whole model reads its shape from the config, where it must not find the target's.
+        # A draft model reads its sizes from `model_config`, which normally describes the target.
         model = speculation.draft_model_config
         own.model_config, own.cache_config = model, copy.copy(config.cache_config)
         own.quant_config = VllmConfig.get_quantization_config(model, config.load_config)
@@ -150,7 +154,7 @@ def _config_for(config: VllmConfig, ranks: int) -> VllmConfig:
 
 @contextmanager
 def _without_layer_partition() -> Iterator[None]:
-    """It counts the target's layers, but older releases hold every model to it."""
+    """Hides VLLM_PP_LAYER_PARTITION, which older releases wrongly apply to the drafter too."""
     partition = os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
     try:
         yield

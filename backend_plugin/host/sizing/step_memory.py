@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 
 from backend_plugin.core.device import Device
-from backend_plugin.host.media.encoder_trial import survey_encoder
+from backend_plugin.host.media.encoder_trial import encoder_limits
 from backend_plugin.runner.sampling.logit_parts import LOGIT_COPIES, LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.speculation.network import LONGEST_BACKLOG
 
@@ -76,7 +76,7 @@ def media_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
     # As in vLLM, --skip-mm-profiling makes it the user's job to leave room for them.
     if target.multimodal_config is None or target.multimodal_config.skip_mm_profiling:
         return 0
-    if (encoder := survey_encoder(config)) is None:
+    if (encoder := encoder_limits(config)) is None:
         return 0
     language = set(cast(SupportsMultiModal, model).get_language_model().modules())
     widest = _widest((layer for layer in model.modules() if layer not in language), target)

@@ -1,4 +1,4 @@
-"""The mask of a whole step, for a device's `plan_attention`. The CPU's kernel needs none."""
+"""Builds a step's attention mask, for devices whose kernels take one. The CPU's does not."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ from backend_plugin.core.plan import StepPlan
 
 
 def step_mask(step: StepPlan, dtype: torch.dtype, device: torch.device, window: int = 0) -> Tensor:
-    """In the form that the stack takes. With the compressed one, the kernel applies `window`."""
+    """Returns the compressed or the full mask, whichever the vendor's installed software takes.
+
+    The compressed mask is the same in every step, so with it the kernel must apply `window` itself.
+    """
     if patch_is_active("compressed_splitfuse_mask"):
         return compressed_mask(dtype, device)
     positions, seq_lens = torch.from_numpy(step.positions), step.seq_lens.tolist()

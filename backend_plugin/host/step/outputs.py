@@ -1,10 +1,9 @@
 """Reports a step's result in vLLM's types."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
@@ -19,10 +18,11 @@ _TAKES_DRAFT_COUNTS = has_symbol("vllm.v1.outputs:ModelRunnerOutput.num_drafted_
 
 @dataclass
 class DraftedOutput(ModelRunnerOutput):
-    """With the drafts that follow its tokens, for patches/pipeline_drafts.py, and the reason why
-    each failed request has failed, for patches/requests_fail_alone.py."""
+    """A step's output with two additions, both by request id, that our scheduler patches read."""
 
+    # The next step's drafts, for patches/pipeline_drafts.py.
     drafts: dict[str, list[int]] = field(default_factory=dict)
+    # Why each failed request has failed, for patches/requests_fail_alone.py.
     failures: dict[str, str] = field(default_factory=dict)
 
 
@@ -44,7 +44,7 @@ def runner_output(
         # Otherwise the metrics would count placeholders as rejected drafts.
         counts = [len(work.drafts) for work in batch]
         by_release.update(num_drafted_tokens_per_req=counts, num_verified_tokens_per_req=counts)
-    output_class: Any = ModelRunnerOutput
+    output_class: Callable[..., ModelRunnerOutput] = ModelRunnerOutput
     if drafts or failures:
         output_class = partial(DraftedOutput, drafts=drafts or {}, failures=failures or {})
     return output_class(

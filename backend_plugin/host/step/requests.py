@@ -22,8 +22,8 @@ class RequestTable:
         return len(self._requests)
 
     def update(self, step: SchedulerOutput) -> list[Work]:
-        """Apply the step's news, and return its batch."""
-        # First: an id may be finished and reused within one step.
+        """Applies the scheduler's changes, and returns the step's batch."""
+        # Finished requests go first, because a new request in the same step may reuse an id.
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)
         for request_id in step.preempted_req_ids or ():
@@ -32,7 +32,7 @@ class RequestTable:
         for new in step.scheduled_new_reqs:
             earlier, request = self._requests.get(new.req_id), self._admit(new)
             if earlier and earlier.prompt_len < request.prompt_len:
-                # A streaming session's next input, which goes on from the same states.
+                # This is the next input of a streaming session, so its recurrent states carry over.
                 request.state_slots = earlier.state_slots
             self._requests[new.req_id] = request
 
@@ -61,17 +61,19 @@ class RequestTable:
         ]
 
     def _work(self, request_id: str, count: int, scheduled_drafts: list[int]) -> Work:
-        # A placeholder can never be accepted, nor anything after it, so neither is computed.
+        # The scheduler pads drafts with placeholders. No placeholder can be accepted, nor can any
+        # draft after one, so those positions are not computed.
         drafts = list(takewhile(lambda token: token != _PLACEHOLDER, scheduled_drafts))
         placeholders = len(scheduled_drafts) - len(drafts)
         return Work(self._requests[request_id], count - placeholders, drafts, placeholders)
 
 
 def grammar_masks(grammar: GrammarOutput, step: SchedulerOutput) -> dict[str, NDArray[np.int32]]:
-    """Each structured request's masks: one for each token that it may gain."""
+    """Splits the bitmask by request. Each gets one row for each token that it may gain."""
     masks, first = {}, 0
     ids = grammar.structured_output_request_ids
-    # Some releases leave the masks open past a request's last acceptable draft.
+    # After a draft that breaks the grammar, some releases send masks that allow every token. They
+    # say where that begins, and those rows must not be sampled from.
     acceptable = getattr(grammar, "num_acceptable_drafts", [sys.maxsize] * len(ids))
     for index, request_id in enumerate(ids):
         drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))

@@ -50,7 +50,7 @@ def validate_sampling_params(params: SamplingParams) -> None:
 
 
 def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) -> SamplingSettings:
-    """`spare_seed` serves a request that has none."""
+    """`spare_seed` is used if the request has no seed of its own."""
 
     def count(logprobs: int | None) -> int | None:
         if logprobs is None:
@@ -84,7 +84,8 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
 
 def masked_token_ids(model_config: ModelConfig) -> Sequence[int]:
     """The tokens that no request may sample."""
-    # By version, not by probe: if the field were renamed, masked tokens would be sampled.
+    # This tests the version, and not whether the field exists. If vLLM renamed the field, a test
+    # for it would quietly fail, and masked tokens would be sampled.
     return (model_config.masked_token_ids or ()) if is_open(VLLM.at_least("0.35")) else ()
 
 

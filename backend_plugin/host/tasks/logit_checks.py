@@ -28,7 +28,7 @@ class LogitChecks:
         )
 
     def require_sound(self, trial: StepResult) -> None:
-        """For warm-up and the readiness probe."""
+        """Raises if the token of a warm-up or a readiness probe shows that the model is broken."""
         if self._has_real_weights and (trial.corrupted or trial.cornered):
             raise PluginError(f"The model's logits are NaN or infinite. {self._advice}")
 

@@ -31,13 +31,13 @@ class Task(Protocol):
     needs_cache: ClassVar[bool]
 
     def start(self, cache: KVCache) -> None:
-        """The cache exists, and passes follow."""
+        """Called once, when the KV cache exists and before the first forward pass."""
 
     def admit(self, new: NewRequestData) -> Request:
-        """What the worker is to remember of a request that the scheduler has just sent."""
+        """Returns the worker's record of a request that the scheduler has just sent."""
 
     def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        """Turn the hidden states into the scheduler's answer. Every rank is called."""
+        """Turns the hidden states into the scheduler's answer. It is called on every rank."""
 
     def finish_trial(self, forward: ForwardPass) -> None:
-        """The same for the token of a warm-up or a readiness probe. Raises if it is unsound."""
+        """Finishes the pass of a warm-up or a readiness probe. Raises if the model is broken."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
-# Top-p tries these many of the likeliest tokens before it sorts the whole vocabulary.
+# Sorting the whole vocabulary is slow, so top-p first looks among this many likeliest tokens.
 _NUCLEUS_SIZES = (128, 2048)
 
 
@@ -67,7 +67,7 @@ def _column(values: Sequence[float], like: Tensor) -> Tensor:
 
 
 def likeliest_tokens(logits: Tensor) -> Tensor:
-    """The first of each row's largest. On the host, NumPy finds it faster than torch."""
-    if logits.is_cpu:
+    """Each row's argmax. Of equal logits, the one with the lowest token id wins."""
+    if logits.is_cpu:  # NumPy's argmax is faster than torch's
         return torch.from_numpy(logits.numpy().argmax(1))
     return logits.max(1).indices

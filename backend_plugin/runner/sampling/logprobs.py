@@ -13,11 +13,11 @@ from torch import Tensor
 class ScoreMode:
     """Which scores to report."""
 
-    processed: bool = False  # after the rules, temperature and truncation, not before
-    normalised: bool = True  # log-probabilities, not logits
+    processed: bool = False  # true for scores after the rules, temperature and truncation
+    normalised: bool = True  # true for log-probabilities, false for logits
 
     def scores(self, logits: Tensor) -> Tensor:
-        """A new tensor, which later changes to `logits` leave alone."""
+        """Returns a new tensor, so the caller may go on changing `logits`."""
         return logits.log_softmax(1) if self.normalised else logits.clone()
 
 
@@ -44,6 +44,6 @@ def gather_logprobs(scores: Tensor, chosen: Tensor, alternatives: Tensor) -> Log
     """`scores` is [rows, vocab], `chosen` is [rows] and `alternatives` is [rows, count]."""
     token_ids = torch.cat([chosen.unsqueeze(1), alternatives], 1)
     picked = scores.gather(1, token_ids)
-    # torch widens what it sums, and by default to int64.
+    # torch first copies the mask into the sum's dtype, and the default, int64, is twice as large.
     ranks = (scores > picked[:, :1]).sum(1, dtype=torch.int32) + 1
     return Logprobs(token_ids.int().cpu().numpy(), picked.cpu().numpy(), ranks.cpu().numpy())

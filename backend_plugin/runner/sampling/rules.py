@@ -42,7 +42,8 @@ class LogitRules:
         if (penalty := settings.repetition_penalty) != 1:
             seen = _indices(list(self._prompt_tokens.union(output)), logits)
             values = logits[seen]
-            # Within these bounds no ban is lifted (-inf * 0 is NaN) and none is added by overflow.
+            # An extreme penalty must neither revive a banned token, as -inf * 0 = NaN would, nor
+            # ban an allowed one by overflowing.
             penalty = min(max(penalty, 1 / _LARGEST_PENALTY), _LARGEST_PENALTY)
             penalised = torch.where(values > 0, values / penalty, values * penalty)
             bounded = penalised.clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
@@ -55,7 +56,8 @@ class LogitRules:
             )
         if banned := self._banned(output):
             remaining = logits.index_fill(0, _indices(banned, logits), -math.inf)
-            # Where a grammar leaves only banned tokens, it wins: no other token could be accepted.
+            # If a grammar allows only banned tokens, the ban gives way, since vLLM would reject any
+            # token outside the grammar.
             logits.copy_(torch.where(remaining.amax() > -math.inf, remaining, logits))
 
     def _banned(self, output: list[int]) -> list[int]:

@@ -1,1 +1,1 @@
-"""Guessing tokens ahead. runner/step.py verifies the guesses."""
+"""Speculative decoding: proposes draft tokens, which runner/step.py verifies."""

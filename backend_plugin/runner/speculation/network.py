@@ -1,7 +1,11 @@
 """Drafts with a network: a small model, or a head that reads the target's hidden states.
 
-A head's position p joins the target's features at p with token p + 1, and predicts token p + 2.
-A head may have several modules; each further one takes the last one's output and a later token.
+At position p, a head (EAGLE or MTP) takes the target's features at p and token p + 1, and predicts
+token p + 2. A head may have several modules. Each further module takes the previous one's output
+and the next token, and so predicts one token further ahead.
+
+The network has a KV cache of its own, so it must compute every position that the target has. While
+a request is not drafting, those positions wait in a backlog, and are later computed in one pass.
 """
 
 import sys
@@ -20,7 +24,8 @@ from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.step import ForwardPass, StepResult
 
-# A head keeps the target's hidden states for its backlog, and blocks can be thousands of tokens.
+# A backlog is computed when it fills a block, but a block can hold thousands of tokens. This limit
+# bounds the target's hidden states that are kept for a head meanwhile.
 LONGEST_BACKLOG = 64
 
 
@@ -30,17 +35,18 @@ class DraftNetwork(Protocol):
     max_length: int
 
     def absorb(self, features: Tensor) -> Tensor:
-        """The first module's hidden states, from the target's features."""
+        """Turns the target's features into the hidden states that the first module takes."""
 
     def run(self, plan: StepPlan, hidden: Tensor | None, module: int) -> tuple[Tensor, Tensor]:
-        """Per token: what `predict` takes, and what the next pass takes."""
+        """Runs one module. Returns each token's input for `predict`, and for the next pass."""
 
-    def predict(self, hidden: Tensor, module: int) -> list[int]: ...
+    def predict(self, hidden: Tensor, module: int) -> list[int]:
+        """Returns each row's likeliest token."""
 
 
 @dataclass
 class _Backlog:
-    """Positions that the target has computed, and the network has yet to."""
+    """The positions that the target has computed and the draft network has not."""
 
     start: int
     end: int
@@ -82,7 +88,11 @@ class NetworkProposer:
         return drafts
 
     def _passes(self, jobs: list[_Job]) -> Iterator[list[_Job]]:
-        """When many requests resume drafting at once, their backlogs can far exceed a step."""
+        """Divides the jobs among forward passes.
+
+        When many requests resume drafting at once, their backlogs together can hold far more
+        tokens than the largest step that memory was set aside for.
+        """
         first = tokens = 0
         for index, job in enumerate(jobs):
             length = job.backlog.end - job.backlog.start
@@ -97,7 +107,7 @@ class NetworkProposer:
         return [token for part in parts for token in self._network.predict(part, module)]
 
     def _enqueue(self, work: Work, features: Tensor, count: int, drafts: list[int]) -> _Job | None:
-        """Add a step to the request's backlog. A job comes back if that cannot wait."""
+        """Adds a step to the request's backlog. Returns a job if the backlog must run now."""
         request, network = work.request, self._network
         start, end = request.computed, request.computed + len(features)
         held = (len(request.block_ids[i]) * group.block_size for i, group in self._groups.items())
@@ -112,8 +122,8 @@ class NetworkProposer:
             backlog.features.append(features[: backlog.end - start].clone())
         count = max(0, min(count, limit - end + network.is_head))
 
-        # While a request does not draft, its backlog waits and is then cheap to run at once. A
-        # full block cannot wait: other requests may reuse it, and a sliding window may free it.
+        # The backlog cannot wait once it completes a block, because the prefix cache may then give
+        # that block to other requests, and a sliding window may free it.
         sizes = (group.block_size for group in self._groups.values())
         leaves_block = any(backlog.start // size != end // size for size in sizes)
         is_due = leaves_block or end >= limit or end - backlog.start >= LONGEST_BACKLOG
@@ -122,7 +132,10 @@ class NetworkProposer:
         return None
 
     def _catch_up(self, jobs: list[_Job]) -> Tensor:
-        """Run every module over the backlogs, for one draft each. Returns each job's last row."""
+        """Runs every module over the backlogs, which gives one draft for each module.
+
+        Returns the hidden state of each job's last token.
+        """
         network, hidden = self._network, None
         if network.is_head:
             hidden = network.absorb(torch.cat([x for job in jobs for x in job.backlog.features]))
@@ -136,7 +149,8 @@ class NetworkProposer:
                     jobs[index].drafts.append(token)
 
         for job in jobs:
-            # Later modules read guesses at the last positions, so those are run again.
+            # At the last positions, the later modules have read drafts that may yet be rejected.
+            # Those positions stay in the backlog, to be computed again with the real tokens.
             backlog = job.backlog
             again = min(network.modules - 1, backlog.end - backlog.start)
             backlog.start = backlog.end - again
@@ -155,7 +169,7 @@ class NetworkProposer:
         return Span(tokens, start, Phase.CHUNK if start else Phase.PREFILL, job.request.block_ids)
 
     def _extend(self, jobs: list[_Job], hidden: Tensor) -> None:
-        """Further drafts, each from the one before it."""
+        """Adds drafts until each job has its count, feeding each draft back to the network."""
         network = self._network
         while going := [index for index, job in enumerate(jobs) if len(job.drafts) < job.count]:
             jobs = [jobs[index] for index in going]

@@ -20,14 +20,14 @@ class NgramProposer:
         return [self.continuation(work.request.token_ids, n) if n else [] for work, n in pairs]
 
     def continuation(self, token_ids: list[int], count: int) -> list[int]:
-        """What followed the latest of the longest matches."""
+        """Finds the longest suffix that occurred before, and returns what followed it last time."""
         packed = array("i", token_ids)
         text, width = packed.tobytes(), packed.itemsize
         for size in range(min(self.longest, len(token_ids) - 1), self.shortest - 1, -1):
             ending, limit = text[-size * width :], len(text) - width
             while (found := text.rfind(ending, 0, limit)) >= 0:
                 if found % width == 0:
-                    # A match close to the end means a loop, which is taken to go round again.
+                    # A match close to the end means that the text is looping, so repeat the loop.
                     after = found // width + size
                     return list(islice(cycle(token_ids[after : after + count]), count))
                 limit = found + len(ending) - 1

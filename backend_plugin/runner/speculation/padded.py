@@ -1,4 +1,4 @@
-"""A draft network that meets only bucket shapes."""
+"""Pads a draft network's inputs to bucket shapes, for devices that compile each shape."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from backend_plugin.runner.speculation.network import DraftNetwork
 
 
 class PaddedNetwork:
-    """A `DraftNetwork` whose tensors are on the host, around one whose tensors are not."""
+    """A `DraftNetwork` that takes and returns CPU tensors, and wraps one that runs on a device."""
 
     def __init__(self, network: DraftNetwork, passes: Passes, device: torch.device) -> None:
         self._network, self.passes, self._device = network, passes, device
@@ -27,7 +27,7 @@ class PaddedNetwork:
     def run_pass(
         self, one: PaddedStep, hidden: Tensor | None, module: int
     ) -> tuple[Tensor, Tensor]:
-        """`hidden` is the whole step's. The results stay on the device."""
+        """Runs one padded pass. `hidden` covers the whole step. The results stay on the device."""
         if hidden is not None and self.is_head:
             rows = to_device(hidden[one.rows], one.shape.tokens, self._device)
             return self._network.run(one, rows, module)

@@ -1,6 +1,7 @@
-"""How many drafts pay, from each request's acceptance and the measured cost of a draft.
+"""Chooses how many tokens to draft, from each request's acceptance rate and the cost of a draft.
 
-Timing only ever changes how many tokens are guessed, and no answer depends on that.
+The cost is measured, by comparing steps that have drafts with plain steps, which have none. Timing
+only ever changes the number of drafts, and no answer depends on that number.
 """
 
 from collections import defaultdict
@@ -12,19 +13,19 @@ from backend_plugin.core.plan import Phase
 from backend_plugin.runner.request import Request, Work
 
 _MEMORY = 0.9  # the weight that a running average keeps at each update
-_PRIOR_DRAFTS = 4.0  # how much other requests' acceptance counts for a new one, in drafts
-_PROBE_BUDGET = 0.015  # the share of time spent on asking whether drafts pay again
-_STEPS_PER_BASELINE = 48
-_FAR_QUICKER = 0.7
-_MARGIN = 1.03  # the least predicted gain worth having
+_PRIOR_DRAFTS = 4.0  # a new request starts as if it had had this many drafts at the overall rate
+_PROBE_BUDGET = 0.015  # the share of time spent on probes, which check if drafts have begun to help
+_STEPS_PER_BASELINE = 48  # after this many steps with drafts, a plain step is timed again
+_FAR_QUICKER = 0.7  # a plain step below this share of the average replaces the average
+_MARGIN = 1.03  # the smallest predicted speed-up that is worth drafting for
 
 
 @dataclass
 class _Acceptance:
     accepted: float = 0.0
     judged: float = 0.0  # drafts after a rejected one are not judged
-    idle_steps: int = 0
-    busy_steps: int = 0  # in a row, with drafts
+    idle_steps: int = 0  # consecutive steps without drafts
+    busy_steps: int = 0  # consecutive steps with drafts
 
     def add(self, accepted: int, drafted: int, memory: float) -> None:
         self.accepted = self.accepted * memory + accepted
@@ -34,10 +35,10 @@ class _Acceptance:
 
 @dataclass
 class _Cost:
-    """At one batch size."""
+    """The measured cost of steps, for batch sizes between two powers of two."""
 
     plain_seconds: float | None = None
-    per_draft: float = 0.2  # one more draft for each request, in plain steps
+    per_draft: float = 0.2  # what one more draft per request adds, as a share of a plain step
     steps_since_plain: int = 0
 
 
@@ -50,7 +51,7 @@ class DraftPolicy:
     def record(
         self, batch: Sequence[Work], new_tokens: Sequence[Sequence[int]], seconds: float
     ) -> None:
-        """`seconds` covers the step and the making of its drafts."""
+        """Learns from a finished step. `seconds` includes the time taken to propose its drafts."""
         for work, tokens in zip(batch, new_tokens, strict=True):
             own = self._acceptance(work.request)
             if work.drafts:
@@ -63,15 +64,16 @@ class DraftPolicy:
         cost = self._cost(len(batch))
         drafts = sum(len(work.drafts) for work in batch) / len(batch)
         if not drafts:
-            # A mean, as the drafts' cost is: against the quickest step, noise would pass for cost.
-            # Only a far quicker one is believed at once, since the first may include a warm-up.
+            # Steps with drafts are averaged, so plain steps must be too. If we kept the quickest
+            # plain step instead, ordinary timing noise would look like a cost of drafting. The one
+            # exception is a far quicker step, which shows that the first one included a warm-up.
             known = cost.plain_seconds or seconds
             mean = _blend(known, min(seconds, 2 * known))
             cost.plain_seconds = seconds if seconds < _FAR_QUICKER * known else mean
             cost.steps_since_plain = 0
         elif cost.plain_seconds and not self._caught_up(batch):
             measured = (seconds / cost.plain_seconds - 1) / drafts
-            # A few drafts in a large batch are lost in the noise, and count for less.
+            # The cost of a few drafts in a large batch is mostly noise, so it gets less weight.
             step = min(max(measured, 0.01), 4 * cost.per_draft + 0.5) - cost.per_draft
             cost.per_draft += step * min(drafts, 1.0) * 2 * (1 - _MEMORY)
             cost.steps_since_plain += 1
@@ -90,14 +92,16 @@ class DraftPolicy:
             tokens += chance**count
             if (speed := tokens / (1 + count * per_draft)) > best_speed:
                 best, best_speed = count, speed
-        # A probe takes two steps, since only the second shows what a draft costs.
+        # A probe drafts for two steps. In the first, the drafter also works off its backlog, so
+        # only the second shows what a draft costs.
         probes = own.busy_steps == 1 or own.idle_steps * _PROBE_BUDGET >= 2 * per_draft
         return best or min(most, int(probes))
 
     def _caught_up(self, batch: Sequence[Work]) -> bool:
-        """Whether most drafts follow a prompt or a pause, whose tokens the drafter had to read.
+        """Whether the drafter has just read a prompt or a backlog for most of these requests.
 
-        Counting that as their cost would keep a drafter that has once paused from resuming.
+        That work happens once. If it counted as the cost of drafting, a drafter that had paused
+        would look too slow ever to resume.
         """
         runs = [self._acceptance(work.request).busy_steps for work in batch if work.drafts]
         return 2 * runs.count(1) > len(runs)

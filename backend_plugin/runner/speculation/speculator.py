@@ -1,4 +1,4 @@
-"""Asks a proposer for as many drafts as pay."""
+"""Asks a proposer for drafts, as many as the policy expects to save time."""
 
 import time
 

@@ -44,7 +44,7 @@ def metadata_tensors(metadata: Sequence[Any]) -> list[Tensor]:
 @contextmanager
 def watching_unbound_fields(metadata: Sequence[Any]) -> Iterator[list[str]]:
     """Yields a list that fills with the names of those fields, not tensors, that are read."""
-    watched = [
+    watched: list[tuple[Any, Any]] = [
         (group, type(group))
         for group in metadata
         if not all(isinstance(value, Tensor) for value in vars(group).values())
@@ -65,7 +65,7 @@ _READ = "_unbound_fields_read"
 
 
 @cache
-def _watching_class(original: type) -> type:
+def _watching_class(original: Any) -> type:
     def get_attribute(self: Any, name: str) -> Any:
         fields = object.__getattribute__(self, "__dict__")
         if name in fields and not isinstance(fields[name], Tensor):

@@ -1,4 +1,4 @@
-"""A recording, given memory and made ready to run. csrc/replay/replay.h has the encoding."""
+"""Turns a recording into a program that can run. csrc/replay/replay.h describes the encoding."""
 
 import itertools
 import struct
@@ -32,7 +32,7 @@ BufferPool = dict[int, list[Tensor]]
 
 
 class Program:
-    """Each run of our own ops is one call to C++. torch's ops between them are called from here."""
+    """Each unbroken sequence of our ops is one call to C++. torch's ops are called from Python."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Program:
         if isinstance(value, PlanTensor):
             return self._plan[value.number].ctypes.data
         if isinstance(value, Temporary | Tensor):
-            # Layers repeat each other's views, and so share their descriptions.
+            # Most layers use the same views of the same buffers, so each is described only once.
             key: Any = id(value)
             if isinstance(value, Temporary):
                 key = value._replace(buffer=id(self._buffers[value.buffer]))
@@ -110,7 +110,10 @@ class Program:
 
 
 def _allocate(recording: Recording, pool: BufferPool) -> dict[int, Tensor]:
-    """A buffer takes over the memory of a dead one of its size, so layers reuse warm memory."""
+    """Gives each buffer its memory, taken from a buffer that is no longer used where possible.
+
+    Successive layers then work in the same memory, which is still in the CPU's caches.
+    """
     moments = [
         {view.buffer for view in recording.inputs},
         *(call.buffers for call in recording.calls),

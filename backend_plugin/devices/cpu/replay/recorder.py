@@ -35,14 +35,14 @@ class Temporary(NamedTuple):
 
 
 class PlanTensor(NamedTuple):
-    """One of the tensors that each step brings anew, in any shape."""
+    """A tensor of the attention metadata. Each step has new ones, which may have any shape."""
 
     number: int
 
 
 @dataclass
 class Call:
-    """Any argument that is still a tensor outlives the pass, as weights and caches do."""
+    """One recorded op. Real tensors among its arguments, such as weights, outlive the pass."""
 
     op: Any
     args: Sequence[Any]
@@ -64,7 +64,7 @@ class Recording:
 def record(
     forward: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], plan: Sequence[Tensor]
 ) -> tuple[Any, Recording]:
-    """The pass runs to its end and returns its output, whatever obstacle it meets."""
+    """Runs and records a pass. Its output is valid even if the recording cannot be replayed."""
     recorder = _Recorder(plan)
     recording = recorder.recording
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
@@ -109,17 +109,17 @@ class _Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import its compiler, which takes seconds, at the first op."""
+        """Keeps torch from importing its compiler at the first op, which takes seconds."""
         return False
 
     def adopt(self, tensor: Tensor) -> Temporary:
-        """Start a buffer with a new tensor."""
+        """Registers a newly allocated tensor's storage as a buffer."""
         buffer = self._buffers[_storage(tensor)] = len(self.recording.buffer_bytes)
         self.recording.buffer_bytes.append(tensor.untyped_storage().nbytes())
         return _view_of(buffer, tensor)
 
     def refer(self, value: Any, buffers: set[int]) -> Any:
-        """`value` with each tensor in the form that a `Call` keeps. Adds to `buffers`."""
+        """Replaces each tensor in `value` with a reference, and adds its buffer to `buffers`."""
 
         def refer_to(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -184,7 +184,7 @@ class _Recorder(TorchDispatchMode):
 
 @cache
 def _is_composite(op: Any) -> bool:
-    """Made of other ops, which alone say whether it is a view, a copy or a read of a value."""
+    """Whether torch builds the op from others. Only those show if it views, copies or reads."""
     has_kernel = op.has_kernel_for_dispatch_key
     keys = torch.DispatchKey
     return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
@@ -197,7 +197,7 @@ def _is_unrepeatable(op: Any, tensors: Sequence[Tensor]) -> bool:
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
-    """Unlike an address, it is never reused while we hold it, and it keeps no memory alive."""
+    """Identifies a storage without keeping it alive. An address could be reused by another."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
