@@ -14,7 +14,13 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.core.plan import DeviceMetadata, GroupLayout, StatePlan, StepPlan
-from backend_plugin.host.cache.layers import bind_cache, cache_layers, cache_parts, is_recurrent
+from backend_plugin.host.cache.layers import (
+    bind_cache,
+    cache_layers,
+    cache_owner,
+    cache_parts,
+    is_recurrent,
+)
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part, allocate_part, view_parts
 from backend_plugin.host.cache.planner import CacheGroup, read_group
 
@@ -50,8 +56,7 @@ class KVCache:
         )
 
         for name, layer in self._layers.items():
-            # A layer without tensors of its own reads those of an earlier layer.
-            owner = name if name in tensors else layer.kv_sharing_target_layer_name
+            owner = name if name in tensors else cache_owner(layer)
             bind_cache(layer, tensors[owner])
             self._group_of[name] = self._group_of[owner]
 
@@ -110,6 +115,8 @@ class KVCache:
 
     def _allocate_overlaid(self, cache_config: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
         """All groups view one buffer, which is safe because a block has one group at a time."""
+        if not cache_config.kv_cache_tensors:
+            return {}
         memory = self._device.allocate_cache(
             max(tensor.size for tensor in cache_config.kv_cache_tensors)
         )

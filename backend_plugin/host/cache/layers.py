@@ -2,6 +2,7 @@
 
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
@@ -19,6 +20,11 @@ def cache_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
     """Every attention and recurrent layer that has been built so far, by name."""
     layers = config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayerBase)}
+
+
+def cache_owner(layer: Attention) -> str:
+    """The name of the earlier layer whose cache `layer` reads, since it has none of its own."""
+    return layer.kv_sharing_target_layer_name
 
 
 def is_recurrent(spec: KVCacheSpec) -> bool:

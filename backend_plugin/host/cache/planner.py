@@ -155,6 +155,8 @@ def cache_costs(
     That includes the padding of unequal groups. vLLM forms its groups from the layers of all
     `stages` together.
     """
+    if not layers:
+        return CacheCosts(block=0, longest_request=0)
     builder = None
     all_layers = {name: layer for stage in stages or [layers] for name, layer in stage.items()}
     if has_symbol("vllm.v1.core.kv_cache_planning"):

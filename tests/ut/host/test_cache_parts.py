@@ -11,8 +11,9 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine.core import get_kv_cache_configs
+from vllm.v1.engine import core as engine_core
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.plan import GroupLayout, Phase
 from backend_plugin.host.cache.kv_cache import KVCache
@@ -74,7 +75,10 @@ def build(config, monkeypatch):
         with set_current_vllm_config(config):
             described = describe_layers(config)
             resolve_kv_cache_layout(config, [["LBHNC"]], list(described.values()))
-            (cache_config,) = get_kv_cache_configs(config, [described], [BUDGET])
+            arguments = [config, [described], [BUDGET]]
+            if is_open(VLLM.at_least("0.33")):
+                arguments.append(engine_core.get_global_kv_cache_groups(config, [described]))
+            (cache_config,) = engine_core.get_kv_cache_configs(*arguments)
         return KVCache(config, cache_config, device), list(layers.values()), cache_config.num_blocks
 
     return build
