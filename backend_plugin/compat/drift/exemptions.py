@@ -25,7 +25,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "pending_structured_output_tokens": _SCHEDULER_ONLY,
         "scheduled_encoder_input_stats": _SCHEDULER_ONLY,
         "skip_drafts": "The runner sees for itself which requests can use drafts.",
-        "total_num_scheduled_tokens": "It is the sum of num_scheduled_tokens.",
     },
     "NewRequestData": {
         "lora_request": "--enable-lora is refused.",
@@ -42,4 +41,5 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
 # Our methods that only some supported releases call, by name.
 HOOKS_OF_SOME_RELEASES: dict[str, str] = {
     "may_load_async": "From 0.34, it lets loads start while the running batch is full.",
+    "probe_forward": "From 0.35, /health_generate calls it on each worker.",
 }

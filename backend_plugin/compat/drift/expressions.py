@@ -120,12 +120,12 @@ class Expressions:
     def under(self, condition: Value | None) -> Iterator[None]:
         """Read code that `condition` guards.
 
-        If a gate or probe cannot be answered, nothing is reported, because the code may be meant
-        for another release.
+        If a gate or probe cannot be answered, the findings are notices and not breaks, because the
+        code may be meant for another release.
         """
         unanswered, was_sure = condition == Answer(None), self.sure
         self.sure = was_sure and not unanswered
-        with self._uses.withheld() if unanswered else nullcontext():
+        with self._uses.harmless() if unanswered else nullcontext():
             yield
         self.sure = was_sure
 
@@ -179,7 +179,8 @@ class Expressions:
         for clause in node.generators:
             self.assign(clause.target, element_of(self.evaluate(clause.iter, scope)), scope)
             answers += [self.evaluate(condition, scope) for condition in clause.ifs]
-        with self.under(Answer(None) if {Answer(False), Answer(None)} & {*answers} else None):
+        never_runs = self._uses.withheld() if Answer(False) in answers else nullcontext()
+        with never_runs, self.under(Answer(None) if Answer(None) in answers else None):
             if isinstance(node, ast.DictComp):
                 self.evaluate(node.key, scope)
                 return Table(None, self.evaluate(node.value, scope))
@@ -223,7 +224,8 @@ class Expressions:
                     inner.variables[name] = function.lookup(name)
                 inner.variables |= {a.arg: None for a in ast.walk(node.args) if type(a) is ast.arg}
                 self._inlined.add(function)
-                with self.under(Answer(None)):
+                # Its findings are reported when its own body is read.
+                with self._uses.withheld(), self.under(Answer(None)):
                     answer = self.evaluate(result, inner)
                 self._inlined.remove(function)
                 return answer

@@ -11,15 +11,21 @@ from backend_plugin.compat.drift.uses import Uses
 from backend_plugin.compat.drift.values import Class
 from backend_plugin.core.errors import PluginError
 
-_MESSAGES = ("SchedulerOutput", "SamplingParams")
+_MESSAGES = (
+    "SchedulerOutput",
+    "NewRequestData",
+    "CachedRequestData",
+    "GrammarOutput",
+    "SamplingParams",
+)
 # These are read from our source, because importing their module would import vLLM.
 _SAMPLING_LISTS = ("HANDLED_FIELDS", "REFUSED_FIELDS")
 
 
 def require_messages_traced(uses: Uses) -> None:
-    """The checks below start from our reads of each message, and without any would pass quietly.
+    """Raise if no read of a message was traced, since its checks would then pass quietly.
 
-    A break can also explain their absence, since the class may be gone from the candidate.
+    If a break was found, that is reported instead, because the class may be gone from vLLM.
     """
     traced = {cls.node.name for cls in uses.reads}
     for name in _MESSAGES:

@@ -15,6 +15,7 @@ class Kind(StrEnum):
     SAMPLING_FIELD = "sampling-field"
     PATCH_SIGNATURE = "patch-signature"
     PATCH_OBSOLETE = "patch-obsolete"
+    UNCHECKED = "unchecked"
 
 
 @dataclass(frozen=True, order=True)
@@ -22,7 +23,7 @@ class Finding:
     file: str  # ours
     line: int
     kind: Kind
-    symbol: str  # vLLM's, as "module:Outer.inner"
+    symbol: str  # usually vLLM's, as "module:Outer.inner"
     detail: str  # completes a sentence that starts with the symbol
     breaks: bool = True
 

@@ -238,6 +238,8 @@ class Reader:
                 inner.variables[first.arg] = Instance(scope.owner)
         if self._expressions.sure:
             self._bodies.append((node, inner))
+        else:
+            self._report_unchecked(node, scope)
 
     def _function_body(self, node: FunctionNode, scope: Scope) -> None:
         for given in parameters(node):
@@ -257,6 +259,13 @@ class Reader:
                 self._uses.classes.stored[cls, name] = value
         if self._expressions.sure:
             self._uses.classes.ours.append(cls)
+        else:
+            self._report_unchecked(node, scope)
+
+    def _report_unchecked(self, node: FunctionNode | ast.ClassDef, scope: Scope) -> None:
+        detail = "is not checked, because it is defined behind a guard that has no answer"
+        symbol = f"{scope.module}:{node.name}"
+        self._uses.report(node.lineno, Kind.UNCHECKED, symbol, detail, breaks=False)
 
 
 def _may_leave(node: ast.If) -> bool:

@@ -51,6 +51,7 @@ class Uses:
 
     @contextmanager
     def harmless(self) -> Iterator[None]:
+        """Reports the findings made meanwhile as notices."""
         with self.withheld() as findings:
             yield
         self.findings += [replace(finding, breaks=False) for finding in findings]

@@ -29,7 +29,7 @@ class _Bound:
 
 class _BoundAttention(_Bound):
     def forward(
-        self: Any,
+        self: Attention,
         query: Tensor,
         key: Tensor | None,
         value: Tensor | None,

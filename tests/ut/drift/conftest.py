@@ -6,21 +6,7 @@ import pytest
 
 from backend_plugin.compat.drift.analysis import compare
 from backend_plugin.compat.drift.sources import SourceFile, Sources
-
-# The least that the checks of message fields need, on each side.
-VLLM_MESSAGES = """
-    class SchedulerOutput:
-        step = 0
-    class SamplingParams:
-        seed = 0
-"""
-PLUGIN_MESSAGES = """
-    from vllm.messages import SamplingParams, SchedulerOutput
-    HANDLED_FIELDS = {"seed"}
-    REFUSED_FIELDS = {}
-    def read(output: SchedulerOutput, params: SamplingParams):
-        return output.step, params.seed
-"""
+from tests.support.drift_messages import PLUGIN_SIDE, VLLM_SIDE
 
 
 @pytest.fixture(scope="session")
@@ -38,8 +24,8 @@ def compare_texts():
 
     def run(plugin, vllm, patches=(), version="0.35.0"):
         plugin, vllm = (
-            {"messages.py": PLUGIN_MESSAGES, **plugin},
-            {"messages.py": VLLM_MESSAGES, **vllm},
+            {"messages.py": PLUGIN_SIDE, **plugin},
+            {"messages.py": VLLM_SIDE, "sampling.py": "class SamplingParams: seed = 0", **vllm},
         )
         return compare(sources("backend_plugin", plugin), patches, sources("vllm", vllm), version)
 

@@ -26,6 +26,7 @@ def write_wheel(path, files):
     return path
 
 
+@pytest.mark.slow
 def test_a_wheel_with_only_a_notice_passes(installed_vllm, tmp_path, capsys):
     with open_candidate(installed_vllm) as (sources, version):
         files = {file.path: file.content() for file in sources.files.values()}

@@ -8,6 +8,7 @@ import pytest
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import Patch, Replacement
+from tests.support.drift_messages import PLUGIN_SIDE
 
 VLLM = {
     "__init__.py": """
@@ -167,7 +168,7 @@ CASES = {
             if not hasattr(cache, "size"):
                 cache.gone
             if getattr(cache, "gone", None):
-                cache.gone
+                cache.gone  # vanished notice
     """,
     "calls": """
         from vllm.config import wrapped
@@ -247,8 +248,11 @@ CASES = {
             if flag:
                 Cache.gone  # vanished
             if has_symbol(path):
-                return Cache.gone
-            return Cache.other
+                return Cache.gone  # vanished notice
+            return Cache.other  # vanished notice
+        if patch_is_active("a device's own"):
+            def helper(): ...  # unchecked notice
+            class Worker(Base): ...  # unchecked notice
     """,
     "caught errors": """
         try:
@@ -337,26 +341,15 @@ def test_a_module_is_read_wherever_it_is(compare_texts, folder):
     assert (finding.file, finding.kind) == (f"backend_plugin/{folder}/use.py", "vanished")
 
 
-MESSAGE_READER = """
-    from vllm.messages import SamplingParams, SchedulerOutput
-    HANDLED_FIELDS = {"seed"}
-    REFUSED_FIELDS = {}
-    def read(output: SchedulerOutput, params: SamplingParams):
-        return output.step, params.seed
-"""
-
-
 def test_the_sampling_lists_are_found_wherever_they_are(compare_texts):
-    messages = """
-        class SchedulerOutput:
-            step = 0
+    sampling = """
         @dataclass
         class SamplingParams:
             seed: int
             novelty: int
     """
-    plugin = {"messages.py": "", "moved/here.py": MESSAGE_READER}
-    (finding,) = compare_texts(plugin, {"messages.py": messages}).findings
+    plugin = {"messages.py": "", "moved/here.py": PLUGIN_SIDE}
+    (finding,) = compare_texts(plugin, {"sampling.py": sampling}).findings
     assert (finding.file, finding.kind) == ("backend_plugin/moved/here.py", "sampling-field")
 
 
@@ -365,12 +358,15 @@ def test_the_sampling_lists_are_found_wherever_they_are(compare_texts):
     [
         ("HANDLED_", "defines HANDLED_FIELDS and REFUSED_FIELDS, and finds 0"),
         (": SchedulerOutput", "reads a SchedulerOutput"),
+        ("step.new[0].name, ", "reads a NewRequestData"),
+        ("step.cached.names, ", "reads a CachedRequestData"),
+        (": GrammarOutput", "reads a GrammarOutput"),
         (": SamplingParams", "reads a SamplingParams"),
     ],
 )
 def test_a_check_that_loses_its_subject_is_an_error(compare_texts, removed, message):
     with pytest.raises(PluginError, match=message):
-        compare_texts({"messages.py": MESSAGE_READER.replace(removed, "")}, {})
+        compare_texts({"messages.py": PLUGIN_SIDE.replace(removed, "")}, {})
 
 
 @pytest.mark.parametrize("applies", [True, False])

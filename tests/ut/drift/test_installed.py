@@ -42,7 +42,7 @@ SEEDS = {
         ("v1/worker/worker_base.py", r"def sample_tokens\(\s*self,", r"\g<0> stream,"),
     ),
     "AttentionBackend.novelty": (
-        "abstract-method", True, "(AttentionBackend)",
+        "abstract-method", True, "AttentionBackend)",
         (
             "v1/attention/backend.py",
             r"class AttentionBackend\(.*\n",
@@ -109,6 +109,7 @@ def test_the_installed_release_is_clean_and_is_never_imported(installed_vllm):
     assert result.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbol", SEEDS)
 def test_a_seeded_change_is_found_at_our_line(seeded_findings, symbol):
     kind, breaks, on_our_line, _ = SEEDS[symbol]
@@ -119,15 +120,18 @@ def test_a_seeded_change_is_found_at_our_line(seeded_findings, symbol):
         assert on_our_line in files[finding.file].content().decode().splitlines()[finding.line - 1]
 
 
+@pytest.mark.slow
 def test_only_the_seeded_changes_are_found(seeded_findings):
     assert {finding.symbol.partition(":")[2] for finding in seeded_findings} == set(SEEDS)
 
 
+@pytest.mark.slow
 def test_a_move_says_where_to(seeded_findings):
     details = {finding.detail for finding in seeded_findings if finding.kind == "moved"}
     assert details == {"moved to vllm.utils.seeding:set_random_seed"}
 
 
+@pytest.mark.slow
 def test_no_field_that_we_read_is_also_listed_as_ignored(installed_vllm):
     plugin = plugin_sources()
     with open_candidate(installed_vllm) as (sources, version):

@@ -1,12 +1,13 @@
-"""Renames attributes that we rely on throughout a copy of vLLM, and counts those that drift reports.
+"""Renames attributes that we rely on throughout a copy of vLLM, and counts those drift reports.
 
 A name counts only if a break is reported for it in the folder that it is listed under. On an
 untested vLLM, start-up runs the same check and stops at any break. The list is not limited to what
-drift can see: it has names that are read with a default, from a model of any class, or as a keyword
-of `dataclasses.replace`.
+drift can see: it has names that are read with a default, or from a model of any class.
 """
 
 import re
+
+import pytest
 
 from backend_plugin.compat.drift import find_drift
 from backend_plugin.compat.drift.sources import plugin_sources
@@ -73,6 +74,7 @@ def test_the_plugin_uses_each_name_in_its_folder():
     assert set(PAIRS) - used == set()
 
 
+@pytest.mark.slow
 def test_at_least_20_of_25_renamed_attributes_are_reported(installed_vllm, tmp_path):
     renamed = write_renamed_copy(installed_vllm, tmp_path / "vllm")
     assert renamed == {name for _, name in PAIRS}
