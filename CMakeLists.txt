@@ -18,14 +18,15 @@ add_library(ops STATIC
   csrc/activation/op.cpp
   csrc/attention/op.cpp
   csrc/attention/schedule.cpp
-  csrc/common/crew.cpp
   csrc/common/scratch.cpp
+  csrc/common/team.cpp
   csrc/common/tensor.cpp
   csrc/compact/packing.cpp
   csrc/experts/op.cpp
   csrc/integer/op.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp
+  csrc/linear/format.cpp
   csrc/linear/multiply.cpp
   csrc/linear/op.cpp
   csrc/linear/packing.cpp

@@ -1,5 +1,6 @@
-// Every op, with its torch schema. Ops write into their arguments and return nothing.
-// docs/ops.md describes the arguments.
+// Declares every op and its torch schema. An op writes into tensors that it is given and returns
+// nothing, which lets a replay call it again on the same memory. docs/ops.md describes the
+// arguments.
 #pragma once
 
 #include "common/op.h"
@@ -46,12 +47,14 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices,
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
             int64_t inputs, const OptionalTensor& format);
 
-void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs);
+void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs,
+                 const OptionalTensor& format);
 
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up, const Tensor& down,
                  const OptionalTensor& up_bias, const OptionalTensor& down_bias,
                  const Tensor& chosen, const Tensor& weights, int64_t hidden, int64_t inner,
-                 int64_t activation, const OptionalTensor& format);
+                 int64_t activation, const OptionalTensor& format,
+                 const OptionalTensor& down_format);
 
 void causal_conv1d(const Tensor& out, const Tensor& x, const Tensor& weight,
                    const OptionalTensor& bias, const Tensor& state, const Tensor& query_starts,
@@ -67,7 +70,8 @@ void mamba2_scan(const Tensor& out, const Tensor& x, const Tensor& b, const Tens
                  const Tensor& state, const Tensor& query_starts, const Tensor& read_slots,
                  const Tensor& write_slots);
 
-// Calls visit(name, schema, Op<function>) once per op.
+// Calls visit(name, schema, Op<function>) once per op. The schemas are public, so a new argument
+// goes last and has a default.
 template <typename Visitor>
 void for_each_op(Visitor&& visit) {
   visit("write_kv_cache", "(Tensor(a!) cache, Tensor key, Tensor value, Tensor slots) -> ()",
@@ -108,12 +112,13 @@ void for_each_op(Visitor&& visit) {
         "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs, Tensor? format=None) "
         "-> ()",
         Op<linear>{});
-  visit("head_linear", "(Tensor(a!) out, Tensor x, Tensor packed, int inputs) -> ()",
+  visit("head_linear",
+        "(Tensor(a!) out, Tensor x, Tensor packed, int inputs, Tensor? format=None) -> ()",
         Op<head_linear>{});
   visit("mix_experts",
         "(Tensor(a!) out, Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
-        "Tensor chosen, Tensor weights, int hidden, int inner, int activation, Tensor? "
-        "format=None) -> ()",
+        "Tensor chosen, Tensor weights, int hidden, int inner, int activation, "
+        "Tensor? format=None, Tensor? down_format=None) -> ()",
         Op<mix_experts>{});
   visit("causal_conv1d",
         "(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, Tensor(b!) state, "

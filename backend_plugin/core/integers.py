@@ -1,27 +1,31 @@
-"""Weights of 8-bit or 4-bit integers, in the form in which devices are given them."""
+"""Quantized weights whose values are 8-bit or 4-bit integers."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# A group of inputs that shares a scale is a multiple of this.
+from backend_plugin.core.quantized import Encoding, Grouping, QuantizedWeight, WeightFormat
+
+# The number of inputs that share a scale is always a multiple of this.
 GROUP_MULTIPLE = 32
 
+# The levels of a 4-bit checkpoint.
 EVEN_LEVELS = tuple(range(-8, 8))
-# Closer together near zero, where most weights are. A block's scale takes the sign that puts its
-# largest weight near the first level, so the other end need not reach as far.
+# The levels of `--quantization int4`. They lie closer together near zero, where most weights are.
+# A group's scale takes the sign that puts its largest weight near the first level, so the last
+# level need not be as large.
 NORMAL_LEVELS = (-127, -102, -81, -64, -49, -36, -24, -12, -1, 11, 23, 36, 50, 66, 85, 108)
 
 
 @dataclass(frozen=True)
-class IntegerWeight:
+class IntegerWeight(QuantizedWeight):
     """weight[output, input] = scale[output] * group_scale[output, group] * (level - zero)"""
 
-    dtype: torch.dtype  # that it stands for
+    dtype: torch.dtype
     codes: Tensor  # int8 [outputs, inputs]: the levels themselves, or indices into `levels`
     scales: Tensor  # float32 [outputs]
-    levels: tuple[int, ...] | None = None  # the 16 of a 4-bit weight
+    levels: tuple[int, ...] | None = None  # the value of each 4-bit code; None for 8 bits
     group_size: int = GROUP_MULTIPLE
     group_scales: Tensor | None = None  # int8 or float16 [outputs, groups]
     zeros: Tensor | None = None  # int8 [outputs, groups]; only beside float16 group scales
@@ -36,17 +40,37 @@ class IntegerWeight:
         zeros: Tensor | None,
         group_size: int,
     ) -> "IntegerWeight":
-        """From a checkpoint's signed values, with scales and zeros of [outputs, groups]."""
+        """Build from a checkpoint's signed values. `scales` and `zeros` are [outputs, groups]."""
         codes, levels = (values + 8, EVEN_LEVELS) if bits == 4 else (values, None)
         scales, zeros = scales.float(), zeros if zeros is not None and zeros.any() else None
         if scales.shape[1] == 1:
             if zeros is None:
                 return cls(dtype, codes, scales[:, 0].contiguous(), levels)
             group_size = -(-values.shape[1] // GROUP_MULTIPLE) * GROUP_MULTIPLE
-        # Moved by a power of two to the top of float16's range, 16-bit scales stay exact.
+        # Group scales are stored as float16, whose range is narrow. Each row's are divided by a
+        # power of two that puts the largest just below 2^15, which keeps 16-bit scales exact.
         exponents = scales.abs().amax(1).frexp().exponent
-        units = torch.exp2((exponents - 15).clamp(min=-126).float())
-        return cls(dtype, codes, units, levels, group_size, (scales / units[:, None]).half(), zeros)
+        powers = torch.exp2((exponents - 15).clamp(min=-126).float())
+        return cls(
+            dtype, codes, powers, levels, group_size, (scales / powers[:, None]).half(), zeros
+        )
+
+    @property
+    def format(self) -> WeightFormat:
+        if self.group_scales is None:
+            grouping = Grouping.NONE
+        elif self.group_scales.dtype == torch.int8:
+            grouping = Grouping.INT8_SCALES
+        elif self.zeros is None:
+            grouping = Grouping.FLOAT16_SCALES
+        else:
+            grouping = Grouping.FLOAT16_SCALES_AND_ZEROS
+        encoding = Encoding.INT4 if self.levels else Encoding.INT8
+        return WeightFormat(encoding, grouping, self.group_size, self.levels or ())
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
 
     def dense(self) -> Tensor:
         def spread(per_group: Tensor) -> Tensor:

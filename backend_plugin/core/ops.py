@@ -1,5 +1,6 @@
 """The operations that a device provides to the model's layers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
+from backend_plugin.core.quantized import QuantizedWeight
 
 
 class Activation(IntEnum):
@@ -17,7 +19,7 @@ class Activation(IntEnum):
 
 
 class ExpertActivation(IntEnum):
-    """The first three are those of `Activation`, on a gate half and an up half."""
+    """The first three compute `Activation`(gate) * up, where the gates precede the ups."""
 
     SILU = 0
     GELU = 1
@@ -29,6 +31,8 @@ class ExpertActivation(IntEnum):
 
 @dataclass(frozen=True)
 class Experts:
+    """The floating-point weights of one mixture-of-experts layer."""
+
     up: Tensor  # [experts, 2 * inner, hidden], or [experts, inner, hidden] without a gate
     down: Tensor  # [experts, hidden, inner]
     up_bias: Tensor | None
@@ -37,8 +41,24 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class QuantizedExperts:
+    """The counterpart of `Experts` for quantized weights.
+
+    `up` and `down` each yield `count` matrices of one shape and format, though the two formats may
+    differ. They may be generators, so that a device can pack each matrix before the next exists.
+    """
+
+    count: int
+    up: Iterable[QuantizedWeight]
+    down: Iterable[QuantizedWeight]
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: ExpertActivation
+
+
+@dataclass(frozen=True)
 class Decay:
-    """A head's step is softplus(dt + dt_bias), and its state decays by exp(rate * step)."""
+    """At each token, a head's state is multiplied by exp(rate * softplus(dt + dt_bias))."""
 
     rate: Tensor  # float32 [heads], negative
     dt_bias: Tensor  # float32 [heads]
@@ -56,22 +76,27 @@ class AttentionOptions:
 
 
 class Ops(Protocol):
-    """`ReferenceOps` defines each result.
+    """A device's ops. Subclass `ReferenceOps`, which defines each result, to implement them.
 
-    A cache is [blocks, kv_heads, block_size, head_size + value_size]. How a device arranges the
-    last two dimensions is its own affair. With `Capabilities.separate_keys_and_values`, an
+    A `prepare_*` op runs once, while the model loads, and returns a weight in whatever form the
+    device's other ops want. A `plan_*` op runs once per step, and returns the attention metadata
+    that the layers' ops receive as `plan`.
+
+    A KV cache is [blocks, kv_heads, block_size, head_size + value_size]. A device may arrange the
+    last two dimensions as it likes. With `Capabilities.separate_keys_and_values`, an
     attention layer's cache is a pair of tensors instead.
     """
 
     def cache_tiles(self, cache: Any, tokens: int) -> tuple[Tensor, ...]:
-        """Views of a whole cache, each [blocks, block_size / tokens, kv_heads, ...].
+        """Return views of a whole cache, each [blocks, block_size / tokens, kv_heads, ...].
 
-        A tile is one head's share of `tokens` tokens, the device's `block_size_multiple`. It can
-        be copied to any other tile, whatever the block size.
+        `tokens` is the device's `block_size_multiple`, and a cache tile is one head's keys and
+        values for that many tokens. KV transfer copies a tile onto any other, so its contents
+        must not depend on its position or on the block size.
         """
 
     def plan_attention(self, step: StepPlan, group: GroupPlan) -> Any:
-        """Prepare, once per step, whatever the group's layers need. They get it as `plan`."""
+        """Build the attention metadata that the layers of one KV cache group share."""
 
     def write_kv_cache(self, cache: Tensor, key: Tensor, value: Tensor, plan: Any) -> None:
         """Store `key` and `value`, [tokens, kv_heads, size], in the step's slots."""
@@ -103,7 +128,7 @@ class Ops(Protocol):
         """Rotate heads in place. A row of `cos_sin` holds a position's cosines, then its sines."""
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
-        """The activation of the first half of the last dimension, times the second half."""
+        """Activate the first half of the last dimension, and multiply it by the second half."""
 
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: Any) -> None:
         """Store `latent`, [tokens, size], in a cache of [blocks, 1, block_size, size]."""
@@ -111,44 +136,63 @@ class Ops(Protocol):
     def latent_attention(
         self, query: Tensor, cache: Tensor, plan: Any, scale: float, value_size: int
     ) -> Tensor:
-        """Causal attention of all heads to the latents, whose first `value_size` are the values."""
+        """Attend every head to the cached latents, as in multi-head latent attention (MLA).
+
+        A token's latent is its key, and the first `value_size` elements are also its value.
+        """
 
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
-        """Take `weight`, [outputs, inputs], into the device's own form. The caller drops it."""
+        """Convert `weight`, [outputs, inputs], for `linear`. The caller then frees its copy."""
 
     def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
         """Round `weight` to 8 or 4 bits, with an int8 scale for each 32 inputs of an output."""
 
+    def prepare_quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> Any:
+        """Convert a weight of any format for `linear`. By default it is dequantized."""
+
     def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
-        """As `prepare_linear`. The device may round what it multiplies with to 8 bits too."""
+        """Integer weights enter here, and by default go on to `prepare_quantized_linear`.
+
+        A device that has only integer kernels overrides this op, and never sees another format.
+        With integer weights, it may also quantize the activations to 8 bits.
+        """
 
     def linear(self, x: Tensor, prepared: Any) -> Tensor: ...
 
     def weight_rows(self, prepared: Any, indices: Tensor) -> Tensor:
-        """Rows of a prepared weight, for an embedding that is tied to the output head."""
+        """Look up rows of a prepared weight, for an embedding that is tied to the output head."""
 
     def prepare_head_linear(self, weight: Tensor) -> Any:
-        """`weight` is [heads, outputs, inputs]: a matrix for each head."""
+        """Convert `weight`, [heads, outputs, inputs], for `head_linear`."""
 
     def head_linear(self, x: Tensor, prepared: Any) -> Tensor:
-        """From [tokens, heads, inputs] to [tokens, heads, outputs]."""
+        """Multiply each head of `x`, [tokens, heads, inputs], by that head's own matrix."""
 
     def prepare_experts(self, experts: Experts) -> Any: ...
 
+    def prepare_quantized_experts(self, experts: QuantizedExperts) -> Any:
+        """Convert experts of any format for `mix_experts`. By default they are dequantized."""
+
     def prepare_integer_experts(self, experts: Experts, bits: int) -> Any:
-        """As `prepare_experts`, with each matrix rounded by `quantize`."""
+        """Round each matrix with `quantize`, and by default call `prepare_quantized_experts`."""
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Each token's weighted sum of experts. `chosen` (int64) and `weights` (float32) are
-        [tokens, experts per token]."""
+        """Return each token's weighted sum of the outputs of its experts.
+
+        `chosen` (int64) and `weights` (float32) are [tokens, experts per token].
+        """
 
     def plan_recurrence(self, step: StepPlan, group: StatePlan) -> Any:
-        """As `plan_attention`, for the three ops below. Any stride may part a state's slots."""
+        """Build the attention metadata of a recurrent cache group, for the three ops below.
+
+        Their `state` is a view into the cache, and its slots need not be adjacent in memory. An
+        op must therefore follow the stride of the first dimension.
+        """
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: Any
     ) -> Tensor:
-        """SiLU of a convolution along each request's tokens, channel by channel.
+        """Return the SiLU of a convolution along each request's tokens, channel by channel.
 
         `x` is [tokens, channels] and `weight` is [width, channels], oldest tap first. `state`,
         [slots, width - 1, channels], holds the latest inputs.

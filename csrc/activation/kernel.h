@@ -6,11 +6,12 @@
 
 namespace backend_plugin::ISA {
 
-// All but the sigmoid are x times a gate between 0 and 1.
+// Every activation but the sigmoid is x times a gate between 0 and 1.
 SIMD_INLINE Vec activate(Vec x, Activation activation) {
   if (activation == Activation::kSilu) return x * sigmoid(x);
   if (activation == Activation::kGelu) return x * normal_cdf(x);
   if (activation == Activation::kSigmoid) return sigmoid(x);
+  // GELU's tanh approximation has the gate (1 + tanh(u)) / 2, which equals sigmoid(2 u).
   constexpr float kTwiceRootOfTwoOverPi = 1.59576912f;
   return x * sigmoid(kTwiceRootOfTwoOverPi * fma(0.044715f * x * x, x, x));
 }
@@ -24,7 +25,7 @@ template <typename T>
   });
 }
 
-// out = activation(first half of x) * second half of x
+// Sets `out` to the activation of the first half of `x`, times the second half.
 template <typename T>
 [[gnu::flatten]] void gated_activation_row(void* out_row, const void* x_row, int64_t size,
                                            Activation activation) {

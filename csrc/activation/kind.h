@@ -2,7 +2,7 @@
 
 namespace backend_plugin {
 
-// The values are those of backend_plugin.core.ops.Activation, which lacks the last.
+// The values are those of backend_plugin.core.ops.Activation, which has no sigmoid.
 enum class Activation { kSilu, kGelu, kGeluTanh, kSigmoid };
 constexpr int kGatedActivations = 3;
 

@@ -7,8 +7,9 @@
 
 namespace backend_plugin::ISA {
 
-// The cache holds `Stored`: T, or int8_t. The scales of 8-bit keys go on the scores and those of
-// values on the weights, so the cache is never rounded a second time.
+// The KV cache holds `Stored`, which is T or int8_t. With int8_t, the keys' scales are applied to
+// the scores and the values' scales to the softmax weights. The cache is thus never dequantized,
+// which would round it a second time.
 template <typename T, typename Stored>
 class BlockAttention {
   using RowElement = typename Dot<Stored>::RowElement;
@@ -78,7 +79,7 @@ class BlockAttention {
     return static_cast<T*>(tensor.data) + token * tensor.token_stride +
            head(row) * tensor.head_stride;
   }
-  // The keys that any of `count` rows sees.
+  // Returns the keys that at least one of `count` rows attends to.
   Span visible(int row, int count) const {
     return {greater(0, positions_[row] - problem_.window + 1), positions_[row + count - 1] + 1};
   }
@@ -95,7 +96,7 @@ class BlockAttention {
                       row_groups * ticks_per_row_group(problem_.cache));
   }
 
-  // Calls body(Constant<rows>, first row, span) for each group of rows that sees into the tile.
+  // Calls body(Constant<rows>, first row, span) for each row group that attends to any of the tile.
   template <typename Body>
   SIMD_INLINE void for_each_row_group(int tile, const Body& body) {
     for (int row = 0; row < block_.rows; row += kTileRows) {
@@ -106,7 +107,8 @@ class BlockAttention {
     }
   }
 
-  // All rows meet the keys before any meets the values, so each half stays in the L1 cache.
+  // All rows are multiplied with the tile's keys before any is multiplied with its values, so that
+  // only one of the two has to fit in the L1 cache at a time.
   void attend_tile(float* states, int tile, const TilePanels& panels) {
     const PagedCache& cache = problem_.cache;
     for_each_row_group(tile, [&](auto rows, int row, Span span) {
@@ -148,7 +150,7 @@ class BlockAttention {
     }
   }
 
-  // By the scales of the keys, which are part 0, or of the values.
+  // Multiplies each token's entry in `row` by its key's scale (part 0) or its value's (part 1).
   SIMD_INLINE void scale_tokens(float* row, const TilePanels& panels, int part) const {
     SIMD_UNROLL for (int token = 0; token < kTileTokens; token += kLanes) {
       const char* scales = panels.panels[token / kPanelTokens] + problem_.cache.scales_offset +

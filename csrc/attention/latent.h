@@ -1,5 +1,5 @@
-// A latent cache holds keys only. This copies their first elements into the layout of values,
-// once per tile for all the rows of a block.
+// A latent cache holds only keys, whose first elements are also the values. This file transposes
+// those elements into the layout of values, once per tile for all the rows of a block.
 #pragma once
 
 #include "attention/panels.h"
@@ -8,8 +8,8 @@
 
 namespace backend_plugin::ISA {
 
-// The value size of the copy: whole vectors, and an odd number of 16s, so that successive tokens
-// fall into different sets of the L1 cache.
+// Returns the distance between tokens in the copy. It is an odd multiple of 16 elements, which
+// holds whole vectors and puts successive tokens into different sets of the L1 cache.
 SIMD_INLINE int copied_value_size(const PagedCache& cache) {
   return round_up(cache.value_size, kMaxLanes) | kMaxLanes;
 }
@@ -26,7 +26,8 @@ template <typename T>
         const T* source = keys + lesser(column + row * kPack, last) * kPanelTokens + token * kPack;
         square[row] = (Words)Dot<T>::load_column(source);
         if constexpr (kPack == 2) {
-          // From a pair of elements for each of two tokens, to a pair of tokens for each element.
+          // Keys pair two elements of one token, but values pair one element of two tokens, so
+          // neighbouring lanes exchange a half each.
           const Words own = square[row], other = shuffle(own, own, lane_numbers() ^ 1);
           const Words kept = (lane_numbers() & 1) == 0 ? Words{} + 0xffff : Words{} + 0xffff0000;
           square[row] = (own & kept) | ((other << 16 | other >> 16) & ~kept);
@@ -45,7 +46,8 @@ template <typename T>
   }
 }
 
-// Returns panels that lie in `copy`, which has room for a tile. Those outside `span` stay unset.
+// Fills `copy`, which has room for one tile, and returns its panels. The panels outside `span` are
+// not copied.
 template <typename T>
 SIMD_INLINE TilePanels values_of_latents(T* copy, TilePanels tile, const PagedCache& cache,
                                          Span span) {

@@ -1,4 +1,5 @@
-// paged_attention and latent_attention: each checks the batch, then runs its tasks on all threads.
+// The ops paged_attention and latent_attention. Each checks the batch, and then runs its tasks on
+// all threads.
 #include <cmath>
 
 #include "attention/schedule.h"
@@ -9,7 +10,7 @@
 namespace backend_plugin {
 namespace {
 
-// Keeps positions and row numbers, and sums of two of them, within an int.
+// Below this limit, a position, a row number and the sum of two of them all fit in an int.
 constexpr int kMaxPosition = 1 << 30;
 
 const float* per_head(const char* name, const OptionalTensor& tensor, int64_t heads) {
@@ -63,7 +64,8 @@ void run(const AttentionProblem& problem, const AttentionSchedule& schedule,
     const RowBlock& block = *task.block;
     kernels.attend(problem, task);
     if (block.partials == nullptr) return;
-    // Whoever finishes a shared block's last segment merges it, which saves a barrier.
+    // The thread that finishes the last segment of a shared block merges the results, so the
+    // threads need no barrier.
     const int done = segments_done[&block - schedule.blocks.data()] +=
         task.end_segment - task.first_segment;
     if (done == block.end_segment - block.first_segment) kernels.merge_attention(problem, block);

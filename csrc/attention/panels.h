@@ -15,7 +15,7 @@ struct Span {
   int end;
 
   SIMD_INLINE bool empty() const { return begin >= end; }
-  // The part inside the tile at `tile`, counted from the tile's start.
+  // Returns the part inside the tile that starts at position `tile`, counted from that start.
   SIMD_INLINE Span within(int tile) const {
     return {greater(begin - tile, 0), lesser(end - tile, kTileTokens)};
   }
@@ -24,7 +24,8 @@ struct Span {
 struct TilePanels {
   const char* panels[kTilePanels];
 
-  // A panel outside `visible` may have no block. A visible one stands in, and the mask hides it.
+  // A panel outside `visible` may have no cache block. The nearest visible panel is read in its
+  // place, and the mask hides those scores.
   SIMD_INLINE TilePanels(const PagedCache& cache, const RowBlock& block, int tile, Span visible) {
     for (int index = 0; index < kTilePanels; ++index) {
       const int position =
@@ -37,8 +38,9 @@ struct TilePanels {
   }
 };
 
-// Blocks lie anywhere in memory, so the CPU cannot guess the next tile. Asking for all of it at
-// once would stall the core; this spreads the requests over the current tile's arithmetic.
+// Cache blocks lie anywhere in memory, so the hardware prefetcher cannot predict the next tile.
+// Prefetching all of it at once would stall the core, so each tick() prefetches a small part during
+// the current tile's arithmetic.
 class Prefetcher {
  public:
   SIMD_INLINE void start(const TilePanels& next, int64_t panel_bytes, int ticks) {

@@ -1,9 +1,9 @@
-// What the attention op hands to its kernels.
+// The description of an attention call that the op hands to its kernels.
 //
-// A row is one query head of one token. Keys are visited in tiles, and tiles in segments, both
-// aligned to absolute positions. Each segment is summed on its own and the segments are merged
-// left to right. That order is the same for any batch, chunking and thread count, and so is the
-// result, bit for bit.
+// A row is one query head of one token. Keys are visited in tiles, and tiles are grouped in
+// segments. Both are aligned to absolute positions in the sequence. Each segment is summed on its
+// own, and the segments are merged from left to right. That order is the same for any batch,
+// chunked prefill and thread count, so the result has the same bits.
 #pragma once
 
 #include "common/head_tensor.h"
@@ -11,9 +11,15 @@
 
 namespace backend_plugin {
 
+// With heads of 128 in bfloat16, a tile's keys take 16 KiB, which is half of a typical L1 cache.
 constexpr int kTileTokens = 64;
+// A segment is the smallest piece of a sequence that a thread can take. With eight tiles, its merge
+// costs little, and a context of a few thousand tokens still divides among several threads.
 constexpr int kSegmentTokens = 512;
+// The most rows in a RowBlock. With heads of 128, their two sets of running sums take 160 KiB,
+// which stays in the L2 cache.
 constexpr int kMaxBlockRows = 128;
+// The lanes of the widest instruction set. Buffers are padded to this, whichever set is in use.
 constexpr int kMaxLanes = 16;
 
 struct AttentionProblem {
@@ -26,12 +32,13 @@ struct AttentionProblem {
   float soft_cap;             // 0 for none
   const float* sinks;         // per query head, or null
   const float* alibi_slopes;  // per query head, or null
-  // Floats in one row's running sums: the padded values, then kMaxLanes each for the total
-  // weight and the exponent that both are relative to.
+  // The number of floats in one row's running softmax. They are the padded values, then kMaxLanes
+  // for the total weight, and kMaxLanes for the exponent that scales both.
   int state_size;
 };
 
-// Rows of one request that share a KV head, numbered token by token.
+// A run of one request's rows that share a KV head, and so read the same keys. Rows are numbered
+// token by token.
 struct RowBlock {
   const int32_t* block_table;
   int64_t first_token;  // of the request, in `query`

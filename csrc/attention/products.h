@@ -1,4 +1,4 @@
-// The two matrix products of attention, for a few rows and one tile of keys.
+// The two micro-kernels of attention, Q K^T and P V, for one row group and one tile of keys.
 #pragma once
 
 #include "attention/panels.h"
@@ -6,8 +6,8 @@
 
 namespace backend_plugin::ISA {
 
-// Queries are staged as [chunk][row][kChunkSize]. A constant distance between rows frees the
-// registers that would hold their addresses.
+// Queries are staged as [chunk][row][kChunkSize]. Rows are then a constant distance apart whatever
+// the head size, so one register addresses all of them. The usual head sizes are multiples of 32.
 constexpr int kChunkSize = 32;
 
 // scores[row][token] = queries[row] . key(token). Tokens outside `span` may be left unwritten.
@@ -44,7 +44,8 @@ template <typename T, int kRows>
 }
 
 // sums[row][column...] += weights[row][token] * value(token)[column...], over `span`.
-// Nothing past span.end is multiplied: a stale NaN there would survive a weight of zero.
+// Nothing past span.end is multiplied, because the cache may hold a stale NaN there, which even a
+// weight of zero would not remove.
 template <typename T, int kRows, int kVectors>
 [[gnu::noinline, gnu::flatten]] void add_values(float* sums, int64_t sum_stride,
                                                 const typename Dot<T>::RowElement* weights,
@@ -82,7 +83,7 @@ template <typename T, int kRows, int kVectors>
   });
 }
 
-// About how often the two products tick their prefetcher, per group of rows and tile.
+// Estimates how often the two micro-kernels call tick() for one row group and one tile.
 SIMD_INLINE int ticks_per_row_group(const PagedCache& cache) {
   constexpr int kPassSize = kTileVectors * kLanes;
   return kTileTokens / kPassSize * (round_up(cache.head_size, kChunkSize) / kChunkSize) +

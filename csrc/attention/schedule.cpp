@@ -8,17 +8,22 @@
 namespace backend_plugin {
 namespace {
 
+// With this many tasks for each thread, an uneven finish costs at most about a quarter of the time.
 constexpr int kTasksPerThread = 4;
+// Smaller blocks would read each key too often. At this size, reading adds a quarter to the cost
+// (see kRowsPerRead).
 constexpr int kMinBlockRows = 32;
-// Sharing a block stores a state per row and segment. Up to this many rows per request and KV
-// head, those stay smaller than the cache they summarise.
+// Threads can share a block by taking different segments, as in flash decoding. They then store a
+// partial result for each row and segment. Up to this many rows per request and KV head, those are
+// smaller than the keys and values that they sum up: 160 KiB against 256 KiB for heads of 128.
 constexpr int kMaxSharedRows = 256;
 // Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr int kRowsPerRead = 8;
-// Less work than this, in rows times keys times head size, runs on the calling thread.
+// Less work than this, in rows times keys times head size, takes so few microseconds that it runs
+// on the calling thread.
 constexpr int64_t kMinParallelWork = 1 << 18;
 
-// Large blocks reuse each key most; small ones make more tasks.
+// Larger blocks reuse each key more, so this returns the largest that still gives enough tasks.
 int choose_block_rows(const AttentionProblem& problem, const std::vector<Request>& requests,
                       int threads) {
   int rows = kMaxBlockRows;
@@ -105,8 +110,8 @@ AttentionSchedule schedule_attention(const AttentionProblem& problem,
   if (schedule.threads > 1) {
     const int64_t limit = ceil_div(total_cost, schedule.threads * kTasksPerThread);
     share_heavy_tasks(problem, limit, schedule.blocks, work);
-    // Costly tasks go first, so that cheap ones fill the gaps at the end. The rest keep their
-    // order, in which neighbours read the same keys.
+    // Costly tasks go first, so that cheap ones even out the threads at the end. Tasks below an
+    // eighth of the limit keep their order, in which neighbours read the same keys.
     const auto light = std::stable_partition(
         work.begin(), work.end(), [&](const Weighed& item) { return item.cost * 8 > limit; });
     std::stable_sort(work.begin(), light,

@@ -20,7 +20,7 @@ struct AttentionSchedule {
   int threads;
 };
 
-// The first key position that the token at `position` sees.
+// Returns the position of the first key that the token at `position` attends to.
 int first_visible(int position, int window);
 
 AttentionSchedule schedule_attention(const AttentionProblem& problem,

@@ -1,4 +1,5 @@
-// Turns one row's scores for one tile into weights. Scores are kept in base 2.
+// The online softmax, which turns one row's scores for one tile into weights. Scores are multiplied
+// by log2(e), so that the cheaper exp2 can replace exp.
 #pragma once
 
 #include "attention/panels.h"
@@ -9,8 +10,9 @@ namespace backend_plugin::ISA {
 
 constexpr int kScoreVectors = kTileTokens / kLanes;
 
-// Weights may reach 2^16 before the exponent moves. Floats lose nothing by that, and most tiles
-// are spared both the horizontal maximum and the rescaling.
+// Flash attention rescales its sums whenever the maximum score rises. We do so only when a score
+// exceeds the current exponent by this much. Weights of up to 2^16 cost a float no precision, and
+// most tiles then need neither a horizontal maximum nor a rescaling.
 constexpr float kExponentSlack = 16.0f;
 
 struct RowInTile {
@@ -42,7 +44,8 @@ SIMD_INLINE Vec store_weights(BFloat16* target, const Vec (&weights)[kScoreVecto
 }
 #endif
 
-// kPlain promises a wholly visible tile with no soft cap and no ALiBi, and changes no result.
+// kPlain selects a fast path, with the same results, for a tile that is wholly visible and has no
+// soft cap and no ALiBi.
 template <typename T, bool kPlain>
 SIMD_INLINE void weigh_row(typename Dot<T>::RowElement* weights, const float* raw_scores,
                            const AttentionProblem& problem, const RowInTile& row,
@@ -72,7 +75,8 @@ SIMD_INLINE void weigh_row(typename Dot<T>::RowElement* weights, const float* ra
   if (any_greater(highest, splat(state.exponent() + kExponentSlack))) {
     state.raise_exponent(__builtin_ceilf(max_lanes(highest)));
   }
-  constexpr bool kCoarse = Dot<T>::kPack == 2;  // bfloat16 cannot show the difference
+  // The coarse exp2 errs by 1e-4, which is far below the 4e-3 of rounding to bfloat16.
+  constexpr bool kCoarse = Dot<T>::kPack == 2;
   const float exponent = state.exponent();
   SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; ++vector) {
     scores[vector] = hide(vector, exp2<kCoarse>(scores[vector] - exponent), 0.0f);

@@ -41,7 +41,9 @@ class RowState {
   }
 
  private:
-  static constexpr float kEmptyExponent = -1e30f;  // finite, so that two of them subtract to 0
+  // This is finite because merging two empty states subtracts their exponents, and infinities would
+  // give a NaN.
+  static constexpr float kEmptyExponent = -1e30f;
 
   float* const weight_;
 };

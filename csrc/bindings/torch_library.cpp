@@ -14,7 +14,7 @@ void check(int32_t status, const char* action) {
 }
 
 DType to_dtype(int32_t code) {
-  // In the order of DType.
+  // The codes are in the order of DType, so any other dtype becomes kOther.
   static const int32_t kCodes[] = {aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
                                    aoti_torch_dtype_float32(),  aoti_torch_dtype_int32(),
                                    aoti_torch_dtype_int64(),    aoti_torch_dtype_int8()};
@@ -45,6 +45,7 @@ class StackReader {
   }
 
  private:
+  // This is twice what the op with the most tensors takes.
   static constexpr int kMaxTensors = 24;
 
   template <typename T>
@@ -106,7 +107,8 @@ void run_on_threads(int64_t count, int64_t grain, RangeFunction function, void* 
 
 }  // namespace backend_plugin
 
-// Called once by the loader. A static initialiser could only abort the process on failure.
+// Python calls this once, after it loads the library. A static initialiser would have no way to
+// report a failure but to abort the process.
 extern "C" [[gnu::visibility("default")]] bool backend_plugin_register_ops() {
   try {
     backend_plugin::register_ops();

@@ -1,2 +1,3 @@
-// Empty on purpose. Linking against a library of this name records the dependency on
-// libtorch_cpu.so, which the dynamic loader then finds already loaded by `import torch`.
+// This file is empty on purpose. It builds a stub called libtorch_cpu.so, and linking against that
+// records our dependency on the real library, which `import torch` has loaded by the time we need
+// it.

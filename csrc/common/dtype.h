@@ -5,11 +5,11 @@
 
 namespace backend_plugin {
 
-// The floating types come first: their values index the kernel tables.
+// The floating types come first, because their values index the kernel tables.
 enum class DType { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kInt8, kOther };
 constexpr int kFloatingDTypes = 3;
 
-// Storage only. Arithmetic happens in float vectors (simd/vec.h).
+// These two types only store values. All arithmetic happens in float32 vectors (see simd/vec.h).
 struct BFloat16 {
   uint16_t bits;
 };

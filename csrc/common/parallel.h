@@ -1,4 +1,5 @@
-// Work sharing. The binding supplies the thread pool, so that two pools never compete.
+// Parallel loops. They run on the binding's thread pool, which is torch's, so that two pools never
+// compete for the cores.
 #pragma once
 
 #include <algorithm>
@@ -6,20 +7,21 @@
 #include <cstdint>
 #include <exception>
 
-#include "common/crew.h"
+#include "common/team.h"
 
 namespace backend_plugin {
 
-// Defined by the binding. `function` does not throw.
+// The binding defines these two. `function` must not throw.
 int thread_count();
 void run_on_threads(int64_t count, int64_t grain, RangeFunction function, void* context);
 
 inline int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
-// Below this many elements, waking another thread costs more than it saves.
+// An elementwise op gets through this many elements in a few microseconds, so waking a thread for
+// fewer would cost more than it saves.
 constexpr int64_t kElementsPerThread = 16384;
 
-// Calls body(index) for each index below `count`, giving each thread one even range.
+// Calls body(index) for each index below `count`. Each thread takes one range of about equal size.
 template <typename Body>
 void parallel_for(int64_t count, int64_t elements_per_index, const Body& body) {
   const int64_t grain =
@@ -45,7 +47,8 @@ void parallel_for(int64_t count, int64_t elements_per_index, const Body& body) {
   if (shared.error) std::rethrow_exception(shared.error);
 }
 
-// For tasks of uneven cost: up to `threads` threads each take the next index when they are free.
+// A parallel loop for tasks of uneven cost. Each of up to `threads` threads takes the next index
+// whenever it is free.
 template <typename Body>
 void parallel_queue(int64_t count, int threads, const Body& body) {
   std::atomic<int64_t> next{0};

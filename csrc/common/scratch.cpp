@@ -6,7 +6,8 @@ namespace backend_plugin {
 namespace {
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr bool kExactSize = true;  // slack left by an earlier call would hide an overrun
+// AddressSanitizer would miss an overrun into the spare room left by an earlier, larger call.
+constexpr bool kExactSize = true;
 #else
 constexpr bool kExactSize = false;
 #endif

@@ -12,7 +12,8 @@ enum class Scratch {
   kShared,  // lent by an op's calling thread to all of its workers
 };
 
-// Aligned to a cache line and uninitialised. Valid until this thread next asks for the same kind.
+// Returns uninitialised memory that is aligned to a cache line. It stays valid until this thread
+// next asks for the same kind.
 void* thread_scratch(Scratch kind, size_t bytes);
 
 }  // namespace backend_plugin

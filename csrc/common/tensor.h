@@ -33,7 +33,7 @@ struct Tensor {
 
 using OptionalTensor = std::optional<Tensor>;
 
-// `tensor` has three dimensions.
+// `tensor` must have three dimensions.
 HeadTensor heads_of(const Tensor& tensor);
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
@@ -59,7 +59,7 @@ void require_tensor(const char* name, const Tensor& tensor, DType dtype,
                     std::initializer_list<int64_t> sizes);
 void require_like(const char* name, const Tensor& tensor, const Tensor& model, int64_t row_size);
 
-// Each request's first token, then the total.
+// Checks that `query_starts` holds the index of each request's first token, and then `tokens`.
 void require_query_starts(const Tensor& query_starts, int64_t requests, int64_t tokens);
 
 }  // namespace backend_plugin

@@ -1,5 +1,5 @@
-// A few rows times compact panels, which are expanded in registers as they stream by.
-// The sums are those of linear/kernel.h, term for term.
+// The GEMM for a few rows and compact weights, which are expanded in registers as they stream in.
+// It adds the same terms in the same order as linear/kernel.h, so the results have the same bits.
 #pragma once
 
 #include "compact/unit.h"
@@ -7,15 +7,19 @@
 
 namespace backend_plugin::ISA {
 
-constexpr int kCompactSums = kSumRegisters * 2 / 3;  // the other registers hold high bytes
+// A third of the registers that could hold sums are needed for the units' high bytes. On AVX-512
+// that leaves 16 sums, for a tile of 8 rows by 2 panels.
+constexpr int kCompactSums = kSumRegisters * 2 / 3;
 constexpr int kCompactPanels = lesser(kStreamingPanels, kCompactSums / kPanelVectors);
 constexpr int kCompactGroupRows = kCompactSums / kPanelVectors / kCompactPanels;
-// With more rows, expanding a chunk once beats expanding it for every group.
+// This kernel expands the weights again for every row group. Beyond three groups it is cheaper to
+// expand each chunk once into memory, as linear/kernel.h does.
 constexpr int kMaxCompactRows = 3 * kCompactGroupRows;
 
-// How far ahead of its panel's start a group of rows begins to fetch, and how much further at each
-// unit. Only a strip's first group reads from memory. The later ones keep memory busy too, by
-// fetching their share of the next strip.
+// A row group starts to prefetch `offset` bytes after its panel's start, and moves on by `step`
+// bytes with each unit. Only the first group of a strip reads the weights from memory. So that
+// memory does not idle during the later groups, each group prefetches an equal share of what comes
+// next.
 struct FetchPace {
   int64_t offset;
   int64_t step;
@@ -26,7 +30,8 @@ SIMD_INLINE FetchPace fetch_pace(int64_t panel_bytes, int units, int group, int 
   return {kStreamLeadBytes + panel_bytes - share + group * share, share / units};
 }
 
-// Sets sums[row][panel][16]. `rows` is [unit][row][8].
+// The micro-kernel, over the whole of K. It sets sums[row][panel][16] from `rows`, which is laid
+// out as [unit][row][8].
 template <int kRows>
 [[gnu::noinline, gnu::flatten]] void multiply_units(float* sums,
                                                     const Dot<BFloat16>::RowElement* rows,

@@ -1,5 +1,5 @@
-// survey_weight finds a compact matrix's header and index, and so its size. compact_weight then
-// writes the panels.
+// Packs a compact matrix in two calls, because its size depends on its values. survey_weight
+// computes the header and the index, the caller allocates, and compact_weight writes the panels.
 #include "compact/packing.h"
 
 #include <array>
@@ -15,8 +15,11 @@ namespace backend_plugin {
 namespace {
 
 constexpr int kHeaderWords = sizeof(CompactHeader) / sizeof(int64_t);
+// The common high bytes are chosen from this many evenly spaced rows. A poor sample can only make
+// more units wide, and never loses a value.
 constexpr int kSampledRows = 64;
-constexpr uint8_t kRare = kCommonBytes;  // in place of an index
+// Marks a high byte that has no index. No index has this bit, so it survives an OR of several.
+constexpr uint8_t kRare = kCommonBytes;
 
 int64_t panel_words(int64_t inputs) { return 1 + ceil_div(inputs / kUnitInputs, kUnitsPerWord); }
 
@@ -24,7 +27,7 @@ int64_t index_end(int64_t outputs, int64_t inputs) {
   return kHeaderWords + ceil_div(outputs, kPanelOutputs) * panel_words(inputs);
 }
 
-// A panel's entry in the index of a matrix that starts at `header`.
+// Returns a panel's entry in the index of the matrix that starts at `header`.
 template <typename Word, typename Header>
 Word* entry_of(Header* header, int64_t panel) {
   return reinterpret_cast<Word*>(header + 1) + panel * header->panel_words;
@@ -34,8 +37,7 @@ bool is_wide(const uint64_t* entry, int64_t unit) {
   return entry[1 + unit / kUnitsPerWord] >> unit % kUnitsPerWord & 1;
 }
 
-// Of an input's byte in its plane. Inputs 0 to 3 of a unit are in one plane, and 4 to 7 in the
-// next.
+// Returns the position of a weight's byte within its plane, in the order of compact/layout.h.
 constexpr int place_of(int output, int input) {
   return output / 4 * 16 + input % 4 / 2 * 8 + output % 4 * 2 + input % 2;
 }
@@ -59,7 +61,7 @@ struct Source {
             "weight must have outputs, and a multiple of ", kUnitInputs, " inputs, not ", weight);
   }
 
-  // The last row stands in for those past the end, whose sums are dropped.
+  // The last panel is padded with copies of the last row, since zeros could make its units wide.
   const uint16_t* row(int64_t matrix, int64_t output) const {
     return weight.as<uint16_t>() + matrix * weight.strides[0] +
            std::min(output, outputs - 1) * weight.strides[1];
@@ -79,7 +81,7 @@ void choose_common_bytes(CompactHeader& header, const Source& source, int64_t ma
   std::copy_n(bytes.begin(), kCommonBytes, header.common);
 }
 
-void survey(CompactHeader* header, const Source& source, int64_t matrix) {
+void build_index(CompactHeader* header, const Source& source, int64_t matrix) {
   *header = {0, source.outputs, source.inputs, panel_words(source.inputs), {}};
   choose_common_bytes(*header, source, matrix);
   const auto indices = indices_of(*header);
@@ -175,7 +177,7 @@ void survey_weight(const Tensor& index, const Tensor& weight) {
   require_tensor("index", index, DType::kInt64,
                  {source.matrices, index_end(source.outputs, source.inputs)});
   for (int64_t matrix = 0; matrix < source.matrices; ++matrix) {
-    survey(reinterpret_cast<CompactHeader*>(index.row(matrix)), source, matrix);
+    build_index(reinterpret_cast<CompactHeader*>(index.row(matrix)), source, matrix);
   }
 }
 

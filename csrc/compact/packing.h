@@ -1,11 +1,11 @@
-// What the other ops need to know of a compact matrix.
+// The parts of the compact format that the linear ops call.
 #pragma once
 
 #include "common/tensor.h"
 
 namespace backend_plugin {
 
-// Checks `packed`, of int8 [matrices, bytes], against its first matrix's header.
+// Checks that `packed` is int8 [matrices, bytes], and that its first header has these sizes.
 void require_compact(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
                      int64_t outputs, int64_t inputs);
 

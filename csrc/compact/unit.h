@@ -1,4 +1,4 @@
-// Reads the units of a compact panel, one after another.
+// Decodes the units of a compact panel, which compact/layout.h describes.
 #pragma once
 
 #include "compact/layout.h"
@@ -6,14 +6,15 @@
 
 namespace backend_plugin::ISA {
 
+// Each k-step of bfloat16 consumes two of a unit's eight inputs.
 constexpr int kUnitSteps = 4;
 
-// A unit's high bytes, and where its low ones are.
+// A unit whose high bytes have been decoded into registers. Its low bytes are still in memory.
 struct Unit {
   const char* lows;
   Words highs[2][kPanelVectors];
 
-  // As Dot<BFloat16> would load it from a plain panel.
+  // Returns the vector that Dot<BFloat16> would load from a plain panel at this k-step.
   SIMD_INLINE Words column(int step, int vector) const {
     const auto low = load_bits<Words>(lows + step / 2 * kPlaneBytes + vector * sizeof(Words));
     const Words high = highs[step / 2][vector];
@@ -30,6 +31,7 @@ class UnitReader {
     const uint64_t* entry =
         reinterpret_cast<const uint64_t*>(header + 1) + panel * header->panel_words;
     wide_ = entry + 1;
+    // Every earlier unit takes three planes, and every wide one among them a fourth.
     int64_t planes = 3 * int64_t{first_unit};
     for (int unit = 0; unit < first_unit; unit += kUnitsPerWord) {
       const int later = greater(0, unit + kUnitsPerWord - first_unit);
@@ -39,12 +41,13 @@ class UnitReader {
   }
 
   SIMD_INLINE const char* position() const { return next_; }
-  // The entries of the panels that follow, which are worth fetching.
+  // Returns an address among the index entries of the following panels, for prefetching.
   SIMD_INLINE const char* later_index() const {
     return reinterpret_cast<const char*>(wide_) + 2 * kCacheLineBytes;
   }
 
-  // `number` is that of the unit at position(). `common` comes from byte_table.
+  // Decodes the unit at position(), which must be unit `number` of its panel, and moves past it.
+  // `common` comes from common_bytes().
   SIMD_INLINE Unit read(unsigned number, Words common) {
     Unit unit{next_, {}};
     const auto plane = [&](int index, int vector) {

@@ -1,4 +1,5 @@
-// Compiled once per instruction set that multiplies bytes in its own way. See kernel_table.cpp.
+// This file is compiled once for each instruction set that has its own way to multiply bytes.
+// kernel_table.cpp does the same for the floating-point kernels.
 #include "dispatch/kernels.h"
 #include "integer/kernel.h"
 #include "integer/rows.h"

@@ -64,7 +64,7 @@ constexpr Isa kIsas[] = {
     {"portable", always, &portable::kTable, &portable::kIntegerTable},
 };
 
-// The best runnable instruction set of that name, or of any name if it is null.
+// Returns the instruction set of that name if this CPU runs it, or the best one if `name` is null.
 const Isa* find_runnable(const char* name) {
   for (const Isa& isa : kIsas) {
     if ((name == nullptr || std::strcmp(isa.name, name) == 0) && isa.runs_here()) return &isa;

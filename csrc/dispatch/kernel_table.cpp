@@ -1,4 +1,5 @@
-// Compiled once per instruction set, with ISA naming its namespace and its header in simd/.
+// This file is compiled once per instruction set. The macro ISA names the set's namespace, and
+// ISA_HEADER its header in simd/.
 #include "activation/kernel.h"
 #include "attention/kernel.h"
 #include "dispatch/kernels.h"

@@ -1,7 +1,8 @@
 // The functions that are compiled once per instruction set and per floating type.
 //
-// The headers that kernels include define no inline function outside the instruction set's
-// namespace. The linker would keep one copy of it, perhaps one that this CPU cannot run.
+// A header that kernels include must define no inline function outside the instruction set's
+// namespace. The linker would keep one copy of such a function, perhaps one that this CPU cannot
+// run.
 #pragma once
 
 #include "activation/kind.h"
@@ -34,7 +35,8 @@ struct KernelTable {
   Kernels by_dtype[kFloatingDTypes];
 };
 
-// Apart from the others, because a CPU's byte products do not go with its floating ones.
+// These have a table of their own, because a CPU's integer and floating-point extensions are
+// independent. One with AVX-512 but no VNNI, for example, uses the AVX2 integer kernels.
 struct IntegerKernels {
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
   // These two return the scale. `levels` is null for 8 bits.
@@ -48,7 +50,7 @@ struct IntegerTable {
   IntegerKernels by_dtype[kFloatingDTypes];
 };
 
-// The kernels of the selected instruction set. `dtype` is a floating type.
+// Return the kernels of the selected instruction set. `dtype` must be a floating type.
 const Kernels& kernels_for(DType dtype);
 const IntegerKernels& integer_kernels_for(DType dtype);
 

@@ -1,4 +1,4 @@
-// The steps between and after the experts' two products, for one row.
+// The work on one row that comes between an expert's two GEMMs, and after them.
 #pragma once
 
 #include "activation/kernel.h"
@@ -6,13 +6,14 @@
 
 namespace backend_plugin::ISA {
 
+// The models that use the clamped activations, such as gpt-oss, fix their limit at this value.
 constexpr float kActivationLimit = 7.0f;
 
-// Both let a NaN through.
+// The operands of max() are ordered so that both functions pass a NaN on.
 SIMD_INLINE Vec limit_above(Vec x) { return -max(splat(-kActivationLimit), -x); }
 SIMD_INLINE Vec limit_both_ways(Vec x) { return limit_above(max(splat(-kActivationLimit), x)); }
 
-// The `size` results replace the start of the row.
+// Applies the activation in place. Its `size` results overwrite the start of the row.
 template <typename T>
 [[gnu::flatten]] void activate_expert_row(void* row_data, int64_t size, ExpertActivation kind) {
   if (kind <= ExpertActivation::kGeluTanh) {
@@ -40,7 +41,8 @@ template <typename T>
   });
 }
 
-// out = the sum of weights[index] * rows[index], in that order. `rows` is [row_count, size].
+// Sets `out` to the sum of weights[index] * rows[index], added in that order. `rows` is [row_count,
+// size].
 template <typename T>
 [[gnu::flatten]] void mix_rows(void* out, const void* rows, const float* weights, int64_t row_count,
                                int64_t size) {

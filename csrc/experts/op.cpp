@@ -1,4 +1,4 @@
-// mix_experts: groups tokens by expert, so that each expert's weights are read once.
+// The op mix_experts. It groups the tokens by expert, so that each expert's weights are read once.
 #include <numeric>
 
 #include "common/parallel.h"
@@ -10,7 +10,9 @@
 namespace backend_plugin {
 namespace {
 
-// A batch whose intermediate rows would take more than this runs in several rounds.
+// A batch whose intermediate rows would take more than this runs in several rounds. Each round
+// reads the weights again, but the calling thread keeps its scratch memory for good, so that needs
+// a limit.
 constexpr int64_t kMaxRoundBytes = 128 << 20;
 
 struct Projection {
@@ -42,7 +44,8 @@ ExpertPairs group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens,
   return grouping;
 }
 
-// The rows of `x` and `out` are in the order of grouping.pairs.
+// Runs one projection of every expert that has tokens. The rows of `x` and `out` are in the order
+// of grouping.pairs.
 void project(DType dtype, const Projection& projection, const ExpertPairs& grouping,
              const std::vector<char*>& x, const std::vector<char*>& out) {
   const Tensor& packed = projection.packed;
@@ -54,7 +57,7 @@ void project(DType dtype, const Projection& projection, const ExpertPairs& group
                         projection.bias ? projection.bias->row(expert) : nullptr, &x[first],
                         &out[first], rows});
   }
-  // Busy experts go first, so that the others fill the gaps at the end.
+  // The experts with the most tokens go first, so that small tasks even out the threads at the end.
   std::sort(products.begin(), products.end(),
             [](const Product& a, const Product& b) { return a.rows > b.rows; });
   multiply(dtype, projection.shape, products);
@@ -75,7 +78,8 @@ void require_experts(const Tensor& chosen, int64_t experts) {
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
                  const Tensor& down_packed, const OptionalTensor& up_bias,
                  const OptionalTensor& down_bias, const Tensor& chosen, const Tensor& weights,
-                 int64_t hidden, int64_t inner, int64_t activation, const OptionalTensor& format) {
+                 int64_t hidden, int64_t inner, int64_t activation, const OptionalTensor& format,
+                 const OptionalTensor& down_format) {
   require_floating("x", x);
   require_tensor("x", x, x.dtype, {kAnySize, hidden});
   require_like("out", out, x, hidden);
@@ -83,11 +87,13 @@ void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
   const auto kind = static_cast<ExpertActivation>(activation);
   const Projection down{
       down_packed, down_bias,
-      describe_packed("down", down_packed, x.dtype, kAnySize, hidden, inner, format)};
+      describe_packed("down", down_packed, x.dtype, kAnySize, hidden, inner,
+                      read_format(down_format ? down_format : format, down_packed))};
   const int64_t tokens = x.sizes[0], experts = down_packed.sizes[0];
   const int64_t up_size = kind == ExpertActivation::kReluSquared ? inner : 2 * inner;
   const Projection up{up_packed, up_bias,
-                      describe_packed("up", up_packed, x.dtype, experts, up_size, hidden, format)};
+                      describe_packed("up", up_packed, x.dtype, experts, up_size, hidden,
+                                      read_format(format, up_packed))};
   if (up_bias) require_tensor("up_bias", *up_bias, x.dtype, {experts, up_size});
   if (down_bias) require_tensor("down_bias", *down_bias, x.dtype, {experts, hidden});
   require_tensor("chosen", chosen, DType::kInt64, {tokens, kAnySize});

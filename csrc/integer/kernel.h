@@ -1,7 +1,7 @@
-// A block of rows times a range of integer panels.
+// One thread's share of a GEMM on integer weights: a block of rows times a range of panels.
 //
-// The rounded rows stay in the L2 cache. Each strip meets every group of them while the next strip
-// arrives from memory.
+// The rows are quantized to 8 bits once, and stay in the L2 cache. Each strip is multiplied with
+// every row group, over the whole of K, while the next strip is prefetched.
 #pragma once
 
 #include "integer/tile.h"
@@ -10,9 +10,12 @@
 namespace backend_plugin::ISA {
 
 constexpr int kIntegerGroupRows = lesser(kMaxGroupRows, kQuadSums / kPanelVectors);
-// With more, a full group's running sums would leave the registers.
+// Each output needs two registers, an integer sum and a float32 total. Six rows by two panels thus
+// take the 24 that AVX-512 can spare, and a wider tile would spill.
 constexpr int kIntegerPanels = 2;
 
+// Quantizes one row of activations. Its blocks are stored `stride` apart, between those of the
+// other rows in its group.
 template <typename T>
 [[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, int stride, const T* x,
                                                int inputs) {
@@ -44,7 +47,7 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
   for (int index = 0; index < strips.count(); ++index) {
     const Strip strip = strips.at(index, product.weight, layout.panel_bytes);
     const Strip next = strips.at(index + 1, product.weight, layout.panel_bytes);
-    // A stream's fetches run on into the next panel, and cover its scales before they are needed.
+    // When streaming, the prefetches run on into the next panel, and so cover its scales as well.
     Lookahead ahead = streaming ? Lookahead{strip, layout.codes_offset + kStreamLeadBytes, step}
                                 : Lookahead{next, 0, step};
     for_each_group(rows, kIntegerGroupRows, [&](int row, int count) {

@@ -1,4 +1,4 @@
-// The layout of a weight of 8-bit or 4-bit integers.
+// The layout of a weight of 8-bit or 4-bit integers, which docs/ops.md draws.
 //
 //   weight[output][input] =
 //       scale[output] * group_scale[output][group] * (level - zero[output][group])
@@ -6,40 +6,44 @@
 // A matrix is a run of panels of 16 outputs. A panel holds, in this order:
 //
 //   scales   float32 [16]
-//   groups   [groups] of group_scale [16] and then int8 zero [16], as far as `Grouping` has them
+//   groups   for each group, group_scale [16] and then int8 zero [16], if `Grouping` has them
 //   padding  up to a multiple of 64 bytes
-//   codes    [blocks][steps][16][4] bytes
+//   codes    [blocks][k-steps][16][4] bytes
 //
-// A block is 32 inputs, and a step is the four that one instruction multiplies. An 8-bit code is
-// its level plus 128. A 4-bit code indexes `levels`, and a byte holds two steps, the earlier one
-// in its low half.
+// A block is 32 inputs, and a k-step is the four of them that one dot instruction multiplies. An
+// 8-bit code is its level plus 128, because VNNI takes one operand unsigned. A 4-bit code is an
+// index into `levels`. A byte then holds two k-steps, with the earlier one in its low four bits.
 //
-// Rows are rounded to 8 bits, with a scale for each block. A block's products add up exactly, and
-// blocks are added in order, so no batch or thread count changes a result.
+// Activations are quantized to 8 bits, with a scale for each block. A block's products add up
+// exactly in integers, and the blocks are added in order, so no batch or thread count changes a
+// result.
 #pragma once
 
 #include <cstdint>
 
 namespace backend_plugin {
 
+// This is the smallest group size in common use, so a block never straddles two groups.
 constexpr int kBlockInputs = 32;
 constexpr int kNibbleLevels = 16;
 
-// The values are those of backend_plugin.devices.cpu.integer_packing.Grouping.
-enum class Grouping { kNone, kInt8Scales, kFloat16Scales, kFloat16ScalesAndZeros };
+// What is stored for each group of inputs. The values are those of Python's
+// core.quantized.Grouping.
+enum class Grouping : int32_t { kNone, kInt8Scales, kFloat16Scales, kFloat16ScalesAndZeros };
 constexpr int kGroupings = 4;
 
 struct IntegerLayout {
-  int bits;  // 0 in a weight of floats
+  int bits;
   Grouping grouping;
-  int blocks;
-  int group_blocks;
-  int group_bytes;
-  int64_t codes_offset;
+  int blocks;            // in a row
+  int group_blocks;      // in a group
+  int group_bytes;       // of one group's scales and zero points in a panel
+  int64_t codes_offset;  // from the panel's start
   int64_t panel_bytes;
   int8_t levels[kNibbleLevels];
 };
 
+// One block of a row of activations, quantized to 8 bits.
 struct RoundedBlock {
   int8_t codes[kBlockInputs];
   float scale;

@@ -1,4 +1,4 @@
-// quantize_weight: rounds each row of a weight to 8 or 4 bits.
+// The op quantize_weight, which rounds each row of a weight to 8 or 4 bits.
 #include "common/parallel.h"
 #include "dispatch/kernels.h"
 #include "ops.h"

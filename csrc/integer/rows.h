@@ -1,4 +1,4 @@
-// One output's weights: from floats to integers, and back out of a packed panel.
+// Quantizes one row of a weight, and dequantizes one out of a packed panel.
 #pragma once
 
 #include "integer/tile.h"
@@ -9,7 +9,7 @@ namespace backend_plugin::ISA {
 // Chooses the 4-bit codes of a block, and its scale.
 class NibbleSearch {
  public:
-  // `levels` ascend, and the first is the farthest from zero.
+  // `levels` must ascend, and the first must be the farthest from zero.
   SIMD_INLINE explicit NibbleSearch(const int8_t* levels) {
     for (int index = 0; index < kNibbleLevels; ++index) {
       levels_[index] = levels[index];
@@ -21,7 +21,10 @@ class NibbleSearch {
   SIMD_INLINE float reach() const { return -levels_[0]; }
   SIMD_INLINE Vec codes(Vec x) const { return nearest(x, indices_); }
 
-  // Tries scales near the one that puts the block's largest weight on the first level.
+  // Returns the int8 scale with the least squared error among eight candidates. The first puts the
+  // block's largest weight exactly on the first level, and four more lie within 9% of it. The
+  // negative ones put that weight near the last level, which is smaller (108 against 127) and so
+  // needs a larger scale.
   SIMD_INLINE float best_scale(const float* block) const {
     constexpr float kStretches[] = {1.0f, 0.96f, 1.04f, 0.92f, 1.09f, -1.05f, -1.11f, -1.17f};
     const float largest = largest_magnitude(block, kBlockInputs);
@@ -48,7 +51,7 @@ class NibbleSearch {
   }
 
  private:
-  // The entry of `table` at the level that is nearest to x.
+  // Finds the level that is nearest to x, and returns the entry of `table` at its index.
   SIMD_INLINE Vec nearest(Vec x, const float* table) const {
     Vec entry = splat(table[0]);
     SIMD_UNROLL for (int index = 1; index < kNibbleLevels; ++index) {
@@ -59,10 +62,10 @@ class NibbleSearch {
 
   float levels_[kNibbleLevels];
   float indices_[kNibbleLevels];
-  float thresholds_[kNibbleLevels] = {};  // below each level
+  float thresholds_[kNibbleLevels] = {};  // the midpoint below each level
 };
 
-// The same for 8 bits, where the finest scale that fits is good enough.
+// The counterpart of NibbleSearch for 8 bits, where the smallest scale that fits is good enough.
 struct ByteChoice {
   SIMD_INLINE float reach() const { return 127; }
   SIMD_INLINE Vec codes(Vec x) const { return x; }
@@ -72,16 +75,17 @@ struct ByteChoice {
   }
 };
 
-// Gives each block an int8 scale, and returns the row's own.
+// Gives each block an int8 scale, and returns the row's float32 scale. That is chosen so that the
+// block with the row's largest weight gets a scale of 127.
 template <typename T, typename Choice>
 SIMD_INLINE float quantize_blocks(int8_t* codes, int8_t* block_scales, const T* row, int64_t size,
                                   const Choice& choice) {
-  const float unit = at_least_normal(largest_magnitude(row, size) / (127 * choice.reach()));
+  const float row_scale = at_least_normal(largest_magnitude(row, size) / (127 * choice.reach()));
   for (int64_t first = 0; first < size; first += kBlockInputs) {
     const int count = static_cast<int>(lesser<int64_t>(kBlockInputs, size - first));
     alignas(kCacheLineBytes) float block[kBlockInputs] = {};
     for_each_vector(count, [&](int64_t at, int lanes) {
-      store(block + at, load(row + first + at, lanes) / unit);
+      store(block + at, load(row + first + at, lanes) / row_scale);
     });
     const float scale = choice.best_scale(block);
     *block_scales++ = static_cast<int8_t>(scale);
@@ -89,7 +93,7 @@ SIMD_INLINE float quantize_blocks(int8_t* codes, int8_t* block_scales, const T* 
       store_bytes(codes + first + at, choice.codes(load(block + at) / scale), lanes);
     });
   }
-  return unit;
+  return row_scale;
 }
 
 template <typename T>

@@ -1,4 +1,4 @@
-// The inner loop on integer weights: a group of rounded rows times a strip of panels.
+// The GEMM micro-kernel for integer weights: one group of quantized rows times one strip.
 #pragma once
 
 #include "linear/strip.h"
@@ -6,6 +6,7 @@
 
 namespace backend_plugin::ISA {
 
+// A quad is the four bytes that a dot instruction multiplies and adds into each 32-bit lane.
 constexpr int kQuadInputs = 4;
 constexpr int kStepBytes = kPanelOutputs * kQuadInputs;
 constexpr int kScalesBytes = kPanelOutputs * sizeof(float);
@@ -14,12 +15,14 @@ template <int kBits, int kRows, int kPanels>
 class IntegerTile {
   static constexpr int kVectors = kPanels * kPanelVectors;
   static constexpr int kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
-  // Then the running sums have no registers beside a block's own, and stay in memory.
+  // Whether the integer sums and the float32 totals together need more registers than there are.
+  // The totals then stay in memory.
   static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
   using Sums = Vec[kRows][kVectors];
 
  public:
-  // Sets sums[row][panel][16], leaving out each output's own scale. `rows` is [block][row].
+  // Sets sums[row][panel][16], without each output's own scale, which the epilogue applies. `rows`
+  // is laid out as [block][row].
   [[gnu::noinline, gnu::flatten]] static void multiply(float* __restrict sums,
                                                        const RoundedBlock* rows, const Strip& strip,
                                                        const IntegerLayout& layout,
@@ -58,7 +61,7 @@ class IntegerTile {
   SIMD_INLINE static void for_each(const Body& body) {
     Tile<float, kRows, kVectors>::for_each(body);
   }
-  // Of a vector's first output, in an array of the panel's 16.
+  // A panel has an array of 16 T, one per output, at `offset`. Returns the part for this vector.
   template <typename T>
   SIMD_INLINE static const T* lanes_at(const Strip& strip, int vector, int64_t offset) {
     return reinterpret_cast<const T*>(strip.panels[vector / kPanelVectors] + offset) +
@@ -81,13 +84,14 @@ class IntegerTile {
         const auto quad = load_bits<uint32_t>(rows_[row].codes + step * kQuadInputs);
         dots_[row][vector] = dot_quads(columns[vector], Words{} + quad, dots_[row][vector]);
       });
-      // Reading 4-bit codes again is cheaper than keeping them in registers.
+      // The empty asm makes the compiler load each byte again for its second k-step, which is
+      // cheaper than holding it in a register.
       if constexpr (kBits == 4 && kCrowded) asm("" : "+r"(codes));
     }
   }
 
-  // The groupings differ only in their operands. Sums that each added to in a branch of its own
-  // would not stay in registers.
+  // Scales the block's integer sums and adds them to the totals. The branches on the grouping only
+  // choose operands, because the compiler would spill totals that each branch updated by itself.
   SIMD_INLINE void add_scaled(Sums& totals, const Strip& strip, int64_t group, Grouping grouping) {
     SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       Vec dots[kRows], scale = splat(1);
@@ -100,10 +104,13 @@ class IntegerTile {
         scale = load(lanes_at<Float16>(strip, vector, group));
       }
       if (grouping == Grouping::kFloat16ScalesAndZeros) {
+        // `offset` is -128 times the sum of the row's codes, so zero / 128 * offset subtracts the
+        // zero point from every weight.
         const int64_t zeros = group + kPanelOutputs * sizeof(Float16);
         const Vec zero = load(lanes_at<int8_t>(strip, vector, zeros)) * 0x1p-7f;
         const RoundedBlock* rows = rows_;
-        asm("" : "+r"(rows));  // or every grouping would hold the offsets in scalar registers
+        // Without the empty asm, every grouping would keep the offsets in scalar registers.
+        asm("" : "+r"(rows));
         SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
           dots[row] = fma(zero, splat(static_cast<float>(rows[row].offset)), dots[row]);
         }

@@ -7,6 +7,7 @@ namespace {
 
 PagedCache describe(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size,
                     int64_t stored_value_size) {
+  // These limits are far above any model's, and keep the offsets within a panel inside an int.
   constexpr int64_t kMaxHeadSize = 4096, kMaxCount = 1 << 20;
   require(head_size > 0 && head_size % 2 == 0 && head_size <= kMaxHeadSize,
           "the head size must be even and at most ", kMaxHeadSize, ", not ", head_size);

@@ -1,13 +1,14 @@
-// The layout of one head's share of a cache block.
+// The layout of one head's share of a KV cache block, which docs/kv-cache.md draws.
 //
-// It is a run of panels of 16 tokens, each holding its values and then its keys:
+// It is a run of panels. A panel holds 16 tokens, with their values first and then their keys:
 //
 //   values  [16 / pack][value_size][pack]
 //   keys    [head_size / pack][16][pack]
 //
-// `pack` is 2 for bfloat16, whose dot instructions consume pairs, and 1 otherwise. In both
-// products the summed index is outermost, so a vector holds results and needs no horizontal add.
-// Values come first so that a vector read past their end stays inside the panel.
+// `pack` is 2 for bfloat16, whose dot instructions consume pairs, and 1 otherwise. In both of
+// attention's products the summed index is outermost, so each lane of a vector holds a result of
+// its own and no horizontal add is needed. Values come first, so that a vector that reads past
+// their end stays inside the panel.
 //
 // An 8-bit cache has a float32 scale for each token's key, and one for its value. The 16 key scales
 // and then the 16 value scales follow the keys.
@@ -19,6 +20,7 @@
 
 namespace backend_plugin {
 
+// The scores of 16 tokens fill one AVX-512 vector, and this is also vLLM's usual block size.
 constexpr int kPanelTokens = 16;
 
 struct PagedCache {
@@ -37,11 +39,11 @@ struct PagedCache {
 
 struct Tensor;
 
-// Checks `cache`, of shape [blocks, kv_heads, block_size, head_size + value_size], or int8 with 8
-// more in its last dimension.
+// Checks that `cache` is [blocks, kv_heads, block_size, head_size + value_size]. An int8 cache has
+// 8 more bytes in its last dimension, for the two scales.
 PagedCache describe_cache(const Tensor& cache, DType dtype, int64_t head_size, int64_t value_size);
 
-// Checks `cache`, of shape [blocks, 1, block_size, head_size].
+// Checks that `cache` is [blocks, 1, block_size, head_size].
 PagedCache describe_latent_cache(const Tensor& cache, DType dtype, int64_t head_size,
                                  int64_t value_size);
 

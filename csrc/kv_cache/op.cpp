@@ -1,4 +1,5 @@
-// write_kv_cache and write_latent_cache: they scatter new keys and values into their panels.
+// The ops write_kv_cache and write_latent_cache, which scatter new keys and values into their
+// panels.
 #include <cstring>
 
 #include "common/parallel.h"
@@ -56,7 +57,8 @@ void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const He
                      : dtype == DType::kFloat16 ? write_token<2, 1>
                                                 : write_token<4, 1>;
   const int64_t bytes = dtype == DType::kFloat32 ? 4 : 2;
-  // Head by head: neighbouring tokens share the cache lines of a panel.
+  // The work is ordered by head and then by token. Neighbouring tokens share cache lines in a
+  // panel, so they should go to the same thread.
   parallel_for(cache.kv_heads * tokens, cache.head_size + cache.stored_value_size,
                [&](int64_t index) {
                  const int64_t head = index / tokens, token = index % tokens, slot = slots[token];

@@ -1,7 +1,14 @@
-// A block of rows times a range of panels, blocked for the caches.
+// One thread's share of a GEMM on floating-point weights: a block of rows times a range of panels.
 //
-// A slab is as many chunks of the inputs as the L2 cache holds for all rows. Within a slab, each
-// chunk of a strip meets every group of rows while the next chunk arrives from memory.
+// The K dimension is cut into chunks, and a slab is a run of chunks whose activations fit in the L2
+// cache together. The loops nest as follows:
+//
+//   for each slab            copy its activations into contiguous memory
+//     for each strip         the panels that the micro-kernel takes side by side
+//       for each chunk       prefetch the next chunk's weights meanwhile
+//         for each row group   run the micro-kernel
+//
+// Each weight is therefore read from memory once per block, and from a cache after that.
 #pragma once
 
 #include "common/scratch.h"
@@ -14,8 +21,11 @@ template <typename T, int kPanels>
 class BlockProduct {
   using RowElement = typename Dot<T>::RowElement;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
+  // This is half of a 512 KiB L2 cache. The rest is left to the weights and the partial sums.
   static constexpr int kSlabBytes = 256 * 1024;
-  // With this many rows, converting a chunk once beats converting it in every tile.
+  // Without bfloat16 instructions, the micro-kernel converts 16-bit weights to float32 for every
+  // row group. From this many rows, which are eight groups, it pays to convert each chunk once
+  // instead.
   static constexpr int kRowsToWiden = 48;
   static constexpr bool kCanWiden =
       sizeof(T) < sizeof(RowElement) && kPanels == strip_panels(kSumRegisters, kGroupRows);
@@ -27,16 +37,18 @@ class BlockProduct {
         rows_(static_cast<int>(product.rows)),
         strips_(first_panel, end_panel, streaming()),
         groups_(ceil_div(rows_, kGroupRows)),
+        // The chunks are made about equal. A multiple of 16 splits no pair and no compact unit.
         chunk_depth_(round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
     const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
     const int fitting = greater<int>(1, kSlabBytes / (row_elements * sizeof(RowElement)));
     const int slab_chunks = lesser(chunks, fitting);
     slab_depth_ = slab_chunks * chunk_depth_;
-    // Sums outlive a strip only if another slab follows.
+    // With a single slab, each strip is finished before the next starts, so they share their sums.
     sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
     const size_t sums = size_t{1} * sums_per_strip_ * (strips_.count() - 1) + rows_ * kStripOutputs;
     const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
-    const size_t expanded = shape.compact ? kChunk * kStripOutputs * sizeof(T) : 0;
+    const size_t expanded =
+        shape.format == FormatTag::kCompact ? kChunk * kStripOutputs * sizeof(T) : 0;
     const size_t staged = size_t{1} * slab_chunks * row_elements;
     sums_ = static_cast<float*>(
         thread_scratch(Scratch::kKernel,
@@ -64,6 +76,7 @@ class BlockProduct {
   }
 
  private:
+  // Identifies one chunk of one strip.
   struct Place {
     int strip;
     int input;
@@ -73,7 +86,7 @@ class BlockProduct {
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
   Strip strip_at(Place place) const {
-    if (shape_.compact) {
+    if (shape_.format == FormatTag::kCompact) {
       Strip strip{};
       for (int index = 0; index < kPanels; ++index) {
         const int panel = strips_.panel_to_read(place.strip, index);
@@ -99,7 +112,7 @@ class BlockProduct {
     return strip;
   }
 
-  // As [chunk][row][kChunk].
+  // Copies a slab's activations into `staged_`, which is laid out as [chunk][row][kChunk].
   [[gnu::noinline, gnu::flatten]] void stage(int begin, int end) {
     for (int row = 0; row < rows_; ++row) {
       const T* x = reinterpret_cast<const T*>(product_.x[row]);
@@ -113,7 +126,7 @@ class BlockProduct {
   }
 
   void multiply_groups(const RowElement* rows, Place here, Place next) {
-    Strip strip = shape_.compact ? expand(here) : strip_at(here);
+    Strip strip = shape_.format == FormatTag::kCompact ? expand(here) : strip_at(here);
     if constexpr (kCanWiden) {
       if (rows_ >= kRowsToWiden) {
         for (int index = 0; index < kPanels; ++index) {
@@ -133,6 +146,7 @@ class BlockProduct {
     constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
     constexpr int kStepBytes = Dot<T>::kPack * kPanelOutputs * sizeof(T);
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
+    // Each row group prefetches an equal share of the next chunk, which keeps memory evenly busy.
     const int share = depth_at(next.input) * kPanelOutputs * sizeof(T) / groups_;
     const Strip next_strip = strip_at(next);
     Lookahead ahead = streaming() ? Lookahead{strip, kStreamLeadBytes, kStepBytes}
@@ -170,7 +184,7 @@ class BlockProduct {
 template <typename T>
 void multiply_block(const MatrixShape& shape, const Product& product, int first_panel,
                     int end_panel) {
-  if (shape.compact && product.rows <= kMaxCompactRows) {
+  if (shape.format == FormatTag::kCompact && product.rows <= kMaxCompactRows) {
     return multiply_compact(shape, product, first_panel, end_panel);
   }
   with_constant<kGroupRows>(static_cast<int>(product.rows), [&](auto rows) {

@@ -8,46 +8,56 @@
 namespace backend_plugin {
 namespace {
 
-constexpr int64_t kMaxSize = 1 << 24;  // of either side, so that offsets in a panel fit an int
+// The most outputs or inputs of a matrix. A panel then has at most 2^28 elements, which an int can
+// count.
+constexpr int64_t kMaxSize = 1 << 24;
+// The most rows in a block. These are 40 full row groups, and one chunk of them takes 240 KiB,
+// which just fits in a slab (see linear/kernel.h).
 constexpr int kMaxBlockProductRows = 240;
-constexpr int kRoundedRowsBytes = 320 * 1024;  // of a block, in the L2 cache beside two strips
-constexpr int kMaxTaskSums = 1 << 17;          // rows times outputs
-// Staging a task's rows takes about as long as multiplying them with this many panels.
+// The integer kernel reads all of a block's quantized activations for every strip. At this size
+// they stay in the L2 cache beside the current strip and the one that is being prefetched.
+constexpr int kRoundedRowsBytes = 320 * 1024;
+// The most partial sums, rows times outputs, that a task keeps between slabs. They take 512 KiB.
+constexpr int kMaxTaskSums = 1 << 17;
+// Every task copies its activations first, which takes about as long as multiplying them with this
+// many panels.
 constexpr int kStagingPanels = 2;
-// Fewer multiplications than this run on the calling thread.
+// Fewer multiply-adds than this take a few microseconds, which is about what it costs to hand work
+// to other threads. They run on the calling thread.
 constexpr int64_t kMinParallelWork = 1 << 16;
 
-// `format` is the bits, the Grouping, the inputs in a group, and the levels of 4-bit codes.
-IntegerLayout describe_integers(const Tensor& format, int64_t inputs) {
-  require_tensor("format", format, DType::kInt32, {3 + kNibbleLevels});
-  const int32_t* words = format.as<int32_t>();
-  const int bits = words[0], grouping = words[1], group_size = words[2];
-  require(bits == 4 || bits == 8, "integer weights must have 4 or 8 bits, not ", bits);
+bool is_integer(FormatTag tag) { return tag == FormatTag::kInt8 || tag == FormatTag::kInt4; }
+
+IntegerLayout describe_integers(const WeightFormat& format, int64_t inputs) {
+  const int bits = format.tag == FormatTag::kInt4 ? 4 : 8;
+  const int grouping = static_cast<int>(format.grouping), group_size = format.group_size;
   require(grouping >= 0 && grouping < kGroupings, "unknown grouping ", grouping);
   require(group_size > 0 && group_size % kBlockInputs == 0, "a group must be a multiple of ",
           kBlockInputs, " inputs, not ", group_size);
   IntegerLayout layout{};
   layout.bits = bits;
-  layout.grouping = static_cast<Grouping>(grouping);
+  layout.grouping = format.grouping;
   layout.blocks = static_cast<int>(ceil_div(inputs, kBlockInputs));
   layout.group_blocks = group_size / kBlockInputs;
-  layout.group_bytes = grouping * kPanelOutputs;  // each grouping takes one more byte per output
+  // The groupings are numbered by the bytes that they store for each output: 0, 1, 2 and 2 + 1.
+  layout.group_bytes = grouping * kPanelOutputs;
   const int64_t header =
       kPanelOutputs * sizeof(float) + ceil_div(inputs, group_size) * layout.group_bytes;
   layout.codes_offset = ceil_div(header, kCacheLineBytes) * kCacheLineBytes;
   layout.panel_bytes =
       layout.codes_offset + int64_t{layout.blocks} * kBlockInputs * kPanelOutputs * bits / 8;
-  std::copy(words + 3, words + 3 + kNibbleLevels, layout.levels);
+  std::copy_n(format.levels, kNibbleLevels, layout.levels);
   return layout;
 }
 
 int64_t most_block_rows(const MatrixShape& shape) {
-  if (shape.integers.bits == 0) return kMaxBlockProductRows;
+  if (!is_integer(shape.format)) return kMaxBlockProductRows;
   const int64_t fitting = kRoundedRowsBytes / (shape.integers.blocks * sizeof(RoundedBlock));
   return std::clamp<int64_t>(fitting / kMaxGroupRows * kMaxGroupRows, 4 * kMaxGroupRows,
                              kMaxBlockProductRows);
 }
 
+// Cuts the rows of each product into blocks of about equal size, at the edges of row groups.
 std::vector<Product> cut_into_blocks(const std::vector<Product>& products, int64_t most_rows) {
   std::vector<Product> blocks;
   for (const Product& whole : products) {
@@ -62,14 +72,16 @@ std::vector<Product> cut_into_blocks(const std::vector<Product>& products, int64
   return blocks;
 }
 
-// The number of pieces per block, from `fewest` up, with which the last thread finishes first.
-int64_t choose_pieces(int64_t blocks, int64_t fewest, int64_t units, int unit_panels, int threads) {
+// Chooses into how many tasks each block's panels are cut, so that the last thread finishes as
+// early as possible. The panels come in `grains` runs of `grain_panels`, which are never split.
+int64_t choose_pieces(int64_t blocks, int64_t fewest, int64_t grains, int grain_panels,
+                      int threads) {
   const auto duration = [&](int64_t pieces) {
     return ceil_div(blocks * pieces, threads) *
-           (ceil_div(units, pieces) * unit_panels + kStagingPanels);
+           (ceil_div(grains, pieces) * grain_panels + kStagingPanels);
   };
   int64_t best = fewest;
-  for (int64_t pieces = fewest + 1; pieces < fewest + threads && pieces <= units; ++pieces) {
+  for (int64_t pieces = fewest + 1; pieces < fewest + threads && pieces <= grains; ++pieces) {
     if (duration(pieces) < duration(best)) best = pieces;
   }
   return best;
@@ -78,31 +90,36 @@ int64_t choose_pieces(int64_t blocks, int64_t fewest, int64_t units, int unit_pa
 }  // namespace
 
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
-                            int64_t outputs, int64_t inputs, const OptionalTensor& format) {
+                            int64_t outputs, int64_t inputs, const WeightFormat& format) {
   require(outputs >= 0 && outputs <= kMaxSize && inputs > 0 && inputs <= kMaxSize, name,
           " must have from 0 to ", kMaxSize, " outputs and from 1 to as many inputs, not ", outputs,
           " and ", inputs);
   const int64_t panels = ceil_div(outputs, kPanelOutputs), depth = inputs + inputs % 2;
-  const IntegerLayout integers = format ? describe_integers(*format, inputs) : IntegerLayout{};
-  const bool compact = !format && packed.dtype == DType::kInt8;
-  if (compact) {
-    require_compact(name, packed, dtype, matrices, outputs, inputs);
-  } else if (format) {
-    require_tensor(name, packed, DType::kInt8, {matrices, panels, integers.panel_bytes});
-    require(panels <= 1 || packed.strides[1] == integers.panel_bytes, name,
-            " must be contiguous in its last two dimensions");
-  } else {
-    require_tensor(name, packed, dtype, {matrices, panels, depth, kPanelOutputs});
-    require(packed.strides[2] == kPanelOutputs &&
-                (panels <= 1 || packed.strides[1] == depth * kPanelOutputs),
-            name, " must be contiguous in its last three dimensions");
+  MatrixShape shape{static_cast<int>(outputs),
+                    static_cast<int>(inputs),
+                    static_cast<int>(panels),
+                    static_cast<int>(depth),
+                    format.tag,
+                    {}};
+  switch (format.tag) {
+    case FormatTag::kPlain:
+      require_tensor(name, packed, dtype, {matrices, panels, depth, kPanelOutputs});
+      require(packed.strides[2] == kPanelOutputs &&
+                  (panels <= 1 || packed.strides[1] == depth * kPanelOutputs),
+              name, " must be contiguous in its last three dimensions");
+      return shape;
+    case FormatTag::kCompact:
+      require_compact(name, packed, dtype, matrices, outputs, inputs);
+      return shape;
+    case FormatTag::kInt8:
+    case FormatTag::kInt4:
+      shape.integers = describe_integers(format, inputs);
+      require_tensor(name, packed, DType::kInt8, {matrices, panels, shape.integers.panel_bytes});
+      require(panels <= 1 || packed.strides[1] == shape.integers.panel_bytes, name,
+              " must be contiguous in its last two dimensions");
+      return shape;
   }
-  return {static_cast<int>(outputs),
-          static_cast<int>(inputs),
-          static_cast<int>(panels),
-          static_cast<int>(depth),
-          compact,
-          integers};
+  fail(name, " has the unknown format tag ", static_cast<int>(format.tag));
 }
 
 void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products) {
@@ -115,15 +132,17 @@ void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>&
   if (rows == 0 || shape.panels == 0) return;
 
   const int threads = rows * shape.outputs < kMinParallelWork / shape.inputs ? 1 : thread_count();
-  // A partial strip wastes arithmetic, which only a product that waits for memory can spare.
-  const int unit_panels = most_rows > kMaxGroupRows ? kMaxStripPanels : 1;
-  const int64_t units = ceil_div(shape.panels, unit_panels);
+  // A task whose last strip is not full wastes arithmetic. That is free for a few rows, which are
+  // bound by memory bandwidth, so only their panels may be divided one by one.
+  const int grain_panels = most_rows > kMaxGroupRows ? kMaxStripPanels : 1;
+  const int64_t grains = ceil_div(shape.panels, grain_panels);
   const int64_t count = static_cast<int64_t>(blocks.size());
-  const bool integers = shape.integers.bits != 0;  // their kernel keeps one tile's sums
+  const bool integers = is_integer(shape.format);
+  // The integer kernel does not cut K into slabs, so it keeps no partial sums that need a limit.
   const int64_t fewest = integers ? 1 : ceil_div(most_rows * shape.outputs, kMaxTaskSums);
-  const int64_t pieces = choose_pieces(count, fewest, units, unit_panels, threads);
+  const int64_t pieces = choose_pieces(count, fewest, grains, grain_panels, threads);
   const auto boundary = [&](int64_t piece) {
-    return std::min(static_cast<int>(units * piece / pieces * unit_panels), shape.panels);
+    return std::min(static_cast<int>(grains * piece / pieces * grain_panels), shape.panels);
   };
   const auto multiply_block =
       integers ? integer_kernels_for(dtype).multiply_block : kernels_for(dtype).multiply_block;

@@ -1,4 +1,5 @@
-// What the ops on packed weights share: their checks, and the split of their work among threads.
+// The GEMM driver that linear layers and experts share. It checks a packed weight, and divides the
+// work among threads.
 #pragma once
 
 #include <vector>
@@ -8,14 +9,19 @@
 
 namespace backend_plugin {
 
-// Checks `packed`, which is one of:
-//   plain                   [matrices, panels, depth, 16]
-//   compact                 int8 [matrices, bytes]
-//   integers in a `format`  int8 [matrices, panels, bytes]
-MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
-                            int64_t outputs, int64_t inputs, const OptionalTensor& format = {});
+// Decodes an op's `format` argument for the weight `packed`. describe_packed checks its fields.
+WeightFormat read_format(const OptionalTensor& format, const Tensor& packed);
 
-// Runs products of one shape on all threads.
+// Checks that `packed` is a weight of these sizes in `format`, which gives it this shape:
+//
+//   kPlain        [matrices, panels, depth, 16] of `dtype`
+//   kCompact      [matrices, bytes] of int8
+//   kInt8, kInt4  [matrices, panels, bytes] of int8
+MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
+                            int64_t outputs, int64_t inputs, const WeightFormat& format);
+
+// Runs several GEMMs whose weights have one shape and format, such as a layer's experts, on all
+// threads. Threads split the rows and the outputs but never K, which keeps each sum's order fixed.
 void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products);
 
 }  // namespace backend_plugin

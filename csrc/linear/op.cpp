@@ -1,4 +1,4 @@
-// linear and head_linear: rows times packed weights.
+// The ops linear and head_linear, which multiply activations by packed weights.
 #include "linear/multiply.h"
 #include "ops.h"
 
@@ -11,7 +11,8 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Opti
   require(x.row_size() == inputs, "x must have ", inputs, " in its last dimension, not ", x);
   const int64_t outputs = out.row_size(), rows = x.rows();
   require_like("out", out, x, outputs);
-  const MatrixShape shape = describe_packed("packed", packed, x.dtype, 1, outputs, inputs, format);
+  const MatrixShape shape =
+      describe_packed("packed", packed, x.dtype, 1, outputs, inputs, read_format(format, packed));
   if (bias) require_tensor("bias", *bias, x.dtype, {outputs});
 
   std::vector<char*> addresses(2 * rows);
@@ -23,12 +24,14 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Opti
   multiply(x.dtype, shape, {{packed.data, bias ? bias->data : nullptr, x_rows, out_rows, rows}});
 }
 
-void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs) {
+void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs,
+                 const OptionalTensor& format) {
   require_floating("x", x);
   require_tensor("x", x, x.dtype, {kAnySize, kAnySize, inputs});
   const int64_t tokens = x.sizes[0], heads = x.sizes[1];
   require_tensor("out", out, x.dtype, {tokens, heads, kAnySize});
-  const MatrixShape shape = describe_packed("packed", packed, x.dtype, heads, out.sizes[2], inputs);
+  const MatrixShape shape = describe_packed("packed", packed, x.dtype, heads, out.sizes[2], inputs,
+                                            read_format(format, packed));
 
   std::vector<char*> addresses(2 * tokens * heads);
   std::vector<Product> products;

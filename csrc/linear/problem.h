@@ -1,33 +1,40 @@
-// The layout of a packed weight, and what the linear ops hand to their kernel.
+// The plain layout of a packed weight, and the description of a GEMM that the ops hand to a kernel.
 //
-// A plain matrix of [outputs, inputs] is a run of panels of 16 outputs, each
-// [depth / pack][16][pack]. `depth` is `inputs` rounded up to an even number, and `pack` is 2 for
-// bfloat16 and 1 otherwise. Zeros fill what the matrix leaves empty. compact/layout.h and
-// integer/layout.h have smaller forms.
+// In GEMM terms the rows of activations are M, the outputs are N and the inputs are K. A weight of
+// [outputs, inputs] is stored as a run of panels. A panel holds 16 outputs, laid out as [depth /
+// pack][16][pack], so that the micro-kernel reads it from start to end. `depth` is `inputs` rounded
+// up to an even number. `pack` is 2 for bfloat16, whose dot instruction takes pairs, and 1
+// otherwise. The padding is zeros. compact/layout.h and integer/layout.h describe the other
+// formats, and docs/ops.md draws all three.
 //
 // Each output adds its products in the order of the inputs, and then its bias. No blocking, batch
-// or thread count changes that order.
+// or thread count changes that order, which gives batch invariance.
 #pragma once
 
 #include "common/dtype.h"
-#include "integer/layout.h"
+#include "linear/format.h"
 
 namespace backend_plugin {
 
+// Sixteen float32 sums fill one AVX-512 vector, and a whole number of vectors on every other
+// instruction set. One k-step of a bfloat16 panel is then exactly one cache line.
 constexpr int kPanelOutputs = 16;
-constexpr int kMaxStripPanels = 4;  // side by side in a register tile
-constexpr int kMaxGroupRows = 6;    // in a register tile
+// The largest register tile is 6 rows by 4 panels. Its sums take 24 of AVX-512's 32 registers, and
+// leave the rest for the operands.
+constexpr int kMaxStripPanels = 4;
+constexpr int kMaxGroupRows = 6;
 
 struct MatrixShape {
   int outputs;
   int inputs;
   int panels;
   int depth;
-  bool compact;
-  IntegerLayout integers;
+  FormatTag format;
+  IntegerLayout integers;  // only for kInt8 and kInt4
 };
 
-// out[row] = weight . x[row] + bias
+// One GEMM: out[row] = weight . x[row] + bias. Rows are given by their addresses, so that an expert
+// can take its tokens from anywhere in the batch.
 struct Product {
   const void* weight;
   const void* bias;  // or null

@@ -1,4 +1,5 @@
-// Strips: the panels that a register tile holds side by side.
+// A strip is the panels that a micro-kernel multiplies side by side, and a row group is the rows
+// that it takes at once. This file cuts a GEMM into both, for every weight format.
 #pragma once
 
 #include "common/scratch.h"
@@ -9,23 +10,26 @@ namespace backend_plugin::ISA {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
-// So few rows stream: they only wait for memory, and each panel of their strip is a stream. More
-// streams than these, or fetches into the L1 cache, compete for the core's few miss buffers.
+// With at most kStreamingRows rows, a GEMM is bound by memory bandwidth. The kernel then streams
+// the weights: it reads each panel of a strip as one long sequential run, and prefetches that into
+// the L2 cache. Two streams reach the full bandwidth. More streams, or prefetches into the L1
+// cache, compete for the core's few miss buffers.
 constexpr int kStreamingRows = 2;
 constexpr int kStreamingPanels = 2;
-// Enough for the latency of memory that other machines on the host are keeping busy.
+// How far ahead a stream prefetches. Two streams keep 8 KiB in flight, which at 20 GB/s covers a
+// latency of 400 ns. Memory can be that slow while other virtual machines are using it.
 constexpr int kStreamLeadBytes = 4096;
 
 SIMD_INLINE void fetch_into_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
 
-// The panels of a strip, if `sums` registers hold a group of `rows`.
+// The number of panels in a strip, when `sums` registers must hold the sums of `rows` rows.
 SIMD_INLINE constexpr int strip_panels(int sums, int rows) {
   return lesser(rows <= kStreamingRows ? kStreamingPanels : kMaxStripPanels,
                 sums / kPanelVectors / rows);
 }
 
-// Calls body(first row, rows) for each group of up to `most` rows. They are of nearly one size,
-// because a small tile cannot hide an instruction's latency.
+// Calls body(first row, rows) for each group of up to `most` rows. The groups are made about equal,
+// because a small last group would have too few independent sums to hide an FMA's latency.
 template <typename Body>
 SIMD_INLINE void for_each_group(int rows, int most, const Body& body) {
   const int groups = ceil_div(rows, most), smaller = rows / groups, larger_groups = rows % groups;
@@ -36,21 +40,22 @@ SIMD_INLINE void for_each_group(int rows, int most, const Body& body) {
   }
 }
 
-// The same place in each panel of a strip.
+// Points at the same input in each panel of a strip.
 struct Strip {
   const char* panels[kMaxStripPanels];
 };
 
-// What to fetch during the arithmetic: `step` more bytes of each panel at each step of the sum.
+// Tells a micro-kernel what to prefetch. It starts `offset` bytes into each panel of `strip`, and
+// moves on by `step` bytes in each iteration of its loop over K.
 struct Lookahead {
   const Strip& strip;
   int64_t offset;
   int64_t step;
 };
 
-// A range of panels, cut into strips. A strip's panels are neighbours, except when streaming. Then
-// each comes from its own share of the range, so that every stream runs on unbroken from one strip
-// to the next.
+// Cuts a range of panels into strips. Normally a strip's panels are adjacent: (0, 1), (2, 3) and so
+// on. For streaming, each comes from its own part of the range: (0, n), (1, n + 1) and so on. Each
+// stream then continues at the next address when the next strip begins.
 template <int kPanels>
 class Strips {
  public:
@@ -62,7 +67,8 @@ class Strips {
 
   SIMD_INLINE int count() const { return count_; }
 
-  // The last panel stands in for those past the end, whose sums are dropped.
+  // The last strip may reach past the range. It reads the last panel again in place of the missing
+  // ones, and `write` drops those sums.
   SIMD_INLINE int panel_to_read(int strip, int index) const {
     return lesser(panel_of(strip, index), end_ - 1);
   }
@@ -76,7 +82,7 @@ class Strips {
     return found;
   }
 
-  // Ahead of `write`, whose stores would otherwise wait for a line of memory in every row.
+  // Prefetches the outputs, or `write` would wait for a cache miss in every row.
   template <typename T>
   SIMD_INLINE void fetch_outputs(const Product& product, int strip, int first_row,
                                  int end_row) const {
@@ -88,7 +94,8 @@ class Strips {
     }
   }
 
-  // Stores sums[row - first_row][panel][16], times `scales` if there are any, plus the bias.
+  // The GEMM's epilogue. It multiplies sums[row - first_row][panel][16] by each output's scale if
+  // `scales` is given, adds the bias, and stores the result as T.
   template <typename T>
   [[gnu::noinline, gnu::flatten]] void write(const MatrixShape& shape, const Product& product,
                                              int strip, const float* sums, int first_row,

@@ -1,4 +1,5 @@
-// The inner loop of a linear layer: a group of rows times a strip of panels, over one chunk.
+// The GEMM micro-kernel for floating-point weights: one row group times one strip, over one chunk
+// of K.
 #pragma once
 
 #include "linear/strip.h"
@@ -8,11 +9,13 @@ namespace backend_plugin::ISA {
 
 constexpr int kGroupRows = lesser(kMaxGroupRows, kSumRegisters / kPanelVectors);
 
-// The inputs in a chunk. Staged rows are this far apart, so that one register addresses them all.
+// A chunk is 1 KiB of each row, so a row group's share of 6 KiB stays in the L1 cache. Staged rows
+// are this constant distance apart, which lets one register address all of them.
 template <typename T>
 constexpr int kChunkInputs = 1024 / sizeof(typename Dot<T>::RowElement);
 
-// Continues sums[row][panel][16] over `depth` more inputs, from zero if `fresh`.
+// Adds the products of `depth` more inputs to sums[row][panel][16]. If `fresh`, the sums start from
+// zero.
 template <typename T, int kRows, int kPanels>
 [[gnu::noinline, gnu::flatten]] void multiply_chunk(float* sums, bool fresh,
                                                     const typename Dot<T>::RowElement* rows,
@@ -44,7 +47,7 @@ template <typename T, int kRows, int kPanels>
   tile.for_each([&](int row, int vector) { store(sum_at(row, vector), tile.sums[row][vector]); });
 }
 
-// Rewrites one chunk of a panel in the layout of float32.
+// Converts one chunk of a 16-bit panel into the layout of a float32 panel.
 template <typename T>
 SIMD_INLINE void widen_chunk(float* target, const T* source, int depth) {
   constexpr int kPack = Dot<T>::kPack;

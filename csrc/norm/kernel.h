@@ -15,7 +15,8 @@ template <typename T>
     for_each_vector(size, [&](int64_t at, int count) {
       store(residual + at, load(residual + at, count) + load(x + at, count), count);
     });
-    x = residual;  // the rounded sum, which is what an unfused model normalises
+    // The norm reads the sum back after it was rounded to T, as a model without this fusion does.
+    x = residual;
   }
   Vec squares{};
   for_each_vector(size, [&](int64_t at, int count) {

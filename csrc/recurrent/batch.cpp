@@ -5,7 +5,8 @@
 namespace backend_plugin {
 namespace {
 
-// Few, because a task can fetch ahead only among its own heads.
+// A task prefetches only within its own heads, so each starts with cache misses. Two tasks per
+// thread limit those, and still let the threads even out.
 constexpr int kTasksPerThread = 2;
 
 void require_slots(const char* name, const Tensor& tensor, int64_t count, int64_t slots) {
@@ -38,7 +39,8 @@ RecurrentBatch::RecurrentBatch(int64_t tokens, int64_t slots, const Tensor& quer
   if (requests_.size() > 1) require_unshared_writes();
 }
 
-// Requests run side by side, so a shared slot would make the result a matter of timing.
+// Requests run in parallel, so the result would depend on timing if one wrote a slot that another
+// uses.
 void RecurrentBatch::require_unshared_writes() const {
   std::vector<std::pair<int32_t, size_t>> writes;  // slot and request
   for (size_t index = 0; index < requests_.size(); ++index) {
@@ -72,7 +74,7 @@ std::vector<RecurrentTask> RecurrentBatch::split(int parts, int threads) const {
       tasks.push_back(task);
     }
   }
-  // Costly tasks go first, so that cheap ones fill the gaps at the end.
+  // Costly tasks go first, so that cheap ones even out the threads at the end.
   const auto cost = [](const RecurrentTask& task) {
     return tokens_of(task) * (task.end_part - task.first_part);
   };

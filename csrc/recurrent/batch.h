@@ -14,7 +14,8 @@ class RecurrentBatch {
   RecurrentBatch(int64_t tokens, int64_t slots, const Tensor& query_starts,
                  const Tensor& read_slots, const Tensor& write_slots);
 
-  // Calls body(task) until all `parts` of every request are done.
+  // Cuts every request into tasks, and calls body(task) for each in parallel. A request has `parts`
+  // independent parts, which are heads or slices of the channels.
   template <typename Body>
   void run(int parts, int64_t elements_per_part, const Body& body) const {
     const int threads =

@@ -7,7 +7,9 @@
 
 namespace backend_plugin::ISA {
 
-constexpr int kConvPassChannels = 1024;  // whose taps and window stay in the L1 cache
+// The kernel takes this many channels through all tokens at a time. At width 4 in bfloat16, their
+// taps, inputs and sums take 20 KiB, which stays in the L1 cache.
+constexpr int kConvPassChannels = 1024;
 
 template <typename T>
 struct ConvRows {
@@ -16,12 +18,14 @@ struct ConvRows {
   const T* bias;  // or null
 };
 
-// A kWidth of 0 stands for any width. `next` is the following token, which it fetches.
+// Computes one token's output, and prefetches `next`, the following token's input. If kWidth is 0,
+// the width is `any_width` instead of a constant.
 template <typename T, int kWidth>
 [[gnu::noinline, gnu::flatten]] void convolve_token(T* out, const ConvRows<T>& rows, int any_width,
                                                     int size, const T* next) {
   const int width = kWidth ? kWidth : any_width;
-  // In one loop, the chain from a load to its SiLU is too long for the CPU to overlap two of them.
+  // The convolution and the SiLU have separate loops. In a single loop the dependency chain is so
+  // long that the CPU cannot overlap one iteration with the next.
   alignas(kCacheLineBytes) float sums[kConvPassChannels];
   for_each_vector(size, [&](int64_t at, int count) {
     Vec sum = rows.bias ? load(rows.bias + at, count) : Vec{};
@@ -53,7 +57,7 @@ void convolve_channels(const ConvProblem& problem, const RecurrentTask& task, in
   ConvRows<T> rows;
   rows.bias = problem.bias ? static_cast<const T*>(problem.bias) + first : nullptr;
   for (int tap = 0; tap < width; ++tap) rows.taps[tap] = row_of(problem.weight, tap);
-  // A copy, because an early token may overwrite the slot that it came from.
+  // The state is copied, because an early token may overwrite the slot that it came from.
   T* earlier = static_cast<T*>(thread_scratch(Scratch::kKernel, history * row_bytes));
   for (int row = 0; row < history; ++row, earlier += size) {
     if (task.read_slot == kNoSlot) {

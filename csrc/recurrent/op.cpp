@@ -1,4 +1,4 @@
-// causal_conv1d, gated_delta_rule and mamba2_scan.
+// The recurrent ops: causal_conv1d, gated_delta_rule and mamba2_scan.
 #include "dispatch/kernels.h"
 #include "ops.h"
 #include "recurrent/batch.h"
@@ -6,6 +6,7 @@
 namespace backend_plugin {
 namespace {
 
+// These limits are far above any model's, and keep the kernels' sizes inside an int.
 constexpr int64_t kMaxHeadSize = 4096, kMaxCount = 1 << 24;
 
 RowTensor rows_of(const Tensor& tensor) { return {tensor.data, tensor.strides[tensor.rank - 2]}; }
@@ -15,7 +16,7 @@ const float* per_head(const char* name, const Tensor& tensor, int64_t heads) {
   return tensor.as<float>();
 }
 
-// What an op calls its query, its key and its value.
+// The names that an op gives its query, key and value, for error messages.
 struct ScanNames {
   const char *query, *key, *value;
 };

@@ -1,7 +1,7 @@
-// What the recurrent ops hand to their kernels.
+// The descriptions of the recurrent ops' calls that they hand to their kernels.
 //
-// The kernels advance one token at a time, and a state holds everything that they carry from one
-// token to the next. So it makes no difference to a result where a sequence is cut.
+// The kernels advance one token at a time, and the state holds everything that they carry from one
+// token to the next. A result therefore does not depend on where chunked prefill cuts a sequence.
 #pragma once
 
 #include "common/head_tensor.h"
@@ -9,10 +9,12 @@
 namespace backend_plugin {
 
 constexpr int32_t kNoSlot = -1;
+// Published models use a width of 3 or 4. The limit sizes the kernel's arrays of row pointers.
 constexpr int kMaxConvWidth = 16;
+// Threads divide the channels in slices of this size, which are whole vectors and cache lines.
 constexpr int kConvSliceChannels = 256;
 
-// One request's tokens, for a run of its parts: heads, or slices of the channels.
+// One thread's work: all of a request's tokens, for a range of heads or of channel slices.
 struct RecurrentTask {
   int64_t first_token;
   int64_t end_token;

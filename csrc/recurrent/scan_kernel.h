@@ -1,7 +1,9 @@
 // The gated delta rule and Mamba2's scan, for one request and a run of heads.
 //
-// A prefill keeps each strip in the L1 cache for a block of tokens. A decode, which stores the
-// state after every token, waits on memory instead, so it streams from slot to slot in order.
+// There are two paths with the same results. A prefill is bound by arithmetic, so it keeps each
+// strip of the state in the L1 cache for a block of tokens. A decode stores the state after every
+// token and is bound by memory, so it streams: it reads one slot and writes the next in address
+// order.
 #pragma once
 
 #include "common/scratch.h"
@@ -14,9 +16,12 @@ class HeadScan {
   using Row = StripRow<kDelta>;
   using Tokens = StagedTokens<T, kDelta>;
   static constexpr int kColumns = Row::kColumns;
-  // Of a streamed state, whose strips take turns. Memory prefers few, and the arithmetic many.
+  // A streamed state is processed in bands of this many rows, one strip after another. Short bands
+  // keep the accesses nearly sequential, and tall ones load and store the sums less often. The
+  // delta rule does more arithmetic per byte, so it takes the taller ones.
   static constexpr int kBandRows = kDelta ? 8 : 2;
-  // Heads go through a block together, so that those with one key stage it once.
+  // This many heads go through a block of tokens together, so that heads that share a key stage it
+  // only once.
   static constexpr int kHeadsAtOnce = kDelta ? 2 : 4;
 
  public:
@@ -55,7 +60,8 @@ class HeadScan {
     for (int head = task_.first_part; head < task_.end_part; ++head) {
       tokens_.stage(head, task_.first_token, count);
       const float* source = state_of(task_.read_slot, head);
-      // The delta rule reads a state twice, so it has the time to fetch the whole of the next.
+      // The delta rule makes two passes over a state, which gives it time to prefetch the whole
+      // state of the next head. Mamba2 makes one, and prefetches 2 KiB ahead of where it reads.
       constexpr int kLeadFloats = 512;
       const float* next_head = head + 1 < task_.end_part ? source + head_floats_ : nullptr;
       const float* ahead = kDelta ? next_head : source + kLeadFloats;
@@ -67,7 +73,8 @@ class HeadScan {
     }
   }
 
-  // Meanwhile it fetches a state's worth of bytes from `ahead`, unless that is null.
+  // Advances the state by one token, from `source` to `target`. Unless `ahead` is null, it also
+  // prefetches as many bytes from there as a state has.
   [[gnu::noinline, gnu::flatten]] void stream_token(int index, const float* source, float* target,
                                                     const float* ahead) const {
     constexpr int kPasses = kDelta ? 2 : 1, kLineFloats = kCacheLineBytes / sizeof(float);
@@ -161,7 +168,7 @@ class HeadScan {
   const ScanProblem& problem_;
   const RecurrentTask& task_;
   const int head_floats_;
-  const int width_;  // the value size, in whole strips
+  const int width_;  // the value size, rounded up to whole strips
   float* const update_;
   float* const sums_;
   float* const strips_;

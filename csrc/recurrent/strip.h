@@ -1,14 +1,18 @@
-// A strip is a few columns of a head's state. Columns never mix, and each adds its rows in order,
-// so any way of cutting a state into strips gives the same bits.
+// A strip is a few adjacent columns of a head's state, whose sums stay in registers. Columns are
+// independent, and each adds its rows in order, so any way of cutting a state into strips gives the
+// same bits.
 #pragma once
 
 #include "simd/vec.h"
 
 namespace backend_plugin::ISA {
 
-// kDelta selects the gated delta rule, which needs twice the sums of Mamba2 for each column.
+// One row of a strip. kDelta selects the gated delta rule, which keeps two sums for each column
+// where Mamba2 keeps one.
 template <bool kDelta>
 struct StripRow {
+  // A strip has at most 32 columns, so that 128 rows of it take 16 KiB of the L1 cache. With AVX2's
+  // 16 registers, the delta rule has room for only two vectors.
   static constexpr int kVectors = kLanes == 16 || (kLanes == 8 && kDelta) ? 2 : 4;
   static constexpr int kColumns = kVectors * kLanes;
 
@@ -49,7 +53,8 @@ struct StateStrip {
   int64_t stride;
   int rows;
 
-  // sum += key . source, with the very operations by which advance() finds `recalled`.
+  // Adds key . source to `sum`. It uses the same operations in the same order as advance() does for
+  // `recalled`, so that both give the same bits.
   SIMD_INLINE void recall(const float* key, Row& sum) const {
     for (int row = 0; row < rows; ++row) {
       Row::for_each([&](int vector) {
@@ -59,8 +64,9 @@ struct StateStrip {
     }
   }
 
-  // target = source * kept + key x update, and out += query . target.
-  // With kRecall, also *recalled += next_key . target.
+  // Sets target = source * kept + outer(key, update), and adds query . target to `out`. With
+  // kRecall it also adds next_key . target to `recalled`, which saves the next token a pass over
+  // the state.
   template <bool kRecall = false>
   SIMD_INLINE void advance(float kept, const float* key, const Row& update, const float* query,
                            Row& out, const float* next_key = nullptr,

@@ -1,4 +1,5 @@
-// A block of one head's tokens, in the form that the scans consume.
+// Stages a block of one head's tokens for the scans: it converts their keys and queries to float32,
+// and computes their gates.
 #pragma once
 
 #include "recurrent/problem.h"
@@ -6,9 +7,11 @@
 
 namespace backend_plugin::ISA {
 
+// A strip is brought into the L1 cache once for this many tokens. With keys of 128, their staged
+// keys and queries take 64 KiB of the L2 cache.
 constexpr int kScanBlockTokens = 64;
 
-// Its methods count tokens from the block's start.
+// The `index` that the methods take counts tokens from the start of the block.
 template <typename T, bool kDelta>
 class StagedTokens {
   using Row = StripRow<kDelta>;
@@ -27,6 +30,8 @@ class StagedTokens {
     head_ = head;
     first_ = first;
     if (!same_keys) stage_vectors(key_head, count);
+    // Above this, softplus(x) differs from x by 2e-9 at most, which a float32 of that size cannot
+    // hold.
     constexpr float kSoftplusIsLinear = 20.0f;
     for (int index = 0; index < count; ++index) {
       const float dt = element(problem_.dt, index) + problem_.dt_bias[head];
@@ -41,13 +46,14 @@ class StagedTokens {
   SIMD_INLINE float* query(int index) const { return key(index) + key_stride_; }
   SIMD_INLINE float kept(int index) const { return kept_[index]; }
 
-  // Tokens lie too far apart for the CPU to guess the next.
+  // Successive tokens lie too far apart for the hardware prefetcher to follow them.
   SIMD_INLINE void prefetch(int index, int column) const {
     __builtin_prefetch(head_of(problem_.value, index, head_) + column);
     __builtin_prefetch(head_of(problem_.out, index, head_) + column);
   }
 
-  // `recalled` is key . state, before the state decays. Mamba2 ignores it.
+  // Returns the vector whose outer product with the key is added to the state. `recalled` is key .
+  // state before the decay, which only the delta rule uses.
   SIMD_INLINE Row update(int index, int column, const Row& recalled) const {
     Row update = value(index, column);
     Row::for_each([&](int vector) {
@@ -92,7 +98,7 @@ class StagedTokens {
     }
   }
 
-  // The delta rule scales the vector to `length`.
+  // Converts a key or a query to float32. The delta rule also scales it to `length`.
   void stage_vector(float* target, const T* source, float length) const {
     constexpr float kEpsilon = 1e-6f;
     Vec squares{};

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/crew.h"
+#include "common/team.h"
 #include "ops.h"
 
 namespace backend_plugin {
@@ -77,7 +77,7 @@ const char* backend_plugin_replay(const int64_t* words, int64_t count) {
   thread_local std::string error;
   Replay replay{words, words + count, std::nullopt};
   try {
-    lead_crew(make_calls, &replay);
+    lead_team(make_calls, &replay);
   } catch (const std::exception& failure) {
     replay.error = failure.what();
   }

@@ -8,6 +8,7 @@
 
 namespace backend_plugin::ISA {
 
+// AVX2 has 16 registers. Twelve hold sums, two hold weights and one holds a broadcast activation.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 2;
 constexpr int kSumRegisters = 12;
@@ -48,16 +49,18 @@ SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
   return (Words)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
 }
 
+// dot_quads needs temporaries and a constant here, so only half of the registers hold sums.
 constexpr int kQuadSums = 8;
 constexpr bool kSignedQuads = true;
 
-// The instruction wants one side unsigned, and saturates if that exceeds 128. So the weights' signs
-// move to the inputs.
+// vpmaddubsw takes one operand unsigned, and its 16-bit sums of two products can saturate if that
+// operand exceeds 128. So it gets the weights' magnitudes, and their signs move to the inputs.
 SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
                                              _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
   sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm("" : "+x"(sum));  // or GCC reorders the additions, and spills their terms
+  // Without the empty asm, GCC reorders the additions and spills their terms.
+  asm("" : "+x"(sum));
   return sum;
 }
 

@@ -8,6 +8,8 @@
 
 namespace backend_plugin::ISA {
 
+// AVX-512 has 32 registers, of which eight are left for operands. Attention's tile is four vectors
+// wide, which are the 64 keys that it scores at a time.
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
 constexpr int kSumRegisters = 24;

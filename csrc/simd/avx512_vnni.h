@@ -5,6 +5,7 @@
 
 namespace backend_plugin::ISA {
 
+// vpdpbusd needs no temporaries, and reads the weights as unsigned.
 constexpr int kQuadSums = 24;
 constexpr bool kSignedQuads = false;
 
@@ -13,7 +14,7 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   // With the intrinsic, GCC keeps every sum on the stack.
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
-#else  // beside a stand-in for <immintrin.h>
+#else  // The tests compile this with an emulated <immintrin.h>.
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
 #endif
 }

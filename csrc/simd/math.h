@@ -1,4 +1,5 @@
-// Elementary functions. They use no library call, so a lane's result never depends on its place.
+// Elementary functions on vectors. Every lane goes through the same instructions, with no library
+// call and no scalar tail, so an element's result never depends on its position in the batch.
 #pragma once
 
 #include "simd/vec.h"
@@ -7,7 +8,7 @@ namespace backend_plugin::ISA {
 
 constexpr float kLog2E = 1.44269504f;
 
-// Horner's rule, from the highest power down.
+// Evaluates a polynomial by Horner's rule. The coefficients run from the highest power down.
 template <typename... Rest>
 SIMD_INLINE Vec polynomial(Vec x, float highest, Rest... lower) {
   Vec sum = splat(highest);
@@ -15,7 +16,8 @@ SIMD_INLINE Vec polynomial(Vec x, float highest, Rest... lower) {
   return sum;
 }
 
-// 2^x for x up to 127. Results stop at 2^-100, clear of subnormals, which some CPUs run slowly.
+// Returns 2^x for x up to 127. No result is below 2^-100, which avoids the subnormals that some
+// CPUs process slowly.
 // The polynomials are minimax fits on [-0.5, 0.5], with relative errors of 1e-4 and 2e-9.
 template <bool kCoarse = false>
 SIMD_INLINE Vec exp2(Vec x) {
@@ -31,13 +33,13 @@ SIMD_INLINE Vec exp2(Vec x) {
   }
 }
 
-// 2^whole exactly, for a whole number that is at most 0. Zero where that would be subnormal.
+// Returns exactly 2^whole for a whole number up to 0, or zero where that would be subnormal.
 SIMD_INLINE Vec pow2(float whole) {
   return whole >= -126.0f ? times_pow2(splat(1.0f), splat(whole)) : Vec{};
 }
 
 SIMD_INLINE Vec sigmoid(Vec x) {
-  // The clamp keeps the exponential finite.
+  // The clamp keeps the exponential finite: e^80 is about 2^115.
   return 1.0f / (1.0f + exp2(max(splat(-80.0f), x) * -kLog2E));
 }
 

@@ -8,6 +8,7 @@
 
 namespace backend_plugin::ISA {
 
+// NEON has 32 registers, but a panel is four vectors wide, so 20 sums make five rows of one panel.
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
 constexpr int kSumRegisters = 20;
@@ -39,7 +40,7 @@ SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
 constexpr int kQuadSums = 16;
 constexpr bool kSignedQuads = true;
 
-// Two products fit 16 bits, since no input is -128.
+// The sum of two products fits in 16 bits, because no input is -128: 2 * 128 * 127 < 2^15.
 SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)inputs;
   return vpadalq_s16(sum,

@@ -6,16 +6,17 @@
 
 namespace backend_plugin::ISA {
 
-// The register tile: enough sums to hide an FMA's latency, with registers left for its operands.
+// The shape of attention's register tile. It needs enough independent sums to hide an FMA's
+// latency, and must leave registers for the operands.
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 2;
-// The most sums that a loop with nothing else to hold can keep in registers.
+// The most sums that a GEMM micro-kernel can keep in registers. The fallback assumes 16 registers.
 constexpr int kSumRegisters = 8;
 
-// a * b + c, fused or not.
+// Returns a * b + c. An instruction set may fuse the two operations or not.
 SIMD_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
-// A NaN in `b` comes through.
+// If `b` is a NaN, the result must be a NaN.
 SIMD_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 SIMD_INLINE bool any_greater(Vec a, Vec b) {
@@ -23,29 +24,30 @@ SIMD_INLINE bool any_greater(Vec a, Vec b) {
   return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
 }
 
-// To nearest, for magnitudes below 2^22.
+// Rounds to the nearest whole number. The magnitude must be below 2^22.
 SIMD_INLINE Vec round_to_whole(Vec x) { return (x + kRoundingBias) - kRoundingBias; }
 
-// x * 2^whole, for whole numbers from -126 to 127.
+// Returns x * 2^whole, for whole numbers from -126 to 127.
 SIMD_INLINE Vec times_pow2(Vec x, Vec whole) {
   return x * (Vec)(((Words)(whole + kRoundingBias) + 127) << 23);
 }
 
 SIMD_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 
-// Every lane is below 2^16.
+// Every lane of `x` must be below 2^16.
 SIMD_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
 
 SIMD_INLINE Vec from_float16(Halves x) {
   const Words bits = widen(x);
   const Words shifted = (bits & 0x7fff) << 13;
-  // One multiplication corrects the exponent's bias and normalises subnormals.
+  // The exponent biases differ by 127 - 15 = 112. Multiplying by 2^112 corrects that, and also
+  // normalises subnormals.
   const Words finite = (Words)((Vec)shifted * 0x1p112f);
   const Words magnitude = (bits & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
   return (Vec)(magnitude | (bits & 0x8000) << 16);
 }
 
-// To nearest, ties to even.
+// Rounds to nearest, with ties to even.
 SIMD_INLINE Halves to_float16(Vec x) {
   const Words bits = (Words)x & 0x7fffffff;
   const Vec size = (Vec)bits;
@@ -70,7 +72,8 @@ SIMD_INLINE Words look_up(Words table, Words indices) {
   return load_bits<Words>(bytes);
 }
 
-// Within each 16 bytes: a byte of `a` and then one of `b`, from the first 8 or from the second.
+// Within each 16 bytes, these alternate the bytes of `a` and `b`, taking the first or the second
+// eight of each.
 SIMD_INLINE Words interleave_first_halves(Words a, Words b) {
   typedef uint8_t Eight __attribute__((vector_size(8)));
   typedef uint16_t Pairs __attribute__((vector_size(16)));
@@ -83,12 +86,13 @@ SIMD_INLINE Words interleave_second_halves(Words a, Words b) {
 
 // The rest is needed only where the integer kernels are compiled.
 
-// As kSumRegisters, for dot_quads.
+// The counterpart of kSumRegisters for a micro-kernel that uses dot_quads.
 constexpr int kQuadSums = 8;
-// Whether dot_quads reads the weights' bytes as signed. It always reads the inputs' so.
+// Whether dot_quads reads the weights' bytes as signed. The inputs' bytes are always signed.
 constexpr bool kSignedQuads = false;
 
-// Adds the four products of each lane's bytes to that lane of `sum`. No input is -128.
+// Multiplies the four bytes in each lane of `weights` with those of `inputs`, and adds the products
+// to that lane of `sum`. No input may be -128.
 SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   SIMD_UNROLL for (int shift = 0; shift < 32; shift += 8) {
     sum += (Ints)(weights >> shift & 0xff) * ((Ints)(inputs << (24 - shift)) >> 24);

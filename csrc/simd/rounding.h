@@ -14,7 +14,8 @@ SIMD_INLINE void store_bytes(int8_t* target, Vec x, int count) {
   __builtin_memcpy(target, &bytes, count);
 }
 
-// Compared as integers, among which NaN is the largest: it reaches the scale, and so the result.
+// The magnitudes are compared as integers, among which a NaN is the largest. A NaN therefore
+// becomes the scale and shows in the result, instead of being rounded away.
 template <typename T>
 SIMD_INLINE float largest_magnitude(const T* x, int64_t size) {
   const auto larger = [](Vec a, Vec b) { return (Vec)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); };
@@ -25,7 +26,7 @@ SIMD_INLINE float largest_magnitude(const T* x, int64_t size) {
   return reduce_lanes(largest, larger);
 }
 
-// A scale that is safe to divide by.
+// Raises a zero or subnormal scale to the smallest normal float, which is safe to divide by.
 SIMD_INLINE float at_least_normal(float scale) { return scale < 0x1p-126f ? 0x1p-126f : scale; }
 
 struct Rounding {
@@ -33,7 +34,7 @@ struct Rounding {
   int32_t sum;  // of the codes
 };
 
-// Codes run from -127 to 127.
+// Quantizes symmetrically, to codes from -127 to 127. dot_quads relies on there being no -128.
 template <typename T>
 SIMD_INLINE Rounding round_to_bytes(int8_t* codes, const T* x, int64_t size) {
   const float scale = at_least_normal(largest_magnitude(x, size) / 127);

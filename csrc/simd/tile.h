@@ -1,13 +1,14 @@
-// The register tile at the heart of every matrix product: a few rows times a few vectors.
+// The register tile of the floating-point micro-kernels, in GEMMs and in attention. It holds the
+// sums of a few rows times a few vectors of columns.
 #pragma once
 
 #include "simd/vec.h"
 
 namespace backend_plugin::ISA {
 
-// How rows multiply a matrix stored as T. One step of the sum consumes kPack elements of a row,
-// held as RowElement, and one Column: kPack adjacent elements for each lane. A step takes kParts
-// instructions per sum, each on one `part` of the column.
+// Describes how to multiply rows by a matrix that is stored as T. One k-step consumes kPack
+// elements of a row, held as RowElement, and one Column, which has kPack adjacent elements in each
+// lane. It takes kParts instructions per sum, each on one `part` of the column.
 template <typename T>
 struct Dot {
   static constexpr int kPack = 1, kParts = 1;
@@ -60,7 +61,7 @@ SIMD_INLINE void stage_row(RowElement* target, const T* source, int64_t size) {
   }
 }
 
-// Each sum adds its terms in the order of the steps, so the tile's shape never changes a result.
+// Each sum adds its terms in the order of K, so the tile's shape never changes a result.
 template <typename T, int kRows, int kVectors>
 struct Tile {
   Vec sums[kRows][kVectors];
@@ -69,11 +70,12 @@ struct Tile {
     for_each([&](int row, int vector) { sums[row][vector] = Vec{}; });
   }
 
-  // column(v) yields the Column for vector v.
+  // Runs one k-step. column(v) must return the Column for vector v.
   template <typename Columns>
   SIMD_INLINE void step(const typename Dot<T>::RowElement* rows, int64_t row_stride,
                         const Columns& column) {
-    constexpr int kAtOnce = lesser(kVectors, kTileVectors);  // a wider tile has no room for more
+    // A wide tile leaves too few registers to hold all of its columns, so they take turns.
+    constexpr int kAtOnce = lesser(kVectors, kTileVectors);
     SIMD_UNROLL for (int part = 0; part < Dot<T>::kParts; ++part) {
       SIMD_UNROLL for (int first = 0; first < kVectors; first += kAtOnce) {
         decltype(Dot<T>::part(column(0), 0)) parts[kAtOnce];
@@ -84,7 +86,8 @@ struct Tile {
           Vec& sum = sums[row][first + vector];
           sum = Dot<T>::add(rows + row * row_stride + part, parts[vector], sum);
         });
-        // Reading an operand again is cheaper than the register that the compiler would keep it in.
+        // The barrier makes the compiler load an operand again, which is cheaper than holding it in
+        // a register.
         if constexpr (Dot<T>::kParts > 1 || kVectors > kAtOnce) asm volatile("" ::: "memory");
       }
     }

@@ -18,21 +18,21 @@ SIMD_INLINE Words shuffle(Words a, Words b, Ints picks) {
 #endif
 }
 
-// The square's elements are runs of kUnit lanes. Each stage swaps the off-diagonal blocks of a
-// size.
-template <int kUnit, int kDistance = 1>
-SIMD_INLINE void transpose(Words (&rows)[kLanes / kUnit]) {
-  if constexpr (kDistance < kLanes / kUnit) {
-    constexpr int kBlock = kDistance * kUnit;
+// Transposes a square whose elements are runs of kRun lanes. Each stage of the recursion swaps the
+// off-diagonal blocks of one size, starting with single elements.
+template <int kRun, int kDistance = 1>
+SIMD_INLINE void transpose(Words (&rows)[kLanes / kRun]) {
+  if constexpr (kDistance < kLanes / kRun) {
+    constexpr int kBlock = kDistance * kRun;
     const Ints lanes = lane_numbers();
     const Ints upper = lanes + (lanes & kBlock) * (kLanes / kBlock - 1);
-    SIMD_UNROLL for (int row = 0; row < kLanes / kUnit; ++row) {
+    SIMD_UNROLL for (int row = 0; row < kLanes / kRun; ++row) {
       if (row & kDistance) continue;
       const Words a = rows[row], b = rows[row + kDistance];
       rows[row] = shuffle(a, b, upper);
       rows[row + kDistance] = shuffle(a, b, upper + kBlock);
     }
-    transpose<kUnit, 2 * kDistance>(rows);
+    transpose<kRun, 2 * kDistance>(rows);
   }
 }
 

@@ -18,7 +18,8 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
-// Adding this to a small float leaves the nearest whole number, ties to even, in the low bits.
+// This is 1.5 * 2^23, where adjacent floats differ by exactly 1. Adding it to a small float leaves
+// the nearest whole number, with ties to even, in the low bits.
 constexpr float kRoundingBias = 0x1.8p23f;
 
 template <typename V>

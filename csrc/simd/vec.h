@@ -66,7 +66,7 @@ SIMD_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// 16 bytes, repeated as look_up wants them.
+// Repeats a table of 16 bytes across a vector, which is the form that look_up takes.
 SIMD_INLINE Words byte_table(const void* entries) {
   Words table{};
   SIMD_UNROLL for (int lane = 0; lane < kLanes; ++lane) {

@@ -17,7 +17,7 @@ from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
 from backend_plugin.system.machine import Machine
 
-# Multiply-adds in a second. AVX2 and NEON are near the default.
+# The multiply-adds that one thread does in a second. AVX2 and NEON are near the default.
 _THREAD_SPEEDS = {"avx512_bf16": 100e9, "avx512_vnni": 40e9, "avx512": 40e9, "portable": 8e9}
 
 
@@ -31,7 +31,8 @@ class CpuDevice(ReferenceDevice):
             self._extension.select_isa(isa)
         self.ops = ops = CpuOps(torch.ops.backend_plugin)
         isa = self._extension.selected_isa()
-        # Without bfloat16 instructions, a few rows already keep the arithmetic units busy.
+        # Expanding compact weights takes instructions. Only a CPU with bfloat16 dot products has
+        # time to spare for that, since on others a few rows already keep it busy.
         ops.compacts = isa == "avx512_bf16"
         self.capabilities = Capabilities(
             block_size_multiple=16,
@@ -43,7 +44,7 @@ class CpuDevice(ReferenceDevice):
         )
 
     def start(self, threads: int | None) -> None:
-        # Before the pool starts: its threads inherit the policy.
+        # This must come before the thread pool starts, because threads inherit the policy.
         with optional_step("interleave memory across NUMA nodes"):
             if len(nodes := self.machine.numa_nodes()) > 1:
                 tuning.interleave_memory(nodes)

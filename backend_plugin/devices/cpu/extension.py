@@ -47,7 +47,7 @@ class Extension:
         return self._library.backend_plugin_selected_isa().decode()
 
     def select_isa(self, name: str) -> None:
-        """Applies to the whole process."""
+        """Use these kernels in the whole process."""
         spelling = name.lower().replace("-", "_")
         if not self._library.backend_plugin_select_isa(spelling.encode()):
             known = spelling in self.built_isas()
@@ -58,7 +58,7 @@ class Extension:
             )
 
     def replay_function(self, words: NDArray[np.int64]) -> Callable[[], None]:
-        """A function that makes the calls in `words`, and raises as the ops themselves do."""
+        """Return a function that replays the calls in `words`, and raises as the ops do."""
         replay = self._library.backend_plugin_replay
         address, count = words.ctypes.data_as(ctypes.c_void_p), ctypes.c_int64(len(words))
 

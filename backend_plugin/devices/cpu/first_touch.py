@@ -1,7 +1,7 @@
-"""Takes the page faults of fresh memory on several threads at once.
+"""Takes the page faults of fresh KV cache memory on several threads at once.
 
-Left to a step, they come one layer at a time, while the other threads wait. In a virtual machine,
-where the host must find the pages too, that can be a tenth of a prefill.
+Otherwise a forward pass takes them one layer at a time, while the other threads wait. In a virtual
+machine, where the hypervisor must find the pages too, that can cost a tenth of a prefill.
 """
 
 import ctypes
@@ -12,15 +12,18 @@ from threading import Thread
 
 from torch import Tensor
 
-_MADV_POPULATE_WRITE = 23  # Linux refuses it before 5.14, and the step then takes the faults
-_MOST_THREADS = 8  # more would cost more to start than they save
+# Linux before 5.14 refuses this advice. The forward pass then takes the faults itself.
+_MADV_POPULATE_WRITE = 23
+# More threads would take longer to start than they save.
+_MOST_THREADS = 8
 
-_madvise = ctypes.CDLL(None).madvise  # unlike mmap's, it lets other threads run
+# ctypes releases the GIL during a call, which `mmap.madvise` does not.
+_madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def make_resident(tensors: Sequence[Tensor], threads: int) -> None:
-    """Nothing is written, so a transfer may be filling the same pages."""
+    """Fault in the tensors' pages. It writes nothing, so a KV transfer may be filling them."""
     spans = iter([_pages_of(tensor) for tensor in tensors if tensor.numel()])
 
     def populate() -> None:
@@ -28,7 +31,8 @@ def make_resident(tensors: Sequence[Tensor], threads: int) -> None:
             _madvise(start, size, _MADV_POPULATE_WRITE)
 
     helpers = []
-    # No thread starts under a limit on tasks, or in some Pythons once the main one has ended.
+    # Starting a thread fails under a limit on tasks, and in some Pythons after the main thread has
+    # ended. The calling thread then does the work alone.
     with suppress(RuntimeError):
         for _ in range(min(threads, _MOST_THREADS) - 1):
             helper = Thread(target=populate)

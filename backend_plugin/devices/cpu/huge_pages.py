@@ -1,4 +1,4 @@
-"""Memory for packed weights, in 2 MB pages: streaming through small ones waits on the TLB."""
+"""Allocates packed weights in 2 MB pages, because streaming 4 KB pages stalls on TLB misses."""
 
 import math
 import mmap
@@ -8,13 +8,17 @@ from torch import Tensor
 
 from backend_plugin.core.log import optional_step
 
+# A tensor of more than a quarter of this gets a mapping of its own.
 _REGION_BYTES = 64 * 2**20
 _CACHE_LINE_BYTES = 64
 
 
 class HugePages:
-    """Tensors share regions, since many are smaller than a page. A region lasts as long as any of
-    its tensors, and its unused end takes no memory."""
+    """Many weights are smaller than a huge page, so tensors share large mappings, called regions.
+
+    A region lasts as long as any of its tensors. Its unused end is never touched, and so takes no
+    memory.
+    """
 
     def __init__(self) -> None:
         self._region: mmap.mmap | None = None

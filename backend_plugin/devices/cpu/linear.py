@@ -1,6 +1,6 @@
-"""The CPU's linear layers and experts. csrc/linear/problem.h describes a packed weight."""
+"""The CPU's linear layers and experts. docs/ops.md draws the layouts of their packed weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,23 @@ import torch
 from torch import Tensor
 
 from backend_plugin.core.integers import GROUP_MULTIPLE, NORMAL_LEVELS, IntegerWeight
-from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.core.ops import ExpertActivation, Experts, QuantizedExperts
+from backend_plugin.core.quantized import Encoding, QuantizedWeight
+from backend_plugin.devices.cpu import integer_packing
 from backend_plugin.devices.cpu.huge_pages import HugePages
-from backend_plugin.devices.cpu.integer_packing import PANEL_OUTPUTS, format_of, panel_parts
+from backend_plugin.devices.cpu.integer_packing import PANEL_OUTPUTS
+from backend_plugin.devices.cpu.weight_format import FormatTag, format_argument
 
-_UNIT_INPUTS, _HEADER_WORDS = 8, 6
-# Of the plain size. Beyond it, the branches to wide units cost more than the bytes save.
+# For each encoding, the layout that its kernel reads and the function that produces it.
+_PACKERS: dict[Encoding, tuple[FormatTag, Callable[[Any], list[Tensor]]]] = {
+    Encoding.INT8: (FormatTag.INT8, integer_packing.panel_parts),
+    Encoding.INT4: (FormatTag.INT4, integer_packing.panel_parts),
+}
+
+# These follow csrc/compact/layout.h: kUnitInputs, kUnitsPerWord, and CompactHeader in int64s.
+_UNIT_INPUTS, _UNITS_PER_WORD, _HEADER_WORDS = 8, 64, 6
+# A compact matrix takes 75% of the plain size if no unit is wide, and 82% if about a quarter are.
+# Beyond that, the mispredicted branches to wide units cost more time than the bytes save.
 _WORTHWHILE_SHARE = 0.82
 
 
@@ -24,7 +35,7 @@ class PackedWeight:
     outputs: int
     inputs: int
     dtype: torch.dtype
-    format: Tensor | None = None  # of integers
+    format: Tensor  # from `format_argument`
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +46,8 @@ class PackedExperts:
 
 
 class CpuLinearOps:
+    """Takes precedence over `ReferenceOps`, whose `prepare_integer_*` ops end up here."""
+
     compacts = False  # whether bfloat16 weights are packed into 12 bits
 
     def __init__(self, library: Any) -> None:
@@ -55,15 +68,17 @@ class CpuLinearOps:
         weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
         codes = torch.empty(outputs, inputs, dtype=torch.int8)
         scales = torch.empty(outputs, dtype=torch.float32)
-        steps = codes.new_empty(outputs, -(-inputs // GROUP_MULTIPLE))
+        group_scales = codes.new_empty(outputs, -(-inputs // GROUP_MULTIPLE))
         levels = NORMAL_LEVELS if bits == 4 else None
         self._quantize_weight(
-            codes, scales, steps, weight, codes.new_tensor(levels) if levels else None
+            codes, scales, group_scales, weight, codes.new_tensor(levels) if levels else None
         )
-        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=steps)
+        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=group_scales)
 
-    def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> PackedWeight:
-        return self._pack_integers([weight], 1, bias)
+    def prepare_quantized_linear(
+        self, weight: QuantizedWeight, bias: Tensor | None
+    ) -> PackedWeight:
+        return self._pack_quantized([weight], 1, bias)
 
     def linear(self, x: Tensor, prepared: PackedWeight) -> Tensor:
         out = x.new_empty(*x.shape[:-1], prepared.outputs)
@@ -82,7 +97,7 @@ class CpuLinearOps:
 
     def head_linear(self, x: Tensor, prepared: PackedWeight) -> Tensor:
         out = x.new_empty(*x.shape[:-1], prepared.outputs)
-        self._head_linear(out, x, prepared.panels, prepared.inputs)
+        self._head_linear(out, x, prepared.panels, prepared.inputs, prepared.format)
         return out
 
     def prepare_experts(self, experts: Experts) -> PackedExperts:
@@ -92,11 +107,9 @@ class CpuLinearOps:
         )
         return PackedExperts(up, down, experts.activation)
 
-    def prepare_integer_experts(self, experts: Experts, bits: int) -> PackedExperts:
-        up, down = (
-            self._pack_integers((self.quantize(each, bits) for each in stack), len(stack), bias)
-            for stack, bias in ((experts.up, experts.up_bias), (experts.down, experts.down_bias))
-        )
+    def prepare_quantized_experts(self, experts: QuantizedExperts) -> PackedExperts:
+        up = self._pack_quantized(experts.up, experts.count, experts.up_bias)
+        down = self._pack_quantized(experts.down, experts.count, experts.down_bias)
         return PackedExperts(up, down, experts.activation)
 
     def mix_experts(
@@ -116,28 +129,32 @@ class CpuLinearOps:
             down.inputs,
             prepared.activation.value,
             up.format,
+            down.format,
         )
         return out
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
         weight = weight.detach() if weight.stride(2) == 1 else weight.detach().contiguous()
         matrices, outputs, inputs = weight.shape
-        panels = self._pack_compactly(weight) if self.compacts else None
+        tag, panels = FormatTag.COMPACT, self._pack_compactly(weight) if self.compacts else None
         if panels is None:
             shape = (matrices, -(-outputs // PANEL_OUTPUTS), inputs + inputs % 2, PANEL_OUTPUTS)
-            panels = self._pages.empty(shape, weight.dtype)
+            tag, panels = FormatTag.PLAIN, self._pages.empty(shape, weight.dtype)
             self._pack_weight(panels, weight)
-        return PackedWeight(panels, _plain(bias), outputs, inputs, weight.dtype)
+        return PackedWeight(
+            panels, _plain(bias), outputs, inputs, weight.dtype, format_argument(tag)
+        )
 
     def _pack_compactly(self, weight: Tensor) -> Tensor | None:
-        """As csrc/compact/layout.h describes, unless that would save too little."""
+        """Pack bfloat16 into 12 bits, or return None if that is impossible or saves too little."""
         matrices, outputs, inputs = weight.shape
         if weight.dtype != torch.bfloat16 or inputs % _UNIT_INPUTS or not weight.numel():
             return None
-        panel_words = 1 + -(-inputs // (64 * _UNIT_INPUTS))
+        panel_words = 1 + -(-inputs // (_UNITS_PER_WORD * _UNIT_INPUTS))
         words = _HEADER_WORDS + -(-outputs // PANEL_OUTPUTS) * panel_words
         index = torch.empty(matrices, words, dtype=torch.int64)
         self._survey_weight(index, weight)
+        # Each header starts with its matrix's size in bytes. All get the room of the largest.
         size = int(index[:, 0].max())
         if size > _WORTHWHILE_SHARE * weight[0].nbytes:
             return None
@@ -146,18 +163,24 @@ class CpuLinearOps:
         self._compact_weight(packed, weight)
         return packed
 
-    def _pack_integers(
-        self, weights: Iterable[IntegerWeight], count: int, bias: Tensor | None
+    def _pack_quantized(
+        self, weights: Iterable[QuantizedWeight], count: int, bias: Tensor | None
     ) -> PackedWeight:
-        """The weights are alike in shape and format, and only one need exist at a time."""
-        for index, weight in enumerate(weights):
+        """Pack `count` matrices into one tensor. They are taken one by one, to save memory."""
+        for index, weight in zip(range(count), weights, strict=True):
+            tag, panel_parts = _PACKERS[weight.format.encoding]
             parts = panel_parts(weight)
             if index == 0:
+                first = weight.format, weight.shape
                 shape = (count, len(parts[0]), sum(part.shape[1] for part in parts))
                 panels = self._pages.empty(shape, torch.int8)
+            elif (found := (weight.format, weight.shape)) != first:
+                raise ValueError(f"Expert {index} is {found}, but expert 0 is {first}.")
             torch.cat(parts, 1, out=panels[index])
-        outputs, inputs = weight.codes.shape
-        return PackedWeight(panels, _plain(bias), outputs, inputs, weight.dtype, format_of(weight))
+        outputs, inputs = weight.shape
+        return PackedWeight(
+            panels, _plain(bias), outputs, inputs, weight.dtype, format_argument(tag, weight.format)
+        )
 
 
 def _plain(bias: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The CPU's ops: one C++ call each."""
+"""The CPU's ops. Each allocates its output and makes one call to C++."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from backend_plugin.devices.reference.ops import ReferenceOps
 
 
 class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
-    """csrc/kv_cache/layout.h describes the cache."""
+    """The KV cache has the layout of csrc/kv_cache/layout.h, so only these ops can read it."""
 
     def __init__(self, library: Any) -> None:
         """`library` is torch.ops.backend_plugin."""

@@ -1,4 +1,7 @@
-"""Lets a torch mode see inside an op. torch would switch the mode off until the op returns."""
+"""Lets a torch function or dispatch mode see the ops that a Python op calls.
+
+Normally torch switches a mode off while it handles an op, so it would miss what runs inside.
+"""
 
 from typing import Any
 
@@ -8,10 +11,10 @@ _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 def is_python_op(op: Any) -> bool:
-    """vLLM wraps some Python functions in ops, to hide them from the compiler."""
+    """Whether this is one of the Python functions that vLLM wraps to hide from torch.compile."""
     return getattr(op, "overloadpacket", op)._qualified_op_name.startswith("vllm::")
 
 
 def call_cpu_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """No mode sees this call itself."""
+    """Call the op's implementation directly, so that a mode sees only what that calls."""
     return op.redispatch(_CPU, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The CPU's recurrent ops: one C++ call each."""
+"""The CPU's recurrent ops. Each allocates its output and makes one call to C++."""
 
 from typing import Any
 

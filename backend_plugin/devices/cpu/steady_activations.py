@@ -1,6 +1,7 @@
-"""Takes the place of torch's activations, whose result depends on the batch.
+"""Replaces torch's activation functions with ours, for batch invariance.
 
-torch ends each thread's share of such a loop with scalar code, which rounds in another way.
+torch finishes each thread's share of the elements with scalar code, which rounds differently from
+its vector code. An element's result would thus depend on where in the batch it lies.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,11 @@ _KINDS: dict[Any, int] = {
 
 
 class SteadyActivations(TorchFunctionMode):
-    """Calls a model. Watching costs time, so it stops if the first pass has nothing to replace."""
+    """Wraps a model, and intercepts the activations that it calls.
+
+    Interception slows every torch call, so it stops if the first forward pass has no activation to
+    replace.
+    """
 
     def __init__(self, model: Callable[..., Any], library: Any) -> None:
         self._model, self._activate = model, library.activate.default
@@ -42,7 +47,8 @@ class SteadyActivations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _KINDS.get(func), kwargs or {}
         if isinstance(func, torch._ops.OpOverloadPacket) and is_python_op(func):
-            with self:  # such as the one around experts, whose routers have activations
+            # vLLM wraps the experts in such an op, and their routers call activations.
+            with self:
                 return call_cpu_kernel(func.default, args, kwargs)
         if (
             kind is None

@@ -8,6 +8,7 @@ _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # system call numbers
 _MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
 _GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Free memory at the top of the heap is returned to the system only beyond this much.
 _KEPT_HEAP_BYTES = 2**30
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -27,10 +28,10 @@ def interleave_memory(nodes: list[int]) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Reuse the pages of freed activations. glibc would unmap them, and fault them in again."""
+    """Make glibc keep the pages of freed activations, or each forward pass faults them in anew."""
     if not hasattr(_libc, "mallopt") or not hasattr(_libc, "malloc_trim"):
         raise OSError("this C library is not glibc")
-    _libc.malloc_trim(0)  # what loading left behind
+    _libc.malloc_trim(0)  # First return what loading the model left behind.
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
 

@@ -1,1 +1,1 @@
-"""The oracle: short, plain torch, on any torch device."""
+"""The reference device. It defines each op's result in plain torch, on any torch device."""

@@ -10,7 +10,7 @@ from backend_plugin.core.masks import full_mask
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import GroupPlan, StepPlan
 
-# Bounds the score matrix of a long prompt.
+# A long prompt is attended in pieces of this many queries, which bounds its score matrix.
 _QUERIES_AT_ONCE = 256
 
 Cache = Tensor | Sequence[Tensor]
@@ -28,7 +28,7 @@ class PagedBatch:
 
 
 class AttentionOps:
-    """In a cache of one tensor, each token's row is its key and then its value."""
+    """If the KV cache is one tensor, each token's row holds its key and then its value."""
 
     device: torch.device
 

@@ -18,7 +18,7 @@ from backend_plugin.system.threads import plan_threads
 
 class ReferenceDevice:
     name = "reference"
-    _threads: int | None = None  # once it has started
+    _threads: int | None = None  # set by `start`
 
     def __init__(self, torch_device: torch.device, machine: Machine | None = None) -> None:
         self.torch_device = torch_device
@@ -34,7 +34,10 @@ class ReferenceDevice:
         torch.set_num_threads(self._threads)
 
     def choose_threads(self, threads: int | None = None) -> int:
-        """The count that the first rank would get without vLLM's flags, given that option."""
+        """The threads that the first rank would get without vLLM's flags.
+
+        `threads` is the user's own setting, if there is one.
+        """
         on_cpu = self.capabilities.shares_host_memory
         return plan_threads(self.machine, threads, on_cpu, ranks=None).threads
 

@@ -1,6 +1,5 @@
 """The definition of linear layers and experts."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from backend_plugin.core.integers import GROUP_MULTIPLE, NORMAL_LEVELS, IntegerWeight
-from backend_plugin.core.ops import Activation, ExpertActivation, Experts
+from backend_plugin.core.ops import Activation, ExpertActivation, Experts, QuantizedExperts
+from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.devices.reference.elementwise import ElementwiseOps
 
+# The models that use the clamped activations, such as gpt-oss, fix their limit at this value.
 _CLAMP = 7.0
 
 
@@ -19,25 +20,29 @@ class LinearOps:
         return weight, bias
 
     def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
-        """A block's largest weight sets its scale. A device may search for a better one."""
+        """Each group's largest weight sets its scale. A device may search for a better one."""
         x, levels = weight.float(), NORMAL_LEVELS if bits == 4 else None
+        # The row's largest weight gets the largest group scale, 127, times the largest level, 127.
         scales = (x.abs().amax(1) / 127**2).clamp(min=torch.finfo(torch.float32).tiny)
         blocks = functional.pad(x / scales[:, None], (0, -x.shape[1] % GROUP_MULTIPLE))
         blocks = blocks.unflatten(1, (-1, GROUP_MULTIPLE))
         largest = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
         if levels is None:
-            steps = (largest.abs() / 127).ceil().clamp(1, 127)
-            codes = (blocks / steps).round()
+            group_scales = (largest.abs() / 127).ceil().clamp(1, 127)
+            codes = (blocks / group_scales).round()
         else:
-            steps, table = (
+            group_scales, table = (
                 (largest.abs() / 127).round().clamp(min=1).copysign(-largest),
                 x.new_tensor(levels),
             )
-            codes = torch.bucketize(blocks / steps, (table[1:] + table[:-1]) / 2)
-        codes, steps = codes.flatten(1)[:, : x.shape[1]].char(), steps[..., 0].char()
-        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=steps)
+            codes = torch.bucketize(blocks / group_scales, (table[1:] + table[:-1]) / 2)
+        codes, group_scales = codes.flatten(1)[:, : x.shape[1]].char(), group_scales[..., 0].char()
+        return IntegerWeight(weight.dtype, codes, scales, levels, group_scales=group_scales)
 
     def prepare_integer_linear(self, weight: IntegerWeight, bias: Tensor | None) -> Any:
+        return self.prepare_quantized_linear(weight, bias)
+
+    def prepare_quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> Any:
         return self.prepare_linear(weight.dense(), bias)
 
     def linear(self, x: Tensor, prepared: Any) -> Tensor:
@@ -57,10 +62,23 @@ class LinearOps:
 
     def prepare_integer_experts(self, experts: Experts, bits: int) -> Any:
         up, down = (
-            torch.stack([self.quantize(matrix, bits).dense() for matrix in matrices])
+            (self.quantize(matrix, bits) for matrix in matrices)
             for matrices in (experts.up, experts.down)
         )
-        return self.prepare_experts(replace(experts, up=up, down=down))
+        return self.prepare_quantized_experts(
+            QuantizedExperts(
+                len(experts.up), up, down, experts.up_bias, experts.down_bias, experts.activation
+            )
+        )
+
+    def prepare_quantized_experts(self, experts: QuantizedExperts) -> Any:
+        up, down = (
+            torch.stack([weight.dense() for weight in weights])
+            for weights in (experts.up, experts.down)
+        )
+        return self.prepare_experts(
+            Experts(up, down, experts.up_bias, experts.down_bias, experts.activation)
+        )
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         experts: Experts = prepared

@@ -114,5 +114,5 @@ def unit_length(x: Tensor) -> Tensor:
 
 
 def _per_head(x: Tensor, heads: int) -> Tensor:
-    """From [tokens, groups, size] to [tokens, heads, size, 1]. Neighbours share a group."""
+    """Expand [tokens, groups, size] to [tokens, heads, size, 1]. Adjacent heads share a group."""
     return x.repeat_interleave(heads // x.shape[1], 1).unsqueeze(3)

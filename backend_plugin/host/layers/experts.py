@@ -28,7 +28,7 @@ _ACTIVATIONS = {
 class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
     @property
     def is_monolithic(self) -> bool:
-        """We route too: vLLM's routers are CUDA kernels."""
+        """Our method also does the routing, because vLLM's routers are CUDA kernels."""
         return True
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -85,7 +85,10 @@ def settings_beyond_our_op(layer: RoutedExperts) -> list[str]:
 
 
 def _route(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and ids of each token's experts. A bias sways the choice but not the weights."""
+    """Return the weights and the ids of each token's experts.
+
+    The correction bias affects which experts are chosen, but not their weights.
+    """
     scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
     bias = layer.e_score_correction_bias
     ranking = scores if bias is None else scores + bias

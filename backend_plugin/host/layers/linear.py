@@ -15,7 +15,7 @@ from backend_plugin.host.quantization.on_load import bits_on_load
 
 
 class PreparedMethod(UnquantizedLinearMethod):
-    """Takes the place of a layer's `quant_method`, so vLLM still shards and reduces around it."""
+    """Replaces a layer's `quant_method`. The layer's own code still shards and reduces."""
 
     def __init__(self, ops: Ops, prepared: Any, *, has_bias: bool) -> None:
         self._ops, self._prepared, self._has_bias = ops, prepared, has_bias
@@ -29,12 +29,12 @@ class PreparedMethod(UnquantizedLinearMethod):
 
 
 def release(weight: Tensor) -> None:
-    """Free a parameter's memory. Models still read its dtype and device."""
+    """Free a parameter's memory, but keep its dtype and device, which models still read."""
     weight.data = weight.new_empty(0)
 
 
-def take_dense_weight(layer: Any) -> Tensor:
-    """For a layer that is never called, because its owner multiplies in another way."""
+def take_dense_weight(layer: LinearBase) -> Tensor:
+    """Remove and return the weight, as floats, of a layer whose owner multiplies by it itself."""
     if isinstance(layer.quant_method, CheckpointMethod):
         weight = layer.quant_method.take_weight(layer).dense()
     else:
@@ -44,8 +44,10 @@ def take_dense_weight(layer: Any) -> Tensor:
     return weight
 
 
-def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: int | None) -> None:
-    """One at a time, so that memory never holds more than one weight twice."""
+def prepare_linear_layers(
+    model: nn.Module, ops: Ops, *, with_head: bool, head_bits: int | None
+) -> None:
+    """Hand over the weights one by one, so that only one at a time is in memory twice."""
     for layer in model.modules():
         if isinstance(layer, LinearBase):
             _prepare_layer(layer, ops)
@@ -53,7 +55,8 @@ def prepare_linear_layers(model: Any, ops: Ops, *, with_head: bool, head_bits: i
         _prepare_heads(model, ops, head_bits)
 
 
-def _prepare_layer(layer: Any, ops: Ops) -> None:
+def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
+    # Under tensor parallelism, vLLM decides in each call whether this rank adds the bias.
     adds_bias = not layer.skip_bias_add and layer.tp_size == 1
     bias = layer.bias.data if adds_bias and layer.bias is not None else None
     if isinstance(layer.quant_method, CheckpointMethod):
@@ -61,7 +64,7 @@ def _prepare_layer(layer: Any, ops: Ops) -> None:
     elif (
         type(layer.quant_method) is not UnquantizedLinearMethod
         or layer.weight.dim() != 2
-        or not layer.weight.numel()  # its owner has taken it
+        or not layer.weight.numel()  # `take_dense_weight` has removed it.
     ):
         return
     elif type(layer).forward.__module__ == LinearBase.__module__:
@@ -73,7 +76,7 @@ def _prepare_layer(layer: Any, ops: Ops) -> None:
     layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
 
 
-def _prepare_heads(model: Any, ops: Ops, bits: int | None) -> None:
+def _prepare_heads(model: nn.Module, ops: Ops, bits: int | None) -> None:
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
     heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)]
     for head in heads or _tied_heads(model, tables):
@@ -93,7 +96,9 @@ def _prepare(ops: Ops, weight: Tensor, bias: Tensor | None, bits: int | None) ->
     return ops.prepare_integer_linear(ops.quantize(weight, bits), bias)
 
 
-def _tied_heads(model: Any, tables: list[Any]) -> list[Any]:
+def _tied_heads(
+    model: nn.Module, tables: list[VocabParallelEmbedding]
+) -> list[VocabParallelEmbedding]:
     """A model without a head of its own scores tokens with its embedding."""
     embedding = getattr(getattr(model, "model", None), "embed_tokens", None)
     return [layer for layer in tables if layer is getattr(model, "lm_head", embedding)]

@@ -18,8 +18,9 @@ AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 
 ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
 
+# One error lists at most this many problems.
 _MOST_LISTED = 40
-# A published config has at most a pattern for each linear layer, of a line or so.
+# A published config has at most one short pattern for each linear layer, far below these limits.
 _MOST_PATTERNS = 100_000
 _LONGEST_PATTERN = 100_000
 # Compiling a pattern unrolls its counted repeats, such as {1000}, which multiply when nested.
@@ -32,6 +33,8 @@ _SHORT.maxstring, _SHORT.maxlevel = 100, 2
 
 
 class Field(NamedTuple):
+    """The values that a config's field may have, and what the error says about any other."""
+
     accepts: Callable[[Any], bool]
     complaint: str = "{name} set to {value}"
 
@@ -41,7 +44,7 @@ def is_flag(value: Any) -> bool:
 
 
 def is_group_size(value: Any) -> bool:
-    """-1 stands for a whole row."""
+    """A group size of -1 means that a whole row is one group."""
     return type(value) is int and (value == -1 or (value > 0 and value % GROUP_MULTIPLE == 0))
 
 
@@ -63,12 +66,12 @@ GROUP_SIZE = Field(is_group_size, "groups of {value} ({name})")
 
 
 def shown(value: Any) -> str:
-    """Short enough for a message, whatever a config holds."""
+    """Shorten any value of a config to fit in an error message."""
     return _SHORT.repr(value).strip("'")
 
 
 def given_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The tools write null for what was not set."""
+    """Drop the fields that are null, which is how the tools write one that was not set."""
     return {name: value for name, value in config.items() if value is not None}
 
 
@@ -101,7 +104,7 @@ def pattern_problems(patterns: list[str], path: str) -> Iterator[str]:
 
 
 def layer_matcher(pattern: str) -> Any:
-    """For a pattern without problems. It is matched with the library that vLLM uses."""
+    """Compile a pattern that `pattern_problems` accepts, with the library that vLLM uses."""
     return regex.compile(pattern)
 
 

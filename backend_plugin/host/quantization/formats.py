@@ -10,13 +10,13 @@ from torch import Tensor
 
 
 class Stored(NamedTuple):
-    """A tensor of the checkpoint. The dimensions say how ranks and fused layers divide it."""
+    """One tensor of the checkpoint. Its dims tell vLLM's loaders how to shard and fuse it."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     output_dim: int | None = None
     input_dim: int | None = None
-    packed_dim: int | None = None  # along which each int32 holds several codes
+    packed_dim: int | None = None  # the dimension along which each int32 holds several codes
 
 
 class Unpacked(NamedTuple):
@@ -27,12 +27,14 @@ class Unpacked(NamedTuple):
 
 @dataclass(frozen=True)
 class Format(ABC):
+    """A checkpoint's layout of a layer. Unlike a `WeightFormat`, it never reaches a device."""
+
     bits: int
     group_size: int  # 0 where an output has one scale
 
     @abstractmethod
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
-        """By name. `parts` are the outputs of each layer that vLLM has fused into this one."""
+        """The layer's tensors by name. `parts` has the outputs of each layer fused into it."""
 
     @abstractmethod
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
@@ -48,7 +50,7 @@ class Format(ABC):
     def _per_group(
         self, outputs: int, inputs: int, output_dim: int, *, packed: bool = False
     ) -> Stored:
-        """Scales, as float32 whatever the model's dtype, or else packed zeros."""
+        """Describe a tensor with an entry for each group: float32 scales, or packed zero points."""
         groups = -(-inputs // self.group_size) if self.group_size else 1
         size = self._words(outputs) if packed else outputs
         return Stored(
@@ -60,7 +62,7 @@ class Format(ABC):
         )
 
     def _signed(self, words: Tensor) -> Tensor:
-        """The codes along each row, lowest bits first, moved to lie around zero."""
+        """Unpack each row's codes, lowest bits first, and subtract the middle code from them."""
         codes = words.contiguous().view(torch.uint8)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
@@ -69,7 +71,7 @@ class Format(ABC):
 
 @dataclass(frozen=True)
 class Gptq(Format):
-    zeros_less_one: bool  # as the format's first version stores them
+    zeros_less_one: bool  # Version 1 of the format stores each zero point minus one.
 
     @property
     def middle_zeros(self) -> int:
@@ -91,7 +93,8 @@ class Gptq(Format):
 
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         values = self._signed(tensors["qweight"].T)[:, :inputs]
-        # The ones were taken from whole words, so a zero point of 0 borrowed from its neighbour.
+        # The tools subtract the ones from whole int32 words, so a zero point of 0 has borrowed from
+        # its neighbour. Adding to whole words undoes that.
         zeros = self._signed(tensors["qzeros"] + self._ones * self.zeros_less_one)
         return Unpacked(values, tensors["scales"].T, zeros.T[: sum(parts)])
 
@@ -119,8 +122,8 @@ class Awq(Format):
 class CompressedTensors(Format):
     packed: bool  # "pack-quantized", or else "int-quantized": a byte for each weight
     has_zeros: bool
-    one_scale: bool  # for a whole layer
-    # Rows get scales of their own, so the checkpoint's fixed ones are read and not used.
+    one_scale: bool  # whether the whole layer has a single scale
+    # The names of the static activation scales. They must load, but we compute our own.
     unused: tuple[str, ...]
 
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import (
@@ -18,14 +18,14 @@ from backend_plugin.host.quantization.formats import Format, Stored
 
 @register_weight_loader_v2_supported_method
 class CheckpointMethod(LinearMethodBase):
-    """It lasts until the layer is packed."""
+    """The `quant_method` of a layer while it loads. It is replaced once the weight is packed."""
 
     def __init__(self, checkpoint_format: Format, layer_name: str) -> None:
         self.format, self._layer_name = checkpoint_format, layer_name
 
     def create_weights(
         self,
-        layer: Any,
+        layer: nn.Module,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
@@ -34,11 +34,12 @@ class CheckpointMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         self._inputs, self._parts = input_size_per_partition, output_partition_sizes
-        self._dtype, unit = params_dtype, self.format.group_size or self.format.codes_per_word
-        if self._inputs != input_size and self._inputs % unit:
+        self._dtype = params_dtype
+        multiple = self.format.group_size or self.format.codes_per_word
+        if self._inputs != input_size and self._inputs % multiple:
             raise UnsupportedError(
                 f"a split of {self._layer_name} into {self._inputs} inputs for each rank",
-                f"The checkpoint groups them by {unit}: lower --tensor-parallel-size.",
+                f"The checkpoint groups them by {multiple}: lower --tensor-parallel-size.",
             )
         self._stored = self.format.stored(self._parts, self._inputs)
         self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
@@ -46,24 +47,27 @@ class CheckpointMethod(LinearMethodBase):
             created = self._parameter(stored, extra_weight_attrs["weight_loader"])
             layer.register_parameter(name, created)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"{self._layer_name} was called before its weight was packed")
 
-    def take_weight(self, layer: Any) -> IntegerWeight:
-        """The layer keeps only an empty `weight`, whose dtype and device models may read."""
+    def take_weight(self, layer: nn.Module) -> IntegerWeight:
+        """Remove the layer's tensors, and return them as one weight.
+
+        The layer keeps an empty `weight`, because models may read its dtype and device.
+        """
         tensors = {name: getattr(layer, name).data for name in self._stored}
         values, scales, zeros = self.format.unpack(tensors, self._parts, self._inputs)
         if self.format.bits == 4 and "weight" in tensors:
             values = self._within_four_bits(values)
         for name in tensors:
             delattr(layer, name)
-        layer.weight = torch.nn.Parameter(values.new_empty(0, dtype=self._dtype), False)
+        layer.weight = nn.Parameter(values.new_empty(0, dtype=self._dtype), False)
         return IntegerWeight.evenly_spaced(
             self._dtype, self.format.bits, values, scales, zeros, self.format.group_size
         )
 
     def _within_four_bits(self, values: Tensor) -> Tensor:
-        """Weights that take a byte each have the same shape whatever their width."""
+        """Check 4-bit weights that are stored a byte each, whose shape cannot show their width."""
         if not self._is_dummy and (values.min() < -8 or values.max() > 7):
             raise PluginError(
                 f"{self._layer_name}.weight holds values of more than 4 bits, but the "

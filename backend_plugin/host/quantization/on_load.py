@@ -1,6 +1,6 @@
 """`--quantization int8` and `int4`. Layers load as floats, and are rounded as they are packed."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -8,9 +8,13 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from backend_plugin.core.device import FLOATING_DTYPES
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.linear import LinearBase
+
 
 class RoundOnLoad(QuantizationConfig):
-    """Models withhold it from the layers that must stay exact, such as routers."""
+    """The config of both options. Models give none to layers that must stay exact, like routers."""
 
     bits: ClassVar[int]
 
@@ -32,7 +36,7 @@ class RoundOnLoad(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> "RoundOnLoad":
         return cls()
 
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         # Only workers need these, and every process imports this module.
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
@@ -55,6 +59,7 @@ def register_roundings() -> None:
         register_quantization_config(name)(config)
 
 
-def bits_on_load(layer: Any) -> int | None:
+def bits_on_load(layer: "LinearBase | RoutedExperts") -> int | None:
+    """The bits to which the layer is rounded as it is packed, or None if it stays as it is."""
     config = layer.quant_config
     return config.bits if isinstance(config, RoundOnLoad) else None

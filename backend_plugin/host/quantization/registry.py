@@ -1,4 +1,4 @@
-"""Takes or refuses the quantization method that vLLM has settled on for a model."""
+"""Accepts or refuses the quantization method that vLLM has chosen for a model."""
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
@@ -16,7 +16,7 @@ def admit_quantization(method: str, device: Device) -> None:
             "Use an unquantized checkpoint, without --quantization.",
         )
     if method in _CHECKPOINT_FORMATS:
-        # On use only: importing vLLM's own configs takes seconds.
+        # This import is late because it loads vLLM's own configs, which takes seconds.
         from backend_plugin.host.quantization.checkpoints import register_checkpoint_formats
 
         register_checkpoint_formats()

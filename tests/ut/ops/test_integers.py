@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from backend_plugin.core.integers import EVEN_LEVELS, IntegerWeight
 from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.devices.cpu.weight_format import FormatTag
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 
 
@@ -149,8 +150,11 @@ def test_a_checkpoints_16_bit_scales_stay_exact(dtype):
 @pytest.mark.parametrize(
     ("word", "value", "message"),
     [
-        (0, 5, "4 or 8 bits, not 5"),
-        (0, 8, r"packed must be int8 \[1, 1, 1152\]"),
+        (0, 4, "unknown format tag 4"),
+        (0, -1, "unknown format tag -1"),
+        (0, FormatTag.PLAIN, "packed must be float32"),
+        (0, FormatTag.COMPACT, "holds bfloat16"),
+        (0, FormatTag.INT8, r"packed must be int8 \[1, 1, 1152\]"),
         (1, 4, "unknown grouping 4"),
         (2, 48, "multiple of 32 inputs, not 48"),
         (2, 0, "multiple of 32 inputs, not 0"),
@@ -158,7 +162,7 @@ def test_a_checkpoints_16_bit_scales_stay_exact(dtype):
 )
 def test_a_format_that_does_not_fit_is_refused(ops, word, value, message):
     prepared = ops.prepare_integer_linear(ops.quantize(torch.ones(3, 64), 4), None)
-    prepared.format[word] = value
+    prepared.format.view(torch.int32)[word] = value
     with pytest.raises(ValueError, match=message):
         ops.linear(torch.ones(1, 64), prepared)
 

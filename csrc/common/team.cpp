@@ -1,4 +1,4 @@
-#include "common/crew.h"
+#include "common/team.h"
 
 #include <thread>
 
@@ -8,6 +8,8 @@
 namespace backend_plugin {
 namespace {
 
+// A waiting thread spins, because the next op follows within microseconds. After this many pauses,
+// which take some tens of microseconds, it yields in case another thread needs its core.
 constexpr int kSpinsBeforeYielding = 2000;
 
 template <typename Condition>
@@ -23,9 +25,9 @@ void wait_until(const Condition& condition) {
   }
 }
 
-class Crew {
+class Team {
  public:
-  explicit Crew(int threads) : threads_(threads) {}
+  explicit Team(int threads) : threads_(threads) {}
 
   void share(int64_t count, int64_t grain, RangeFunction function, void* context) {
     const int pieces = static_cast<int>(std::min<int64_t>(threads_, ceil_div(count, grain)));
@@ -53,7 +55,8 @@ class Crew {
     void* context;
   };
 
-  // The job is read only after a claim, and cannot change until the claimed piece is finished.
+  // A thread reads the job only after it has claimed a piece, and the leader cannot replace the job
+  // until that piece is finished. So the job needs no lock.
   bool claim_and_run() {
     if (unclaimed_.load(std::memory_order_relaxed) <= 0) return false;
     const int piece = unclaimed_.fetch_sub(1, std::memory_order_acquire);
@@ -74,31 +77,31 @@ class Crew {
   alignas(kCacheLineBytes) std::atomic<int> unfinished_{0};
 };
 
-thread_local Crew* led_crew = nullptr;
+thread_local Team* led_team = nullptr;
 
 }  // namespace
 
-void lead_crew(void (*lead)(void*), void* context) {
+void lead_team(void (*lead)(void*), void* context) {
   const int threads = thread_count();
   struct Shared {
-    Crew crew;
+    Team team;
     void (*lead)(void*);
     void* context;
-  } shared{Crew(threads), lead, context};
+  } shared{Team(threads), lead, context};
   const RangeFunction take_part = [](int64_t begin, int64_t, void* data) {
     Shared& shared = *static_cast<Shared*>(data);
-    if (begin > 0) return shared.crew.follow();
-    led_crew = &shared.crew;
+    if (begin > 0) return shared.team.follow();
+    led_team = &shared.team;
     shared.lead(shared.context);
-    led_crew = nullptr;
-    shared.crew.dismiss();
+    led_team = nullptr;
+    shared.team.dismiss();
   };
   run_on_threads(threads, 1, take_part, &shared);
 }
 
 void share_out(int64_t count, int64_t grain, RangeFunction function, void* context) {
-  if (led_crew == nullptr) return run_on_threads(count, grain, function, context);
-  led_crew->share(count, grain, function, context);
+  if (led_team == nullptr) return run_on_threads(count, grain, function, context);
+  led_team->share(count, grain, function, context);
 }
 
 }  // namespace backend_plugin
