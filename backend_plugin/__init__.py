@@ -1,22 +1,23 @@
 """vLLM's two entry points into the plugin.
 
-vLLM logs and drops an error from importing an entry point or from selecting a platform, then
-serves without us. So this module imports nothing at the top, `select_platform` keeps quiet about
-failures, and `activate`, whose errors vLLM lets through, meets them again and stops start-up.
+If importing an entry point or selecting a platform fails, vLLM logs the error and serves without
+us. This module therefore imports nothing at the top, and `select_platform` hides its failures.
+`activate` then runs into the same failure and raises it, and there vLLM lets it stop start-up.
 """
 
 
 def select_platform() -> str | None:
-    """The platform class for this machine, or None to leave it to vLLM."""
+    """The platform class for this machine, or None to leave it to vLLM.
+
+    Importing vLLM calls this, in any program, so it must change nothing in the process.
+    """
     try:
         from backend_plugin.devices.catalog import choose_device
-        from backend_plugin.system.collector import postpone_full_collection
 
         entry = choose_device()
-        # vLLM would import the class next, where a failure gives no hint of what to do.
+        # Try the import here. If it failed inside vLLM, the error would not say what to do.
         if not entry or not entry.load_platform():
             return None
-        postpone_full_collection()  # most of vLLM's imports are still to come
         return entry.platform
     except Exception:
         return None
@@ -37,7 +38,7 @@ def activate() -> None:
                 let_vllm_choose()
                 entry.load_platform()
             except Exception:
-                require_usable_vllm()  # an unsupported vLLM would be the cause
+                require_usable_vllm()  # if vLLM is unsupported, report that as the cause
                 raise
             activate_platform(entry.platform)
     except PluginError:

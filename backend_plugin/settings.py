@@ -19,6 +19,7 @@ class Variables:
     vllm_version: str | None = None
     reference_torch_device: str = "cpu"
     transfer_token: str = ""
+    keep_freed_memory: str = "1"
 
     @classmethod
     def read(cls) -> "Variables":
@@ -26,9 +27,19 @@ class Variables:
         given = {name: value for name, value in os.environ.items() if name in known}
         return cls(**{known[name]: value.strip() for name, value in given.items() if value.strip()})
 
+    def keeps_freed_memory(self) -> bool:
+        if self.keep_freed_memory not in ("0", "1"):
+            raise PluginError(
+                f"{_PREFIX}KEEP_FREED_MEMORY must be 0 or 1, not {self.keep_freed_memory!r}."
+            )
+        return self.keep_freed_memory == "1"
+
     @classmethod
     def misspelt(cls) -> list[str]:
-        """Variables with our prefix that mean nothing. Kubernetes makes some, so they only warn."""
+        """The variables that have our prefix but no meaning.
+
+        They are not an error, because Kubernetes sets such names for a service of this name.
+        """
         known = {_PREFIX + field.name.upper() for field in fields(cls)}
         return sorted(name for name in os.environ if name.startswith(_PREFIX) and name not in known)
 
@@ -73,7 +84,7 @@ class Options:
                     f"The options are: {', '.join(known)}."
                 )
                 continue
-            # Charts quote their numbers. What does not convert is refused below, as it was given.
+            # Helm charts often quote numbers. A value that does not convert is refused below.
             with suppress(msgspec.ValidationError):
                 value = msgspec.convert(value, known[name], strict=False)
             try:

@@ -1,1 +1,4 @@
-"""Declared changes to vLLM, one per file. Importing one changes nothing."""
+"""Everything that the plugin rebinds in vLLM, one patch to a file.
+
+Importing a file changes nothing. docs/new-vllm.md explains how patches are applied.
+"""

@@ -1,24 +1,28 @@
 """Checks a request's own `mm_processor_kwargs`, before and after the processor runs."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 
+if TYPE_CHECKING:
+    from vllm.inputs import MultiModalDataDict, MultiModalInput, MultiModalUUIDDict
+    from vllm.renderers.base import BaseRenderer
+
 _TARGET = "vllm.renderers.base:BaseRenderer._process_multimodal"
 
 
-def _check_options(process: Callable[..., Any]) -> Callable[..., Any]:
+def _check_options(process: Callable[..., "MultiModalInput"]) -> Callable[..., "MultiModalInput"]:
     def process_with_checks(
-        self: Any,
-        prompt: Any,
-        mm_data: Any,
-        mm_uuids: Any,
-        mm_processor_kwargs: Any,
-        *rest: Any,
-        **named: Any,
-    ) -> Any:
+        self: "BaseRenderer",
+        prompt: list[int],
+        mm_data: "MultiModalDataDict",
+        mm_uuids: "MultiModalUUIDDict | None",
+        mm_processor_kwargs: Mapping[str, object] | None,
+        *rest: object,
+        **named: object,
+    ) -> "MultiModalInput":
         arguments = self, prompt, mm_data, mm_uuids, mm_processor_kwargs, *rest
         if not mm_processor_kwargs:
             return process(*arguments, **named)
@@ -33,7 +37,7 @@ def _check_options(process: Callable[..., Any]) -> Callable[..., Any]:
             processed = process(*arguments, **named)
         except (ValueError, VLLMValidationError):
             raise
-        except Exception as error:  # vLLM would answer it with HTTP 500
+        except Exception as error:  # vLLM would answer with HTTP 500, as if it were at fault
             request_checks.refuse_options(f"The processor raised {error!r}.")
         request_checks.check_item_sizes(processor, self.mm_processor_cache, processed)
         return processed
@@ -48,6 +52,7 @@ PATCH = Patch(
         "amount of memory, or cut an image in a way that the encoder was not built for. The "
         "platform's validate_request comes too late, and is not shown them."
     ),
+    remove_when="a platform can check a request's options before the processor runs.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/renderers/base.py",
     gate=symbol_exists(_TARGET),
     replacements=(

@@ -1,16 +1,23 @@
 """Checks the user's flags before vLLM builds a config from them, and lists all problems at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
 _TARGET = "vllm.engine.arg_utils:EngineArgs.create_engine_config"
 
 
-def _check_first(create: Callable[..., Any]) -> Callable[..., Any]:
-    def check_and_create(self: Any, usage_context: Any = None, headless: bool = False) -> Any:
+def _check_first(create: Callable[..., "VllmConfig"]) -> Callable[..., "VllmConfig"]:
+    def check_and_create(
+        self: "EngineArgs", usage_context: "UsageContext | None" = None, headless: bool = False
+    ) -> "VllmConfig":
         from backend_plugin.host.current import current_device
         from backend_plugin.host.sizing.threads import check_threads
         from backend_plugin.host.startup.flags import check_flags
@@ -29,9 +36,9 @@ PATCH = Patch(
     name="flags_checked_first",
     reason=(
         "A platform sees the config only after vLLM's model hooks have changed it, and after vLLM "
-        "has stopped at the first flag that needs a GPU. It can go when a platform is shown the "
-        "engine arguments themselves."
+        "has stopped at the first flag that needs a GPU."
     ),
+    remove_when="a platform is shown the engine arguments before vLLM changes them.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/engine/arg_utils.py",
     gate=symbol_exists(_TARGET),
     replacements=(Replacement(_TARGET, ("self", "usage_context", "headless"), _check_first),),

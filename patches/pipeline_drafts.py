@@ -1,26 +1,44 @@
 """Under pipeline parallelism, hands a step's drafts to the scheduler together with its tokens."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
 
 _COLLECT = "vllm.v1.engine.core:EngineCore.post_step"
 
 
 def _leave_drafts(collect: Callable[..., None]) -> Callable[..., None]:
-    """Asking for them would also wait for the last stage, and so leave the others idle."""
+    """In a pipeline, the engine must not ask the workers for drafts.
 
-    def collect_without_pipeline(self: Any, model_executed: bool) -> None:
+    They arrive with the step's output. Asking would also leave the other stages idle while the
+    engine waits for the last.
+    """
+
+    def collect_without_pipeline(self: "EngineCore", model_executed: bool) -> None:
         if self.vllm_config.parallel_config.pipeline_parallel_size == 1:
             collect(self, model_executed)
 
     return collect_without_pipeline
 
 
-def _apply_drafts(update: Callable[..., Any]) -> Callable[..., Any]:
-    def update_with_drafts(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+def _apply_drafts(
+    update: Callable[..., "dict[int, EngineCoreOutputs]"],
+) -> Callable[..., "dict[int, EngineCoreOutputs]"]:
+    def update_with_drafts(
+        self: "Scheduler",
+        scheduler_output: "SchedulerOutput",
+        model_runner_output: "ModelRunnerOutput",
+    ) -> "dict[int, EngineCoreOutputs]":
         outputs = update(self, scheduler_output, model_runner_output)
         if drafts := getattr(model_runner_output, "drafts", None):
             from vllm.v1.outputs import DraftTokenIds
@@ -34,12 +52,13 @@ def _apply_drafts(update: Callable[..., Any]) -> Callable[..., Any]:
     return update_with_drafts
 
 
-def _goes_on(request: Any) -> bool:
-    """False for one that was preempted while its step was in the pipeline, even if it is back."""
+def _goes_on(request: "Request | None") -> bool:
+    """False if the request has ended, or was preempted during its step, even if it has resumed."""
     from vllm.v1.request import RequestStatus
 
-    running = request is not None and request.status == RequestStatus.RUNNING
-    return running and request.num_in_flight_tokens == 0
+    if request is None:
+        return False
+    return request.status == RequestStatus.RUNNING and request.num_in_flight_tokens == 0
 
 
 PATCH = Patch(
@@ -48,6 +67,7 @@ PATCH = Patch(
         "With several steps in flight, the engine collects a step's drafts before it applies that "
         "step's output, and schedules them without the token that they follow."
     ),
+    remove_when="the engine applies a step's drafts together with that step's output.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/engine/core.py",
     gate=symbol_exists(_COLLECT),
     replacements=(

@@ -2,17 +2,22 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _TARGET = "vllm.model_executor.layers.vocab_parallel_embedding:get_masked_input_and_mask"
 
 
-def _uncompiled(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _uncompiled(
+    compiled: Callable[..., "tuple[Tensor, Tensor]"],
+) -> Callable[..., "tuple[Tensor, Tensor]"]:
     plain = inspect.unwrap(compiled)
-    # A new function, because the registry points its replacement's `__wrapped__` at the original.
+    # The registry sets `__wrapped__` on what we return, so that must not be `plain` itself.
     return lambda *arguments, **named: plain(*arguments, **named)
 
 
@@ -22,6 +27,7 @@ PATCH = Patch(
         "Under tensor parallelism vLLM compiles this helper even in eager mode. Each rank would "
         "trace it at start-up, and again in the middle of its first requests."
     ),
+    remove_when="vLLM leaves this helper uncompiled in eager mode.",
     upstream=(
         "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/model_executor/layers/"
         "vocab_parallel_embedding.py"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from backend_plugin.core.gates import symbol_exists
@@ -11,10 +11,12 @@ from backend_plugin.core.patch import Patch, Replacement
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core_client import AsyncMPClient
+    from vllm.v1.engine.output_processor import OutputProcessor
 
 _SHUTDOWN = "vllm.v1.engine.async_llm:AsyncLLM.shutdown"
 # The output processor of each engine whose shutdown has begun.
-_STOPPING: WeakSet[Any] = WeakSet()
+_STOPPING: WeakSet["OutputProcessor"] = WeakSet()
 
 
 def _shutting_down() -> Exception:
@@ -37,7 +39,7 @@ def _end_requests_afterwards(shutdown: Callable[..., None]) -> Callable[..., Non
             return
         _STOPPING.add(self.output_processor)
         try:
-            shutdown(self, timeout)  # which lets running requests go on for `timeout` seconds
+            shutdown(self, timeout)  # this lets running requests go on for `timeout` seconds
         finally:
             with suppress(RuntimeError):  # nobody waits on a loop that has closed
                 handler.get_loop().call_soon_threadsafe(
@@ -47,7 +49,7 @@ def _end_requests_afterwards(shutdown: Callable[..., None]) -> Callable[..., Non
     return shut_down_and_end_requests
 
 
-def _end_waits(output_processor: Any, engine_client: Any) -> None:
+def _end_waits(output_processor: "OutputProcessor", engine_client: "AsyncMPClient") -> None:
     output_processor.propagate_error(_shutting_down())
     # Routes such as /reset_prefix_cache wait for the engine here.
     for call in engine_client.utility_results.values():
@@ -58,7 +60,7 @@ def _end_waits(output_processor: Any, engine_client: Any) -> None:
 def _blame_the_shutdown(propagate: Callable[..., None]) -> Callable[..., None]:
     """vLLM's handler may notice the engine's end first, and would report it as a crash."""
 
-    def propagate_true_cause(self: Any, e: Exception) -> None:
+    def propagate_true_cause(self: "OutputProcessor", e: Exception) -> None:
         propagate(self, _shutting_down() if self in _STOPPING else e)
 
     return propagate_true_cause
@@ -67,7 +69,9 @@ def _blame_the_shutdown(propagate: Callable[..., None]) -> Callable[..., None]:
 def _refuse_while_draining(add: Callable[..., None]) -> Callable[..., None]:
     """A draining engine would answer a new request with status 200 and no text."""
 
-    def add_unless_stopping(self: Any, *arguments: Any, **keywords: Any) -> None:
+    def add_unless_stopping(
+        self: "OutputProcessor", *arguments: object, **keywords: object
+    ) -> None:
         if self in _STOPPING:
             raise _shutting_down()
         add(self, *arguments, **keywords)
@@ -81,6 +85,7 @@ PATCH = Patch(
         "On SIGTERM, vLLM kills the engine and cancels the task that would tell its requests. "
         "They wait for ever, and the HTTP server waits for them before it exits."
     ),
+    remove_when="vLLM's shutdown ends its running requests and refuses new ones.",
     upstream="https://github.com/vllm-project/vllm/pull/36964",
     gate=symbol_exists(_SHUTDOWN),
     replacements=(

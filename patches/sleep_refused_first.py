@@ -1,17 +1,23 @@
 """Refuses sleep before vLLM pauses the scheduler for it, or counts the cache as released."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 from backend_plugin.host.refused_calls import sleep_refusal
 
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.abstract import Executor
+
 _SLEEP = "vllm.v1.engine.core:EngineCore.sleep"
 
 
-def _pause_only(sleep: Callable[..., Any]) -> Callable[..., Any]:
-    def sleep_at_level_0(self: Any, level: int = 1, *others: Any, **named: Any) -> Any:
+def _pause_only(sleep: Callable[..., object]) -> Callable[..., object]:
+    def sleep_at_level_0(
+        self: "EngineCore", level: int = 1, *others: object, **named: object
+    ) -> object:
         if level > 0:
             raise sleep_refusal()
         return sleep(self, level, *others, **named)
@@ -20,7 +26,7 @@ def _pause_only(sleep: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refuse(_: Callable[..., None]) -> Callable[..., None]:
-    def refuse(self: Any, tags: tuple[str, ...]) -> None:
+    def refuse(self: "Executor", tags: tuple[str, ...]) -> None:
         raise sleep_refusal()
 
     return refuse
@@ -30,8 +36,9 @@ PATCH = Patch(
     name="sleep_refused_first",
     reason=(
         "vLLM pauses its scheduler and then tells the workers to sleep. When they refuse, it stays "
-        "paused and every later request hangs. It can go when vLLM undoes a failed sleep."
+        "paused and every later request hangs."
     ),
+    remove_when="vLLM resumes its scheduler after a sleep that has failed.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/engine/core.py",
     gate=symbol_exists(_SLEEP),
     replacements=(

@@ -1,17 +1,26 @@
-"""Gives vLLM our defaults for the size of a step, where the host's CPUs run the model."""
+"""Gives vLLM our defaults for the size of a step, where the machine's CPUs run the model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
 _TARGET = "vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args"
 
 
 def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
     def fill_in_ours(
-        self: Any, usage_context: Any, model_config: Any, parallel_config: Any
+        self: "EngineArgs",
+        usage_context: "UsageContext | None",
+        model_config: "ModelConfig",
+        parallel_config: "ParallelConfig",
     ) -> None:
         from vllm.usage.usage_lib import UsageContext
 
@@ -23,12 +32,10 @@ def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
             return fill_in(self, usage_context, model_config, parallel_config)
         is_offline = usage_context == UsageContext.LLM_CLASS
         tokens, requests = default_step(self, model_config, parallel_config, device, is_offline)
-        # vLLM goes on to fit these to the other flags, as it would its own.
-        self.get_batch_defaults = lambda _: ({usage_context: tokens}, {usage_context: requests})
-        try:
+        defaults = {usage_context: tokens}, {usage_context: requests}
+        # vLLM then adjusts these defaults to the other flags, as it would adjust its own.
+        with rebound("step_size_from_compute", self, get_batch_defaults=lambda _: defaults):
             return fill_in(self, usage_context, model_config, parallel_config)
-        finally:
-            del self.get_batch_defaults
 
     return fill_in_ours
 
@@ -36,10 +43,10 @@ def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
 PATCH = Patch(
     name="step_size_from_compute",
     reason=(
-        "vLLM sizes a step by the device's memory, so a host with much RAM gets the steps of the "
-        "largest GPUs, and each long prompt freezes every stream. It can go when a platform may "
-        "supply these defaults."
+        "vLLM sizes a step by the device's memory, so a machine with much RAM gets the steps of "
+        "the largest GPUs, and each long prompt freezes every stream."
     ),
+    remove_when="a platform can supply the defaults for the size of a step.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/engine/arg_utils.py",
     gate=symbol_exists("vllm.engine.arg_utils:EngineArgs.get_batch_defaults"),
     replacements=(
@@ -49,4 +56,5 @@ PATCH = Patch(
             _with_our_defaults,
         ),
     ),
+    late_targets=("vllm.engine.arg_utils:EngineArgs.get_batch_defaults",),
 )

@@ -11,6 +11,7 @@ PATCH = Patch(
         "vLLM shortens the target's context to the drafter's. Our runner only stops drafting for "
         "a request that outgrows the drafter."
     ),
+    remove_when="vLLM lets a runner keep the target's context length.",
     upstream="https://github.com/vllm-project/vllm/issues/48894",
     gate=symbol_exists(_TARGET),
     replacements=(Replacement(_TARGET, ("self",), lambda _: lambda self: None),),

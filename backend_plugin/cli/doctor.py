@@ -5,27 +5,36 @@ Everything heavy is imported inside a check, so that a broken package becomes a 
 
 import argparse
 import json
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.cli import installation, printing
 from backend_plugin.cli.isolation import Report, run_isolated
+from backend_plugin.compat.patching import REGISTRY, Status
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.memory import format_bytes
+from backend_plugin.core.patch import Patch
+
+if TYPE_CHECKING:
+    from backend_plugin.host.platform import PluginPlatform
 
 # The server and the engine take this much before any model is loaded.
 _LEAST_FREE_BYTES = 2**30
+_GATE_STATES = {Status.APPLIED: "open", Status.NOT_NEEDED: "closed", Status.FAILED: "failed"}
+
+# A patch or a named gate, as the JSON report shows it.
+Declaration = dict[str, str | list[str] | None]
 
 
 @dataclass
 class DoctorReport(Report):
     memory: dict[str, int] = field(default_factory=dict)
     model: dict[str, str | int] = field(default_factory=dict)
-    patches: list[dict[str, str | None]] = field(default_factory=list)
+    patches: list[Declaration] = field(default_factory=list)
+    gates: list[Declaration] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     report, stopped_in = run_isolated(partial(_examine, arguments), report)
     if stopped_in == installation.IMPORTING_TORCH:
         report.problems += installation.blame_torch_backends()
-    # Once a device has loaded, no fault in a vendor's stack has stopped it.
+    # A fault in a vendor's software is only a warning if the device has loaded in spite of it.
     findings = report.problems if stopped_in and not report.memory else report.warnings
     findings += [found for found in installation.diagnose_vendors() if found not in findings]
     print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
@@ -53,7 +62,7 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
     try:
         platform_class = yield from installation.load_platform(report)
     finally:
-        _list_patches(report)
+        _list_patches_and_gates(report)
     if platform_class is None:
         report.warnings.append(installation.STEPS_ASIDE)
         return
@@ -64,7 +73,7 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
         _check_model(report, arguments)
 
 
-def _check_device(report: DoctorReport, platform_class: Any) -> None:
+def _check_device(report: DoctorReport, platform_class: "type[PluginPlatform]") -> None:
     from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
     from backend_plugin.host.startup.problems import report_unsupported
 
@@ -83,43 +92,52 @@ def _check_device(report: DoctorReport, platform_class: Any) -> None:
 
 
 def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
-    from backend_plugin.host.startup.dry_run import survey_model
+    from backend_plugin.host.startup.dry_run import estimate_model
 
     report.model = {"name": arguments.model}
-    survey = survey_model(
+    estimate = estimate_model(
         arguments.model, arguments.dtype, arguments.max_model_len, arguments.vllm_flags
     )
-    report.device.update(survey.rank)
-    report.model.update(survey.facts())
-    report.model["cache_bytes"] = survey.cache_bytes()
+    report.device.update(estimate.rank)
+    report.model.update(estimate.facts())
+    report.model["cache_bytes"] = estimate.cache_bytes()
 
 
-def _list_patches(report: DoctorReport) -> None:
-    # A registry that was never imported has nothing to tell.
-    if patching := sys.modules.get("backend_plugin.compat.patching"):
-        for name, outcome in patching.REGISTRY.outcomes.items():
-            patch = outcome.patch
+def _list_patches_and_gates(report: DoctorReport) -> None:
+    for name, outcome in REGISTRY.outcomes.items():
+        declared = outcome.declaration
+        facts = {
+            "name": name,
+            "status": outcome.status.value,
+            "gate": declared.gate.description,
+            "reason": declared.reason,
+            "upstream": declared.upstream,
+            "error": outcome.error,
+        }
+        if isinstance(declared, Patch) and declared.targets:
             report.patches.append(
-                {
-                    "name": name,
-                    "status": outcome.status.value,
-                    "gate": patch.gate.description,
-                    "reason": patch.reason,
-                    "upstream": patch.upstream,
-                    "error": outcome.error,
-                }
+                {**facts, "targets": list(declared.targets), "remove_when": declared.remove_when}
             )
+        else:
+            report.gates.append({**facts, "status": _GATE_STATES[outcome.status]})
 
 
 def _lines(report: DoctorReport) -> Iterator[str]:
     yield from printing.heading(report)
     yield from printing.section("Memory", report.memory)
     yield from printing.section("Model", report.model)
-    if report.patches:
-        yield "Patches"
-    for patch in report.patches:
-        yield f"  {patch['name']:26} {patch['status']}"
-        yield f"    gate: {patch['gate']}"
-        yield f"    reason: {patch['reason']}"
+    yield from _declaration_lines("Patches", report.patches)
+    yield from _declaration_lines("Gates", report.gates)
     yield from printing.findings(report)
     yield "Serving would fail." if report.problems else "No problems found."
+
+
+def _declaration_lines(title: str, declarations: list[Declaration]) -> Iterator[str]:
+    if declarations:
+        yield title
+    for declared in declarations:
+        yield f"  {declared['name']:26} {declared['status']}"
+        yield from (f"    rebinds: {target}" for target in declared.get("targets") or ())
+        for key in ("gate", "reason", "remove_when"):
+            if text := declared.get(key):
+                yield f"    {key.replace('_', ' ')}: {text}"

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Imported on use, so that `doctor` starts even where this cannot.
+    # Imported here, so that `--help` does not wait for it.
     from backend_plugin.compat.drift import find_drift
 
     report = find_drift(arguments.candidate, arguments.vllm_version)
@@ -50,7 +50,9 @@ def _lines(report: "Report") -> Iterator[str]:
         f"{name}: {'would apply' if applies else 'not needed'}"
         for name, applies in report.patches.items()
     ]
-    for title, lines in (("Patches", patches), ("Breaks", breaks), ("Notices", notices)):
+    gates = [f"{name}: {'open' if is_open else 'closed'}" for name, is_open in report.gates.items()]
+    sections = {"Patches": patches, "Gates": gates, "Breaks": breaks, "Notices": notices}
+    for title, lines in sections.items():
         if lines:
             yield title
             yield from (f"  {line}" for line in lines)

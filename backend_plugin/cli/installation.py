@@ -1,11 +1,11 @@
-"""What is installed, how far it loads, and why no further. `doctor` and `selftest` share it."""
+"""Finds out what is installed and whether it loads, for `doctor` and `selftest`."""
 
 import os
 import platform
 from collections.abc import Generator, Iterator
 from functools import partial
 from importlib import import_module, metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin import activate
 from backend_plugin.cli.isolation import Report, run_isolated
@@ -13,6 +13,9 @@ from backend_plugin.compat.support import require_usable_vllm
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.catalog import choose_device, device_names, find_device
 from backend_plugin.settings import Variables
+
+if TYPE_CHECKING:
+    from backend_plugin.host.platform import PluginPlatform
 
 IMPORTING_TORCH = "importing torch"
 STEPS_ASIDE = (
@@ -26,13 +29,16 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def installed_versions() -> dict[str, str | None]:
-    """Read from metadata, so that nothing is imported."""
+    """The packages' versions, read from their metadata so that nothing is imported."""
     versions = {name: _installed_version(name) for name in (*_PACKAGES, *_torch_backends())}
     return {"python": platform.python_version(), **versions}
 
 
-def load_platform(report: Report) -> Generator[str, None, Any]:
-    """The stages of vLLM's start-up. Returns the platform class, or None if we step aside."""
+def load_platform(report: Report) -> Generator[str, None, "type[PluginPlatform] | None"]:
+    """Do what vLLM's start-up does, and yield the name of each stage before it.
+
+    Returns the platform class, or None if the plugin leaves this machine to vLLM.
+    """
     yield "looking for the plugin"
     _check_entry_points()
     require_usable_vllm()
@@ -51,7 +57,7 @@ def load_platform(report: Report) -> Generator[str, None, Any]:
 
 
 def diagnose_vendors() -> list[str]:
-    """What the named device, and any whose hardware or software is here, say of their stacks."""
+    """The problems in the vendor's software of each device that is named or detected."""
     findings = []
     for name in device_names():
         findings += run_isolated(partial(_diagnose, name), Report())[0].problems
@@ -59,7 +65,7 @@ def diagnose_vendors() -> list[str]:
 
 
 def blame_torch_backends() -> list[str]:
-    """Where `import torch` fails, whether that is the work of a package that it loads."""
+    """Call this if `import torch` has failed. It finds out whether a vendor's package is why."""
     backends = _torch_backends()
     if not backends or run_isolated(_import_torch_alone, Report())[1]:
         return []

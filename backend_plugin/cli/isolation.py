@@ -33,15 +33,16 @@ class Report:
 
 
 AnyReport = TypeVar("AnyReport", bound=Report)
-# Fills in the report, and yields the name of each stage before it, such as "importing torch".
+# A check fills in the report. Before each stage it yields a name, such as "importing torch".
 Check = Callable[[AnyReport], Iterator[str]]
 
 
 def run_isolated(check: Check[AnyReport], report: AnyReport) -> tuple[AnyReport, str | None]:
-    """The report as far as it got and, if the check stopped with a problem, the stage it was in."""
+    """Returns the report as far as it got, and the stage that failed, or None if none did."""
     state: dict[str, Any] = {"report": vars(report), "stage": "starting", "end": None}
     states = _states(check, report)
-    # With torch loaded its import is past, and its threads make a fork unsafe.
+    # If torch is already loaded, its import can no longer crash, and its threads make a fork
+    # unsafe. The check then runs in this process.
     source = states if sys.modules.get("torch") else _from_child(states)
     with _held_output() as (log, terminal):
         try:
@@ -59,7 +60,10 @@ def run_isolated(check: Check[AnyReport], report: AnyReport) -> tuple[AnyReport,
 
 
 def _states(check: Check[AnyReport], report: AnyReport) -> Generator[str, None, None]:
-    """As JSON: unpickling a vendor's object would import torch into the parent."""
+    """Run the check, and yield its state before each stage and at the end.
+
+    The states are JSON, because unpickling a vendor's object would import torch into the parent.
+    """
 
     def keep_warning(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING and record.getMessage() not in report.warnings:
@@ -86,7 +90,7 @@ def _states(check: Check[AnyReport], report: AnyReport) -> Generator[str, None, 
 
 
 def _with_causes(error: BaseException) -> str:
-    """torch wraps a vendor's error, which names the missing library, in one that does not."""
+    """Include the causes, because torch hides the vendor's error that names a missing library."""
     cause = f" Caused by {_with_causes(error.__cause__)}" if error.__cause__ else ""
     return f"{type(error).__name__}: {str(error).rstrip('.')}.{cause}"
 
@@ -123,7 +127,7 @@ def _from_child(states: Iterator[str]) -> Generator[str, None, None]:
 
 @contextmanager
 def _held_output() -> Iterator[tuple[IO[bytes], int]]:
-    """Libraries write to standard output, which belongs to the report, and may print the token.
+    """Hold back what libraries print, which would corrupt the report and may show the token.
 
     Yields the file that holds their output until the end, and the real standard error.
     """

@@ -12,7 +12,10 @@ _BREAKS_NAMED = 10
 
 
 def require_usable_vllm() -> None:
-    """Imports nothing of vLLM, so that a mismatch is told before it causes an import error."""
+    """Raise PluginError if the plugin cannot work with the installed vLLM.
+
+    This imports nothing from vLLM, so a mismatch is reported before it causes an import error.
+    """
     if any(map(version_is, SUPPORTED_RELEASES)):
         return
     found = f"vllm-backend-plugin supports vLLM {SUPPORTED_RANGE}, and this is {INSTALLED.version}"

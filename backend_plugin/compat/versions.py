@@ -8,7 +8,7 @@ from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import Component, Facts, Gate
 from backend_plugin.settings import Variables
 
-# A test holds these to .github/lanes.json, which a wheel does not carry.
+# .github/lanes.json lists them too, but is not in the wheel. A test checks that the two agree.
 SUPPORTED_RELEASES = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0")
 
 VLLM = Component("vLLM", lambda facts: facts.version)

@@ -58,7 +58,8 @@ class Device(Protocol):
     name: str
     torch_device: torch.device
     capabilities: Capabilities
-    patches: Sequence[Patch]  # gates on the device's own stack
+    # The device's own changes to vLLM. It may also have `gates`, a sequence of `NamedGate`.
+    patches: Sequence[Patch]
 
     @property
     def ops(self) -> Ops: ...

@@ -1,4 +1,4 @@
-"""Named conditions on versions and symbols, for vLLM and for a device's own stack."""
+"""Gates: conditions on the version and symbols of vLLM, or of a device's own software."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from backend_plugin.core.errors import PluginError
 
 
 class Facts(Protocol):
-    """One copy of vLLM: the installed one, or a candidate that is only read.
+    """What a gate may ask of the installed vLLM, or of a copy whose source `drift` reads.
 
     A path is "module" or "module:Outer.inner".
     """
@@ -36,6 +36,19 @@ class Gate:
 
     def __bool__(self) -> bool:
         raise TypeError(f"Ask is_open() whether {self.description}.")
+
+
+@dataclass(frozen=True)
+class NamedGate:
+    """A gate that selects among our own code paths, and that `doctor` lists. It changes nothing."""
+
+    name: str
+    reason: str
+    upstream: str  # a link to the change that makes two paths necessary
+    gate: Gate
+
+
+ALWAYS = Gate("always", lambda _: True)
 
 
 def symbol_exists(path: str) -> Gate:

@@ -1,4 +1,4 @@
-"""A patch is a declaration. Only the registry, in host/, acts on it."""
+"""The declaration of a change to vLLM. Only the registry, in compat/patching.py, acts on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ from backend_plugin.core.gates import Gate
 
 @dataclass(frozen=True)
 class Replacement:
+    """A function or method of vLLM's that is replaced at start-up."""
+
     target: str  # "module:function" or "module:Class.method"
-    # The target's; any others stop start-up. A last "*" stands for any that are only passed on.
+    # The parameters that the target must have, or start-up stops. If the last is "*", the target
+    # may have more, which the replacement only passes on.
     parameters: tuple[str, ...]
-    wrap: Callable[[Any], Any]  # from the original to its replacement
+    wrap: Callable[[Any], Any]  # takes the original, and returns its replacement
 
     def fits(self, parameters: tuple[str, ...]) -> bool:
         if self.parameters[-1:] == ("*",):
@@ -21,13 +24,38 @@ class Replacement:
 
 
 @dataclass(frozen=True)
+class EntryReplacement:
+    """An entry in one of vLLM's dictionaries that is replaced at start-up."""
+
+    table: str  # "module:dictionary" or "module:object.dictionary"
+    key: str
+    wrap: Callable[[Any], Any]  # takes the original, and returns its replacement
+
+
+@dataclass(frozen=True)
 class Patch:
-    """Without replacements, it only selects among our own code paths: see `patch_is_active`."""
+    """A change to vLLM. One that has no target is treated as a `NamedGate`."""
 
     name: str
     reason: str
-    upstream: str  # a link to the change that caused it, or that ends it
+    upstream: str  # a link to the code or the change in vLLM that makes the patch necessary
     gate: Gate  # open where the patch applies
-    # Open where vLLM no longer needs the patch. `backend-plugin drift` reports it.
+    # Open where vLLM no longer needs the patch, if a probe can tell. `drift` then reports it.
     obsolete_when: Gate | None = None
     replacements: tuple[Replacement, ...] = ()
+    entries: tuple[EntryReplacement, ...] = ()
+    # Attributes that our code rebinds later, with `rebind` or `rebound`, because the object does
+    # not exist at start-up or the change lasts only for one call. Each is a path as in
+    # `Replacement`, or "<description of the object>.attribute".
+    late_targets: tuple[str, ...] = ()
+    # The exit plan: what must happen before the patch can be deleted. It continues the sentence
+    # "Remove it when".
+    remove_when: str = ""
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (
+            *(replacement.target for replacement in self.replacements),
+            *(f"{entry.table}[{entry.key!r}]" for entry in self.entries),
+            *self.late_targets,
+        )

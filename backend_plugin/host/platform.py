@@ -4,7 +4,7 @@ vLLM imports this while it imports itself, so other vLLM modules are imported on
 """
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -15,6 +15,11 @@ from backend_plugin.host.current import RAY_CPU, current_device
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.attention.backend import AttentionBackend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # Device packages also import the last two from here.
@@ -24,7 +29,7 @@ __all__ = ["PluginPlatform", "RAY_CPU", "current_device"]  # noqa: RUF022
 class PluginPlatform(Platform):
     """A subclass sets vLLM's `device_name`, `device_type` and `dispatch_key`, and makes a device.
 
-    Where the device needs more than its ops, it names subclasses of the two classes below.
+    Where the device needs more than its ops, it also names its own worker or attention backend.
     """
 
     _enum = PlatformEnum.OOT
@@ -56,7 +61,7 @@ class PluginPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's own kernels are for CUDA."""
+        """Import nothing, because vLLM's own kernels are for CUDA."""
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
@@ -102,7 +107,7 @@ class PluginPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(
         cls,
-        selected_backend: Any,
+        selected_backend: "AttentionBackendEnum",
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
@@ -112,8 +117,12 @@ class PluginPlatform(Platform):
         return cls.attention_backend_class
 
     @classmethod
-    def _find_non_ssm_backends(cls, vllm_config: "VllmConfig") -> list[Any]:
-        """vLLM sizes blocks by these. A stage with only recurrent layers needs the same size."""
+    def _find_non_ssm_backends(cls, vllm_config: "VllmConfig") -> list[type["AttentionBackend"]]:
+        """vLLM chooses the block size from these backends.
+
+        A pipeline stage that has only recurrent layers finds none, but must choose the same size
+        as the other stages.
+        """
         backends = super()._find_non_ssm_backends(vllm_config)
         if not backends and vllm_config.model_config.is_hybrid:
             return [import_class(cls.attention_backend_class)]
@@ -126,7 +135,9 @@ class PluginPlatform(Platform):
         return super().get_device_communicator_cls()
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+    def validate_request(
+        cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
+    ) -> None:
         from backend_plugin.host.step.sampling_params import validate_sampling_params
 
         validate_sampling_params(params)

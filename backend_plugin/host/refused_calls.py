@@ -1,9 +1,12 @@
 """The calls that vLLM's engine or routes can send a worker, and that ours refuses by name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from backend_plugin.core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerBase
 
 _RESTART = "Restart the server with the new weights."
 
@@ -15,7 +18,7 @@ def sleep_refusal() -> UnsupportedError:
 
 
 def _refuse(error: Callable[[], UnsupportedError]) -> Callable[..., None]:
-    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+    def refuse(self: "WorkerBase", *args: object, **kwargs: object) -> None:
         # The executor reads the ranks' replies in order, and stops at the first error. Any reply
         # after that one would be taken for the next call's, so only the last rank raises.
         if self.rank == self.vllm_config.parallel_config.world_size - 1:

@@ -1,8 +1,8 @@
 """The worker: vLLM's executor calls these methods, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import nn
 from vllm.config import set_current_vllm_config
@@ -26,6 +26,9 @@ from backend_plugin.host.sizing.cache_size import choose_cache_bytes
 from backend_plugin.host.sizing.threads import ComputeThreads, describe_rank
 from backend_plugin.system.collector import collecting_only_new_objects
 
+if TYPE_CHECKING:
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+
 
 class PluginWorker(RefusedCalls, WorkerBase):
     runner_class: ClassVar[type[PluginModelRunner]] = PluginModelRunner
@@ -34,9 +37,9 @@ class PluginWorker(RefusedCalls, WorkerBase):
     def init_device(self) -> None:
         device = current_device()
         self._threads = ComputeThreads(self.vllm_config, device, self.local_rank)
-        device.start(self._threads.plan.threads)
+        device.start(self._threads.budget.threads)
         self.device = device.torch_device
-        described = describe_rank(self._threads.plan, device)
+        described = describe_rank(self._threads.budget, device)
         facts = ", ".join(f"{name}: {value}" for name, value in described.items())
         logger.info("Serving on the %s device (%s).", device.name, facts.replace("_", " "))
         start_process_groups(
@@ -55,16 +58,16 @@ class PluginWorker(RefusedCalls, WorkerBase):
         return self.model_runner.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.model_runner.task.names
 
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+    def get_kv_cache_layer_configs(self) -> Mapping[str, object]:
         with set_current_vllm_config(self.vllm_config):
             return describe_layers(self.vllm_config)
 
     get_kv_cache_spec = get_kv_cache_layer_configs  # its name before vLLM 0.35
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        """All ranks must agree, even a pipeline stage that has no attention layer to ask."""
+        """All ranks must give the same answer, even a pipeline stage without attention layers."""
         backend = import_class(current_platform.attention_backend_class)
         return [layout.name for layout in backend.supported_kv_cache_layouts()]
 
@@ -82,22 +85,24 @@ class PluginWorker(RefusedCalls, WorkerBase):
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner.create_cache(kv_cache_config)
 
-    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+    def get_kv_connector_handshake_metadata(
+        self,
+    ) -> dict[tuple[int, int], "KVConnectorHandshakeMetadata"] | None:
         transfer = self.model_runner.transfer
         return transfer.introduction() if transfer else None
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        with self._in_step_with_other_ranks():
+        with self._exiting_on_failure():
             self.model_runner.warm_up()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
-        with self._in_step_with_other_ranks():
+        with self._exiting_on_failure():
             return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
-        with self._in_step_with_other_ranks():
+        with self._exiting_on_failure():
             output = self.model_runner.sample(grammar_output)
         self._threads.end_step()
         return output
@@ -112,7 +117,7 @@ class PluginWorker(RefusedCalls, WorkerBase):
         return None
 
     def execute_dummy_batch(self) -> None:
-        with self._in_step_with_other_ranks():
+        with self._exiting_on_failure():
             self.model_runner.run_trial_token()
 
     def synchronize_device(self) -> None:
@@ -135,9 +140,12 @@ class PluginWorker(RefusedCalls, WorkerBase):
         stop_process_groups()
 
     @contextmanager
-    def _in_step_with_other_ranks(self) -> Iterator[None]:
-        """A rank that fails must exit, which stops the engine. vLLM would only log the error and
-        go on, and the other ranks would take its next step's tensors for this one's."""
+    def _exiting_on_failure(self) -> Iterator[None]:
+        """If there are several ranks, one that fails exits, which stops the engine.
+
+        vLLM would only log the error and go on. The other ranks would still be waiting for this
+        step's tensors, and would take those of the next step for them.
+        """
         try:
             yield
         except Exception as error:

@@ -24,14 +24,15 @@ def openmp_places() -> list[set[int]]:
 
 
 def undo_openmp_pinning() -> None:
-    """OpenMP made its places from the original mask, so together they restore it."""
+    """Restore this thread's original affinity mask, which is the union of OpenMP's places."""
     places = openmp_places()
-    if places and os.sched_getaffinity(0) == places[0]:  # or the program has since chosen its own
+    # Any other mask than the first place is one that the program has chosen since, and stays.
+    if places and os.sched_getaffinity(0) == places[0]:
         os.sched_setaffinity(0, set().union(*places))
 
 
 def confine_threads(cpus: Collection[int]) -> None:
     """Let every thread of this process run on any of these CPUs, and on no other."""
     for thread in os.listdir("/proc/self/task"):
-        with suppress(ProcessLookupError):  # it has just ended
+        with suppress(ProcessLookupError):  # the thread has just ended
             os.sched_setaffinity(int(thread), cpus)

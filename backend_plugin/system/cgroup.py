@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from backend_plugin.core.errors import PluginError
 
-_NUMBER = re.compile(r"-?[0-9]{1,20}")  # the kernel's have 64 bits
+_NUMBER = re.compile(r"-?[0-9]{1,20}")  # the kernel's numbers have at most 64 bits
 _MEMBERSHIP = re.compile(r"^[0-9]+:(?P<controllers>[^:\n]*):(?P<group>.*)$", re.MULTILINE)
 _MOUNT = re.compile(
     r"^(?:[^ \n]+ ){3}(?P<group>[^ \n]+) (?P<top>[^ \n]+) .*? - "
@@ -39,7 +39,7 @@ def memory_limits(root: Path) -> list[MemoryLimit]:
             continue
         page_cache = sum(stats.get(prefix + key, 0) for key in ("inactive_file", "active_file"))
         used = max(sum(_numbers(group / usage_file)) - page_cache, 0)
-        if binding := [cap for cap in caps if cap >= 0]:  # v1 spells no limit as -1 too
+        if binding := [cap for cap in caps if cap >= 0]:  # under v1, -1 means no limit
             limits.append(MemoryLimit(min(binding), used))
     return limits
 
@@ -79,7 +79,7 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _unescape(path: str) -> str:
-    """mountinfo writes spaces and backslashes in octal. systemd's group names have backslashes."""
+    """mountinfo escapes spaces and backslashes in octal, and systemd's names hold backslashes."""
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 

@@ -11,18 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from backend_plugin.system.machine import Machine
-from backend_plugin.system.threads import ThreadPlan
+from backend_plugin.system.threads import ThreadBudget
 
 # The kernel counts in ticks of 10 ms, so a shorter window would mostly measure rounding.
 WINDOW_SECONDS = 0.2
 # After a pause this long, what we measured before it says nothing about now.
 _MEMORY_SECONDS = 5.0
-# Others fill the CPUs that we leave, even those that would give way to us, as a pod with a smaller
-# cpu.weight does. Only trying tells, so this often we use every thread for one window.
+# Other processes fill the CPUs that we leave free, even if they would yield them to us, as a pod
+# with a smaller cpu.weight would. To find that out, we try all threads again at this interval.
 _SECONDS_BETWEEN_TRIES = 10.0
-# A thread that keeps this share of its CPU still helps, as it does beside the API server.
+# A thread that gets at least this share of its CPU is still worth running. That is the usual case
+# for a thread that shares its CPU with the API server.
 _USEFUL_SHARE = 0.6
-# A thread with this much of each op to do spans several time slices, and helps on any CPU.
+# If a thread's part of each op takes this long, it spans several time slices. Losing one then
+# matters little, and the thread is worth running even on a busy CPU.
 _LONG_WORK_SECONDS = 0.01
 
 
@@ -35,19 +37,19 @@ class Reading:
     own: float  # computed by this one
 
 
-def read_clocks(machine: Machine, plan: ThreadPlan) -> Reading:
-    return Reading(time.monotonic(), machine.busy_seconds(plan.cpus), time.process_time())
+def read_clocks(machine: Machine, budget: ThreadBudget) -> Reading:
+    return Reading(time.monotonic(), machine.busy_seconds(budget.cpus), time.process_time())
 
 
 class Contention:
     """Call `threads_for_step` before each step, and `end_step` after it."""
 
-    def __init__(self, plan: ThreadPlan, read: Callable[[], Reading]) -> None:
-        self._plan, self._read = plan, read
+    def __init__(self, budget: ThreadBudget, read: Callable[[], Reading]) -> None:
+        self._budget, self._read = budget, read
         self._window = read()
         self._step_end = self._last_try = self._window.now
         self._paused = 0.0
-        # In CPUs: what others took in the last window, and what we assume that they take.
+        # How many CPUs other processes used in the last window, and how many we assume they use.
         self._last_taken = self._taken = 0.0
 
     def threads_for_step(self, now: float, op_seconds: float) -> int:
@@ -56,8 +58,8 @@ class Contention:
         self._paused += pause
         if now - self._window.now >= WINDOW_SECONDS:
             self._close_window(forget=pause > _MEMORY_SECONDS)
-        free = int(len(self._plan.cpus) - self._taken + 1 - _USEFUL_SHARE)
-        return max(1, min(self._plan.threads, max(free, int(op_seconds / _LONG_WORK_SECONDS))))
+        free = int(len(self._budget.cpus) - self._taken + 1 - _USEFUL_SHARE)
+        return max(1, min(self._budget.threads, max(free, int(op_seconds / _LONG_WORK_SECONDS))))
 
     def end_step(self, now: float) -> None:
         self._step_end = now
@@ -69,7 +71,8 @@ class Contention:
         if forget:
             self._last_taken = self._taken = 0.0
         elif self._paused > seconds / 2:
-            # Whoever ran may have been taking turns with us, as a client does.
+            # We were idle for most of the window. What ran may be a client that only runs while we
+            # wait, so such a window can lower the estimate but not raise it.
             self._taken = min(self._taken, taken)
         else:
             # One busy window may be a burst. One quiet window is enough to take the CPUs back.

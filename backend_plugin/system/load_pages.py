@@ -13,7 +13,10 @@ _BYTES_BETWEEN_RELEASES = 64 * 2**20
 
 
 def prefer_huge_pages(parameters: Iterable[Tensor]) -> None:
-    """Before they are filled. Faulting in small pages takes longer than reading the checkpoint."""
+    """Call this before the parameters are filled.
+
+    Faulting in small pages would take longer than reading the checkpoint.
+    """
     with optional_step("load the weights into huge pages"):
         for parameter in parameters:
             if parameter.is_cpu:
@@ -24,7 +27,8 @@ def prefer_huge_pages(parameters: Iterable[Tensor]) -> None:
 def without_mapped_pages(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Keeps a mapped checkpoint from staying in the process's memory beside the loaded weights.
 
-    It yields copies, so that nothing writes to the pages that it drops.
+    It yields copies of the tensors, because a write to a mapped page would be lost when the page
+    is dropped.
     """
     touched = 0
     for name, weight in weights:

@@ -1,4 +1,4 @@
-"""The host's memory and CPUs, as far as this process may use them."""
+"""The machine's memory and CPUs, as far as this process may use them."""
 
 import os
 from collections import defaultdict
@@ -25,18 +25,20 @@ class Machine:
     root: Path = Path("/")  # where /proc and /sys are found
 
     def memory(self) -> Memory:
-        host = psutil.virtual_memory()
+        whole = psutil.virtual_memory()
         limits = cgroup.memory_limits(self.root)
         usage = psutil.Process().memory_info()
         return Memory(
-            total=min([host.total, *(group.limit for group in limits)]),
-            free=max(0, min([host.available, *(group.limit - group.used for group in limits)])),
+            total=min([whole.total, *(group.limit for group in limits)]),
+            free=max(0, min([whole.available, *(group.limit - group.used for group in limits)])),
             own=usage.rss - usage.shared,
         )
 
     def default_threads(self, cpus: set[int] | None = None, ranks: int = 1) -> int:
-        """One per core of `cpus` or of the affinity mask, and no more than the CPU quota keeps
-        running when `ranks` processes draw on it."""
+        """One thread for each core of `cpus`, or of the affinity mask, within the CPU quota.
+
+        `ranks` processes share that quota.
+        """
         cpus = cpus or os.sched_getaffinity(0)
         cores = len({self._core_of(cpu) for cpu in cpus})
         threads = max(cores, min(len(cpus), _SMALL_MACHINE_CPUS // ranks))
@@ -44,7 +46,7 @@ class Machine:
 
     def within_quota(self, threads: int, ranks: int = 1) -> int:
         quota = cgroup.cpu_quota(self.root)
-        # Rounded down: one throttled thread stalls the others at every barrier.
+        # Round down, because one throttled thread would stall the others at every barrier.
         return threads if quota is None else max(1, min(threads, int(quota / ranks)))
 
     def divide_cpus(self, ranks: int) -> list[set[int]] | None:
@@ -68,7 +70,7 @@ class Machine:
             shares = [[unit for node in run for unit in node] for run in _runs(nodes, ranks)]
         else:
             counts = [0] * len(nodes)
-            for _ in range(ranks):  # each joins the node that leaves it the most cores
+            for _ in range(ranks):  # each rank joins the node where it would get the most cores
                 counts[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (counts[i] + 1))] += 1
             shares = [run for node, n in zip(nodes, counts, strict=True) for run in _runs(node, n)]
         return [{cpu for unit in share for cpu in unit} for share in shares]
@@ -76,7 +78,8 @@ class Machine:
     def busy_seconds(self, cpus: Collection[int]) -> float:
         """How long any process has computed on these CPUs since boot. 0 if the system won't say.
 
-        Processes of low priority would give way to this one, and count only if it is one of them.
+        Processes of low priority would yield to this one, so their time counts only if this
+        process has a low priority too.
         """
         ticks, is_nice = 0, os.nice(0) > 0
         with suppress(OSError), (self.root / "proc/stat").open() as lines:
@@ -105,6 +108,6 @@ class Machine:
 
 
 def _runs(items: Sequence[Item], count: int) -> list[list[Item]]:
-    """`count` runs of neighbouring items, as equal as they can be."""
+    """Split `items` into `count` consecutive runs whose lengths differ by at most one."""
     size = len(items)
     return [list(items[size * run // count : size * (run + 1) // count]) for run in range(count)]

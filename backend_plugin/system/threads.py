@@ -1,6 +1,6 @@
 """Decides which CPUs a rank runs on, and with how many threads.
 
-The worker, its log and `doctor` all take the answer from `plan_threads`.
+The worker, its log and `doctor` all take the answer from `thread_budget`.
 """
 
 import os
@@ -19,39 +19,46 @@ _CPU_RANGE = re.compile(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?")
 
 
 @dataclass(frozen=True)
-class ThreadPlan:
+class ThreadBudget:
     cpus: frozenset[int]
     threads: int
     is_default: bool  # False if the user chose the count, which must then stay as it is
 
 
-def plan_threads(
-    machine: Machine, option: int | None, on_host: bool, ranks: int | None = 1, rank: int = 0
-) -> ThreadPlan:
-    """For one of the `ranks` on this machine. None takes their number from the CPU lists, or 1.
+def thread_budget(
+    machine: Machine,
+    option: int | None,
+    on_cpu: bool,
+    ranks: int | None = 1,
+    rank: int = 0,
+    ignore_omp: bool = False,
+) -> ThreadBudget:
+    """The CPUs and the thread count of `rank`, which is one of `ranks` on this machine.
 
-    `option` is the `threads` option. `on_host` says that the CPUs run the model, and do not just
+    If `ranks` is None, there is one rank for each list in VLLM_CPU_OMP_THREADS_BIND, or else one.
+    `option` is the `threads` option. `on_cpu` says that the CPUs run the model, and do not just
     drive an accelerator. Only then do ranks get CPUs of their own, and vLLM's CPU variables apply.
+    `ignore_omp` says that OMP_NUM_THREADS is not the user's choice.
     """
     mask = os.sched_getaffinity(0)
-    binding = (os.environ.get(_BIND, "").strip() or "auto") if on_host else "nobind"
+    binding = (os.environ.get(_BIND, "").strip() or "auto") if on_cpu else "nobind"
     ranks = ranks or binding.count("|") + 1
     if binding not in ("auto", "nobind", "all"):
         cpus = _listed_cpus(binding, mask, ranks)[rank]
         # As in vLLM's CPU build, the list outranks OMP_NUM_THREADS.
         chosen: int | None = machine.within_quota(len(cpus), ranks)
-        return _plan(machine, cpus, ranks, option, chosen, default=0)
+        return _budget(machine, cpus, ranks, option, chosen, default=0)
 
     shares = machine.divide_cpus(ranks)
     if shares is None:
-        warn_once(f"The {ranks} ranks on this host outnumber its CPUs, and will take turns.")
+        warn_once(f"The {ranks} ranks on this machine outnumber its CPUs, and will take turns.")
     share = shares[rank] if shares else mask
     default = machine.default_threads(share, ranks) if shares else 1
     if binding == "auto":
         reserved = _count_in(_RESERVE, least=0) or 0
         default = max(1, default - -(-reserved // ranks))
-    chosen = None if option else _count_in("OMP_NUM_THREADS", least=1)
-    return _plan(machine, share if binding == "auto" else mask, ranks, option, chosen, default)
+    chosen = None if option or ignore_omp else _count_in("OMP_NUM_THREADS", least=1)
+    return _budget(machine, share if binding == "auto" else mask, ranks, option, chosen, default)
 
 
 def format_cpus(cpus: Collection[int]) -> str:
@@ -61,14 +68,15 @@ def format_cpus(cpus: Collection[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ranges)
 
 
-def _plan(
+def _budget(
     machine: Machine,
     cpus: set[int],
     ranks: int,
     option: int | None,
     chosen: int | None,
     default: int,
-) -> ThreadPlan:
+) -> ThreadBudget:
+    """The option outranks a count `chosen` by a variable, which outranks the default."""
     if option and option > len(cpus):
         raise PluginError(
             f"--additional-config asks for {option} threads, but this process may run on "
@@ -81,7 +89,7 @@ def _plan(
             f"{source} asks for {threads} threads, but the container's CPU quota keeps only "
             f"{allowed} running. Leave it out, or steps will stall whenever the quota runs out."
         )
-    return ThreadPlan(frozenset(cpus), threads, is_default=not (option or chosen))
+    return ThreadBudget(frozenset(cpus), threads, is_default=not (option or chosen))
 
 
 def _listed_cpus(binding: str, mask: set[int], ranks: int) -> list[set[int]]:
@@ -99,14 +107,14 @@ def _listed_cpus(binding: str, mask: set[int], ranks: int) -> list[set[int]]:
                 raise refusal(f"names CPUs beyond those of this process, {format_cpus(mask)}")
             lists[-1].update(cpus)
     if len(lists) != ranks:
-        raise refusal(f"has {len(lists)} lists of CPUs, for {ranks} ranks on this host")
+        raise refusal(f"has {len(lists)} lists of CPUs, for {ranks} ranks on this machine")
     return lists
 
 
 def _count_in(variable: str, least: int) -> int | None:
     if not (text := os.environ.get(variable, "").strip()):
         return None
-    # OpenMP takes a count for each level of nesting.
+    # OpenMP accepts a list with a count for each level of nesting. We use only the first.
     count = re.fullmatch(r"([0-9]{1,6})\s*(,.*)?", text)
     if not count or int(count[1]) < least:
         raise PluginError(f"{variable} must be an integer of at least {least}, not {text!r}.")

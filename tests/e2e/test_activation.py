@@ -78,14 +78,58 @@ def test_doctor_reports_a_working_install(tmp_path):
     [
         ({"broken_module": "torch"}, "torch"),
         ({"VLLM_PLUGINS": "other"}, "VLLM_PLUGINS hides the plugin"),
+        ({"BACKEND_PLUGIN_KEEP_FREED_MEMORY": "no"}, "KEEP_FREED_MEMORY must be 0 or 1, not 'no'"),
         ({"BACKEND_PLUGIN_VLLM_VERSION": "0.30.0"}, "supports vLLM 0.31.0 to 0.35.0"),
     ],
-    ids=["torch", "hidden", "too-old"],
+    ids=["torch", "hidden", "switch", "too-old"],
 )
 def test_doctor_fails_when_serving_would(tmp_path, faults, message):
     status, report = doctor(tmp_path, **faults)
     assert status == 1
     assert message in report["problems"][0]
+
+
+IMPORT_AND_DESCRIBE = """
+import gc, json, os, signal, sys
+
+import torch
+
+fork_hooks, register = [], os.register_at_fork
+
+
+def note_and_register(**hooks):
+    fork_hooks.append(sys._getframe(1).f_globals["__name__"])
+    register(**hooks)
+
+
+os.register_at_fork = note_and_register
+before = dict(os.environ)
+from vllm import LLM, platforms
+
+print(json.dumps({
+    "platform": type(platforms.current_platform).__name__,
+    "gc": [gc.get_threshold(), gc.isenabled(), gc.get_freeze_count(), len(gc.callbacks)],
+    "variables": sorted(name for name, _ in os.environ.items() ^ before.items()),
+    "fork hooks": [module for module in fork_hooks if module.startswith("backend_plugin")],
+    "cpus": sorted(os.sched_getaffinity(0)),
+    "threads": torch.get_num_threads(),
+    "signals": [signal.getsignal(number) == signal.SIG_DFL for number in signal.Signals],
+}))
+"""
+
+
+@pytest.mark.version_sensitive
+def test_importing_vllm_changes_no_more_than_it_would_without_the_plugin(tmp_path):
+    def describe(**variables):
+        command = [sys.executable, "-c", IMPORT_AND_DESCRIBE]
+        # Under OMP_PROC_BIND, activating the plugin would change the affinity mask.
+        done = run(command, tmp_path, OMP_PROC_BIND="true", **variables)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    ours, plain = describe(), describe(VLLM_PLUGINS="")
+    assert ours.pop("platform") == "CpuPlatform" != plain.pop("platform")
+    assert ours == plain
 
 
 def test_an_unguarded_script_that_has_used_torchs_threads(tmp_path):

@@ -42,6 +42,27 @@ def test_earlier_stages_hear_of_tokens_rejections_and_rollbacks():
     assert runs[0][0] > runs[0][1] > 10
 
 
+def groups_that_a_drafter_sees(runner):
+    from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
+
+    from backend_plugin.host.parallel.process_groups import as_whole_model, lone_group
+    from tests.support.patches import forced
+
+    lone = lone_group()
+    with as_whole_model(lone):
+        inside = get_tp_group().ranks, get_pp_group().ranks
+    with forced("drafter_process_groups", False), as_whole_model(lone):
+        unpatched = get_pp_group().ranks
+    members = torch.distributed.get_process_group_ranks(lone.cpu_group)
+    return lone is get_dp_group(), members, inside, unpatched, get_pp_group().ranks
+
+
+def test_each_rank_has_a_group_of_its_own_that_is_not_the_data_parallel_one():
+    with small_engine(tiny_model("llama"), **ranks(pipeline=2)) as llm:
+        seen = on_ranks(llm, groups_that_a_drafter_sees)
+    assert seen == [(False, [rank], ([rank], [rank]), [0, 1], [0, 1]) for rank in (0, 1)]
+
+
 @pytest.fixture
 def close_queues():
     """Call it with an engine that will stop with a step in flight.

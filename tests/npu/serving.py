@@ -7,9 +7,10 @@ import torch
 from vllm import platforms
 from vllm.plugins import load_general_plugins
 
-from backend_plugin.compat.patching import REGISTRY, declared_patches
+from backend_plugin.compat.patching import REGISTRY
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.host.platform import PluginPlatform
+from backend_plugin.host.startup.activation import declarations_for
 from tests.npu.stand_in import pretend_chip
 
 # The two sides of the gate, at the strictest reading of the documentation.
@@ -42,7 +43,7 @@ def _serving(device):
     from vllm.model_executor.layers import rotary_embedding
 
     REGISTRY.revert()
-    REGISTRY.apply([*declared_patches(), *device.patches])
+    REGISTRY.apply(declarations_for(device))
     rotary_embedding._ROPE_DICT.clear()  # its layers hold an earlier device's ops
     with mock.patch.object(PLATFORM, "plugin_device", return_value=device):
         yield

@@ -1,4 +1,4 @@
-"""Forces a patch's gate, to show that the patch matters."""
+"""Forces the gate of a patch, or a named gate, to show that it matters."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +9,7 @@ from backend_plugin.core.gates import Gate
 
 @contextmanager
 def forced(name, is_open):
-    declared = [outcome.patch for outcome in REGISTRY.outcomes.values()]
+    declared = [outcome.declaration for outcome in REGISTRY.outcomes.values()]
     assert name in REGISTRY.outcomes
     gate = Gate("forced", lambda _: is_open)
     REGISTRY.revert()

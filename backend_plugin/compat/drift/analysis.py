@@ -20,6 +20,7 @@ from backend_plugin.compat.drift.sources import Sources
 from backend_plugin.compat.drift.statements import Reader
 from backend_plugin.compat.drift.subclasses import SubclassCheck
 from backend_plugin.compat.drift.uses import Uses, attached_attributes
+from backend_plugin.compat.gates import gate_states
 from backend_plugin.compat.versions import SUPPORTED_RELEASES
 from backend_plugin.core.gates import parse_version
 from backend_plugin.core.patch import Patch
@@ -48,7 +49,8 @@ def compare(
     }
     for patch in patches:
         findings.update(check_patch(patch, plugin, candidate) if active[patch.name] else ())
-    return Report(candidate.version, not version, tuple(sorted(findings)), active)
+    gates = gate_states(candidate)
+    return Report(candidate.version, not version, tuple(sorted(findings)), active, gates)
 
 
 def trace_uses(

@@ -8,6 +8,7 @@ from backend_plugin.compat import patching, probes, versions
 from backend_plugin.compat.drift.signatures import Arguments, signature_of
 from backend_plugin.compat.drift.uses import Uses
 from backend_plugin.compat.drift.values import Answer, Helper, Text, Value, is_vllm, only_text
+from backend_plugin.compat.gates import gate_states
 from backend_plugin.core import gates, patch
 
 # None of these imports vLLM, so their objects can be used as they are.
@@ -25,7 +26,7 @@ class Guards:
     def __init__(self, uses: Uses, active_patches: dict[str, bool]) -> None:
         self._uses = uses
         self._candidate = uses.candidate
-        self._active_patches = active_patches
+        self._active_patches = gate_states(uses.candidate) | active_patches
         self.probed: set[ast.Constant] = set()  # paths that need not exist
 
     def call(
@@ -46,7 +47,7 @@ class Guards:
                 return Answer(None)
             ask = self._candidate.has_symbol if len(texts) == 1 else self._candidate.has_parameter
             return Answer(ask(*texts))
-        if function is patching.patch_is_active:
+        if function in (patching.patch_is_active, patching.gate_is_open):
             return Answer(self._active_patches.get(texts[0]) if literal else None)
         if function is versions.version_is:
             return self._ask(Helper(versions.VLLM.version_is(*texts)) if literal else None)

@@ -37,6 +37,7 @@ class Report:
     version_is_assumed: bool
     findings: tuple[Finding, ...]
     patches: dict[str, bool]  # by name: whether it would apply
+    gates: dict[str, bool]  # by name: whether it would be open
 
     @property
     def breaks(self) -> bool:

@@ -26,6 +26,7 @@ class CpuDevice(ReferenceDevice):
 
     def __init__(self, machine: Machine | None = None) -> None:
         super().__init__(torch.device("cpu"), machine)
+        self._keeps_freed_memory = Variables.read().keeps_freed_memory()
         self._extension = load_extension()
         if isa := Variables.read().isa:
             self._extension.select_isa(isa)
@@ -52,7 +53,9 @@ class CpuDevice(ReferenceDevice):
 
     def finish_loading(self) -> None:
         with optional_step("tune the memory allocator"):
-            tuning.keep_freed_memory()
+            tuning.release_freed_memory()
+            if self._keeps_freed_memory:
+                tuning.keep_freed_memory()
 
     def claim_blocks(self, caches: Sequence[torch.Tensor], blocks: slice) -> None:
         make_resident([cache[blocks] for cache in caches], torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""Process settings that other CPU backends ask users to make with numactl and preloads."""
+"""A worker's memory settings, which would otherwise need numactl and a preloaded allocator."""
 
 import ctypes
 import os
@@ -27,13 +27,26 @@ def interleave_memory(nodes: list[int]) -> None:
         _system_call(_SET_MEMPOLICY, _MPOL_INTERLEAVE, mask, words * 64 + 1)
 
 
+def release_freed_memory() -> None:
+    """Return to the system what malloc now holds unused, such as the buffers of loading."""
+    _require_glibc()
+    _libc.malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
-    """Make glibc keep the pages of freed activations, or each forward pass faults them in anew."""
-    if not hasattr(_libc, "mallopt") or not hasattr(_libc, "malloc_trim"):
-        raise OSError("this C library is not glibc")
-    _libc.malloc_trim(0)  # First return what loading the model left behind.
+    """Have malloc keep freed memory for reuse, which raises the process's resident memory.
+
+    By default glibc returns each large tensor's pages to the system, and the next forward pass
+    pays for faulting them in again. glibc has no call that restores its defaults.
+    """
+    _require_glibc()
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
+
+
+def _require_glibc() -> None:
+    if not hasattr(_libc, "mallopt") or not hasattr(_libc, "malloc_trim"):
+        raise OSError("this C library is not glibc")
 
 
 def _system_call(numbers: dict[str, int], *arguments: object) -> None:

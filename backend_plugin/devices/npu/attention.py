@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import DeviceMetadata, GroupPlan, StepPlan
 from backend_plugin.devices.npu.attention_metadata import AttentionMetadata, KernelStep
@@ -49,7 +49,7 @@ class NpuAttentionOps(VendorOps):
         plan: DeviceMetadata,
         options: AttentionOptions,
     ) -> None:
-        fused = patch_is_active("compressed_splitfuse_mask")
+        fused = gate_is_open("compressed_splitfuse_mask")
         obstacle = _block_obstacle(plan) or _layer_obstacle(query, cache, options)
         if not obstacle:
             step = plan.for_window(options.window)

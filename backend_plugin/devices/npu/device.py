@@ -34,7 +34,7 @@ class NpuDevice(ReferenceDevice):
             separate_keys_and_values=True,
         )
         self.ops = NpuOps(self.torch_device)
-        self.patches = (stack.FLOAT32_PREFILL_STATE,)
+        self.gates = (stack.FLOAT32_PREFILL_STATE,)
         self.step_bytes = 0  # kept free for a step's temporaries, once they are measured
         self._runtime = self._torch_npu.npu
         self.started, self._free_at_start = False, 0

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import DeviceMetadata, StatePlan, StepPlan
@@ -96,7 +96,7 @@ class NpuRecurrentOps(VendorOps):
             "actual_seq_lengths": call.lengths,
             "scale": inputs["key"].shape[2] ** -0.5,
         }
-        if not (call.chunked and patch_is_active(FLOAT32_PREFILL_STATE.name)):
+        if not (call.chunked and gate_is_open(FLOAT32_PREFILL_STATE.name)):
             initial = initial.bfloat16()
         if call.chunked:
             return self.torch_npu.npu_chunk_gated_delta_rule(

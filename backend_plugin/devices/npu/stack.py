@@ -6,8 +6,7 @@ import torch
 
 from backend_plugin.compat.versions import is_open
 from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.core.gates import Component
-from backend_plugin.core.patch import Patch
+from backend_plugin.core.gates import Component, NamedGate
 from backend_plugin.devices.npu import vendor
 
 # Atlas A2, A3 and A5. A "910B" without a further digit is a first-generation 910, not an A2.
@@ -30,7 +29,7 @@ def _generation() -> str:
 
 SOC = Component("Ascend SoC generation", lambda _: _generation())
 
-FLOAT32_PREFILL_STATE = Patch(
+FLOAT32_PREFILL_STATE = NamedGate(
     name="ascend_float32_prefill_state",
     reason=(
         "The chunked gated delta rule takes its state in bfloat16. On the Ascend 950 it also "

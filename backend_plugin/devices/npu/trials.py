@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.log import logger
 from backend_plugin.core.masks import compressed_mask
 from backend_plugin.devices.npu import vendor
@@ -47,7 +47,7 @@ def try_ops(device: torch.device) -> Support:
             return False
 
     sizes: tuple[int, ...] = ()
-    if patch_is_active("compressed_splitfuse_mask"):
+    if gate_is_open("compressed_splitfuse_mask"):
         sizes = tuple(
             size
             for size in _FUSED_HEAD_SIZES

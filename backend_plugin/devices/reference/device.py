@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from backend_plugin.core.device import Capabilities, Replayer
+from backend_plugin.core.gates import NamedGate
 from backend_plugin.core.log import optional_step
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
 from backend_plugin.devices.reference.ops import ReferenceOps
 from backend_plugin.system.machine import Machine
-from backend_plugin.system.threads import plan_threads
+from backend_plugin.system.threads import thread_budget
 
 
 class ReferenceDevice:
@@ -28,6 +29,7 @@ class ReferenceDevice:
         )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()
+        self.gates: Sequence[NamedGate] = ()
 
     def start(self, threads: int | None) -> None:
         self._threads = threads or self.choose_threads()
@@ -39,7 +41,7 @@ class ReferenceDevice:
         `threads` is the user's own setting, if there is one.
         """
         on_cpu = self.capabilities.shares_host_memory
-        return plan_threads(self.machine, threads, on_cpu, ranks=None).threads
+        return thread_budget(self.machine, threads, on_cpu, ranks=None).threads
 
     def thread_count(self) -> int:
         return self._threads or self.choose_threads()

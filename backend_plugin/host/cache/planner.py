@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open, patch_is_active
 from backend_plugin.compat.probes import call_with_accepted, find_symbol, has_symbol
 from backend_plugin.host.cache.layers import cache_layers, cache_parts, is_recurrent
 from backend_plugin.host.cache.parts import Part
@@ -126,7 +126,7 @@ def tag_as_draft(spec: KVCacheSpec) -> KVCacheSpec:
 
 
 def read_group(group: "VllmGroup") -> CacheGroup:
-    if patch_is_active("connector_head_counts"):
+    if gate_is_open("connector_head_counts"):
         return CacheGroup(group.block_size, dict(group.kv_cache_specs))
     from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 

@@ -6,7 +6,7 @@ without any error.
 
 from enum import Enum
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.errors import UnsupportedError
 
 
@@ -28,7 +28,7 @@ def state_kind(mamba_type: object) -> StateKind:
     kind = None
     if isinstance(mamba_type, str):
         kind = _BY_STRING.get(mamba_type)
-    elif isinstance(mamba_type, Enum) and patch_is_active("hybrid_state_kinds"):
+    elif isinstance(mamba_type, Enum) and gate_is_open("hybrid_state_kinds"):
         kind = _BY_MEMBER_NAME.get(mamba_type.name)
     if kind is None:
         raise UnsupportedError(

@@ -15,6 +15,9 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from backend_plugin.compat.patching import rebind
+
+_PATCH = "compilable_decoder_layers"
 _NO_LIMIT = 2**30
 
 
@@ -65,8 +68,8 @@ class DecoderLayers:
         for layer in [layer for model in models for layer in _decoder_layers(model)]:
             caches = {name_of[part]: part for part in layer.modules() if part in name_of}
             for part in caches.values():
-                part.__class__ = _bound_class(cast(type, type(part)))
-            layer.forward = partial(self._run, layer, caches)
+                rebind(_PATCH, part, __class__=_bound_class(cast(type, type(part))))
+            rebind(_PATCH, layer, forward=partial(self._run, layer, caches))
 
     def compile(self, backend: str) -> None:
         """Layers of one class share their graphs. Each new shape is compiled when it is met."""

@@ -13,7 +13,7 @@ from vllm.distributed import get_tp_group, get_world_group
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
@@ -131,7 +131,7 @@ class Drafter:
 
 
 def _restore_module_layer_types(target: ModelConfig, draft: ModelConfig) -> None:
-    if patch_is_active("step_mtp_layer_types") and target.hf_config.model_type == "step3p5":
+    if gate_is_open("step_mtp_layer_types") and target.hf_config.model_type == "step3p5":
         published = get_hf_file_to_dict("config.json", target.model, target.revision)
         # The modules read the target's config in vLLM 0.31, and their own in 0.32.
         target.hf_config.layer_types = draft.hf_config.layer_types = published["layer_types"]

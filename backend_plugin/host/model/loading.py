@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.distributed import GroupCoordinator
+from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
+from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.memory import require_room_for_weights
@@ -17,11 +20,12 @@ from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.accounting.reading import CheckpointAccount
-from backend_plugin.host.parallel.shared_host import pool_needs
+from backend_plugin.host.parallel.shared_machine import pool_needs
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 from backend_plugin.system.load_pages import prefer_huge_pages
 
-_HEAD_BITS = 8  # under int4 too: its errors go straight into the logits
+# The output layer keeps 8 bits even under int4, because its errors go straight into the logits.
+_HEAD_BITS = 8
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -29,17 +33,28 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def load_model(
-    config: VllmConfig, model_config: ModelConfig, device: Device, group: Any, prefix: str = ""
+    config: VllmConfig,
+    model_config: ModelConfig,
+    device: Device,
+    group: GroupCoordinator,
+    prefix: str = "",
 ) -> Any:
-    """Every rank of `group` loads its part at the same time."""
+    """Load this rank's part of a model. Every rank of `group` must call this at the same time.
+
+    vLLM's models share no base class that declares their methods, so the result is untyped.
+    """
     account = CheckpointAccount(config.load_config, model_config)
     return _load(config, model_config, device, group, prefix, account, account.settle)
 
 
 def load_draft_head(
-    config: VllmConfig, model_config: ModelConfig, device: Device, group: Any
+    config: VllmConfig, model_config: ModelConfig, device: Device, group: GroupCoordinator
 ) -> tuple[Any, CheckpointAccount]:
-    """Settle the account once the head has borrowed what it lacks from its target."""
+    """Load a draft head, whose checkpoint may lack the embedding and the output layer.
+
+    The caller shares the target's with it, and then calls `settle` on the account to check that
+    nothing else is missing.
+    """
     account = CheckpointAccount(config.load_config, model_config)
     return _load(config, model_config, device, group, "", account, lambda model: None), account
 
@@ -48,7 +63,7 @@ def _load(
     config: VllmConfig,
     model_config: ModelConfig,
     device: Device,
-    group: Any,
+    group: GroupCoordinator,
     prefix: str,
     account: CheckpointAccount,
     after_reading: Callable[[nn.Module], None],
@@ -58,22 +73,22 @@ def _load(
     loader = get_model_loader(config.load_config)
     read_weights, is_built = loader.load_weights, False
 
-    # The host grants memory at once and fails only on its use, by killing the process. So the
-    # moment to check is after the parameters exist and before anything is read into them.
+    # Linux grants any allocation, and kills the process when it touches memory that is not there.
+    # So we check once the parameters exist, and before anything is read into them.
     def check_and_read(model: nn.Module, model_config: ModelConfig) -> None:
         nonlocal is_built
         is_built = True
         refuse_foreign_layers(config)
-        _refuse_serialized_model(loader, config)
+        _refuse_serialized_model(loader)
         sizes, pooled = pool_needs(weight_bytes(model), memory, device, group)
         require_room_for_weights(sum(sizes), pooled)
         prefer_huge_pages(model.parameters())
         account.read(model, lambda: read_weights(model, model_config), group)
         after_reading(model)
 
-    loader.load_weights = check_and_read
     try:
-        return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+        with rebound("checked_weight_loading", loader, load_weights=check_and_read):
+            return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
     except (AssertionError, NotImplementedError, torch.AcceleratorError) as error:
         if is_built:
             raise
@@ -83,11 +98,9 @@ def _load(
         ) from error
 
 
-def _refuse_serialized_model(loader: Any, config: VllmConfig) -> None:
-    """Only the file tells which of its two kinds tensorizer is given."""
-    if config.load_config.load_format == "tensorizer" and is_vllm_tensorized(
-        loader.tensorizer_config
-    ):
+def _refuse_serialized_model(loader: BaseModelLoader) -> None:
+    """tensorizer reads plain checkpoints and serialized vLLM models. Only the file tells which."""
+    if isinstance(loader, TensorizerLoader) and is_vllm_tensorized(loader.tensorizer_config):
         raise UnsupportedError(
             "--load-format tensorizer with a model that vLLM has serialized",
             "Its weights are arranged for a GPU's kernels. Serve the original checkpoint.",
@@ -99,7 +112,7 @@ def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -
     for layer in model.modules():
         if isinstance(layer, OnDevice):
             layer.prepare_weights()
-    # For a head of another dtype, vLLM multiplies with the weight itself.
+    # If the output layer has its own dtype, vLLM uses its weight directly, so it is not packed.
     prepare_linear_layers(
         model,
         device.ops,

@@ -11,8 +11,11 @@ _ONE_ROUND_BYTES = 256 * 2**10
 
 
 class OrderedCommunicator(DeviceCommunicatorBase):
-    """gloo's own all-reduce passes slices round a ring, so a row's place in the batch decides the
-    order of its sum. It also hands each call to a thread of its own, which costs two wake-ups."""
+    """Adds the ranks' tensors in the order of the ranks, which keeps batch invariance.
+
+    gloo's own all-reduce passes slices around a ring, so a row's place in the batch would decide
+    the order of its sum. It also hands each call to another thread, which costs two wake-ups.
+    """
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         own, ranks = input_.contiguous(), self.world_size
@@ -47,7 +50,7 @@ class OrderedCommunicator(DeviceCommunicatorBase):
 
 
 def _sum_in_order(parts: Sequence[Tensor]) -> Tensor:
-    """16-bit values are rounded once, at the end."""
+    """More than two 16-bit parts are added in float32, so that the sum is rounded only once."""
     first, second, *others = parts
     widened = first.float() if others and first.dtype in (torch.bfloat16, torch.float16) else first
     total = widened + second

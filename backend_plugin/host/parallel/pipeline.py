@@ -1,12 +1,15 @@
 """This rank's stage of the pipeline. Without pipeline parallelism it is both first and last."""
 
-from typing import Any
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.sequence import IntermediateTensors
+
+# The last stage returns hidden states, with auxiliary ones if an EAGLE3 head needs them.
+ModelOutput: TypeAlias = IntermediateTensors | Tensor | tuple[Tensor, list[Tensor]]
 
 
 class Stage:
@@ -19,25 +22,28 @@ class Stage:
         """The step's activations, from the stage before."""
         return None if self.is_first else IntermediateTensors(self._group.recv_tensor_dict())
 
-    def finish(self, received: IntermediateTensors | None, out: Any) -> tuple[Tensor, Tensor]:
-        """From the model's output to hidden states and a draft head's features.
+    def finish(
+        self, received: IntermediateTensors | None, out: ModelOutput
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the final hidden states, and the features that a draft head reads.
 
-        An earlier stage sends its output on, and returns rows without columns.
+        Any stage but the last sends its output on, and returns tensors of shape [tokens, 0].
         """
-        taps = _taps(received)
+        earlier = _auxiliary_states(received)
         if not self.is_last:
-            tensors = {name: x if x is None else x.contiguous() for name, x in out.tensors.items()}
-            self._group.send_tensor_dict({**taps, **tensors})
-            hidden = out["hidden_states"]
+            passed = cast(IntermediateTensors, out).tensors
+            tensors = {name: x if x is None else x.contiguous() for name, x in passed.items()}
+            self._group.send_tensor_dict({**earlier, **tensors})
+            hidden = passed["hidden_states"]
             nothing = hidden.new_empty(len(hidden), 0)
             return nothing, nothing
         hidden, own = out if isinstance(out, tuple) else (out, [])
-        # On some releases, the model has already put the earlier stages' taps before its own.
-        features = [tap for tap in taps.values() if not any(tap is x for x in own)] + own
+        # On some releases, the model has already put the earlier stages' states before its own.
+        features = [state for state in earlier.values() if not any(state is x for x in own)] + own
         return hidden, torch.cat(features, 1) if features else hidden
 
 
-def _taps(received: IntermediateTensors | None) -> dict[str, Tensor]:
+def _auxiliary_states(received: IntermediateTensors | None) -> dict[str, Tensor]:
     """The hidden states that earlier stages kept for an EAGLE3 head, in the order of layers."""
     tensors = received.tensors if received is not None else {}
     prefix = EagleModelMixin.AUX_HIDDEN_STATE_KEY

@@ -8,33 +8,38 @@ from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 from vllm.v1.executor import ray_executor_v2
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2, RayWorkerProc
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.host.current import RAY_CPU, current_device
 
 
 class CpuRayWorker(RayWorkerProc):
     def get_node_and_physical_gpu_ids(self) -> tuple[str, list[int]]:
-        """Ray numbers no CPUs. With ranks in their place, each learns how many share its node."""
+        """Ray gives CPUs no ids, so each worker reports its rank as the id of its device.
+
+        vLLM then tells each worker the ids on its node, and so how many ranks share that node.
+        """
         return ray_executor_v2.ray.get_runtime_context().get_node_id(), [self._init_kwargs["rank"]]
 
 
 class PluginRayExecutor(RayExecutorV2):
     def _init_executor(self) -> None:
-        # vLLM names the actor's class in the middle of this method, and offers no hook for it.
-        ray_executor_v2.RayWorkerProc = CpuRayWorker if _ranks_are_cpus() else RayWorkerProc
-        try:
+        actor_class = CpuRayWorker if _ranks_are_cpus() else RayWorkerProc
+        with rebound("ray_cpu_workers", ray_executor_v2, RayWorkerProc=actor_class):
             super()._init_executor()
-        finally:
-            ray_executor_v2.RayWorkerProc = RayWorkerProc
 
     @staticmethod
     def _get_actor_resource_kwargs() -> dict[str, Any]:
-        """The placement group has reserved a CPU for each rank, and Ray refuses it by that name."""
+        """A CPU rank asks for nothing, because the placement group has already reserved its CPU.
+
+        vLLM would ask for "CPU" as a custom resource, which Ray does not allow.
+        """
         return {} if _ranks_are_cpus() else RayExecutorV2._get_actor_resource_kwargs()
 
     def _build_runtime_env(self) -> dict[str, Any]:
-        """vLLM copies the environment only after an actor has chosen its platform."""
+        """Add our variables. vLLM's own copy arrives after an actor has chosen its platform."""
         environment = super()._build_runtime_env()
-        # Ray shows these to anyone who asks. A secret is read later, and arrives with vLLM's copy.
+        # Ray shows these values to anyone who asks, so the token is left out. It is needed only
+        # later, and arrives with vLLM's copy.
         ours = {
             name: value
             for name, value in os.environ.items()

@@ -21,7 +21,7 @@ from backend_plugin.core.memory import (
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.current import current_device
 from backend_plugin.host.parallel.process_groups import gather
-from backend_plugin.host.parallel.shared_host import pool_needs
+from backend_plugin.host.parallel.shared_machine import pool_needs
 from backend_plugin.host.sizing.step_memory import activation_bytes, media_bytes
 
 _FIT_TO_MEMORY = -1  # as --max-model-len
@@ -31,7 +31,7 @@ _CPU_BUILDS_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 def cache_demand(
     config: VllmConfig, model: nn.Module, costs: CacheCosts, drafter: nn.Module | None = None
 ) -> CacheDemand:
-    # The pool keeps one block aside.
+    # vLLM's block pool keeps one block that it never gives to a request.
     return CacheDemand(
         one_request=costs.longest_request + costs.block,
         all_requests=costs.longest_request * config.scheduler_config.max_num_seqs + costs.block,
@@ -43,7 +43,7 @@ def cache_demand(
 def choose_cache_bytes(
     config: VllmConfig, model: nn.Module, device: Device, drafter: nn.Module | None = None
 ) -> int:
-    """This rank's. Ranks that share a memory are checked together, and divide it."""
+    """The size of this rank's KV cache. Ranks that share a machine's memory divide it."""
     layers = describe_layers(config)
     costs = cache_costs(config, layers, gather(layers, get_pp_group()))
     own = cache_demand(config, model, costs, drafter)
@@ -59,9 +59,10 @@ def size_cache(
     needs: list[tuple[CacheDemand, int]],
     costs: CacheCosts,
 ) -> int:
-    """The rule itself, which `doctor` follows too.
+    """The size of one rank's KV cache. The worker and `doctor` both use this rule.
 
-    `memory` is what the weights have left. `needs` has each rank's demand and its bytes in a block.
+    `memory` is measured with the weights loaded. For each rank that shares that memory, `needs`
+    holds the rank's demand and the size of one of its blocks in bytes.
     """
     cache = config.cache_config
     demand, block = pool_demands([one for one, _ in needs]), sum(size for _, size in needs)
@@ -77,7 +78,7 @@ def size_cache(
     if from_variable:
         require_room_for_cache(from_variable * len(needs), _CPU_BUILDS_VARIABLE, memory, demand)
         return from_variable
-    # Older releases default to a number, which then cannot be told from the user's.
+    # On older releases the default is a number, so a user who gives that number is not noticed.
     chosen = cache.gpu_memory_utilization != type(cache).gpu_memory_utilization
     size = cache_budget(
         memory,
@@ -87,12 +88,13 @@ def size_cache(
     )
     if config.model_config.original_max_model_len != _FIT_TO_MEMORY or size <= 0:
         require_one_request_fits(size, demand, config.model_config.max_model_len)
-    # Every rank holds the same blocks, so a share of any other size would be partly wasted.
+    # All ranks must hold the same number of blocks, so each gets a share in proportion to the size
+    # of its block.
     return size * costs.block // block
 
 
 def _bytes_from_variable() -> int:
-    """For each rank, as in vLLM's CPU build. 0 leaves the size to us."""
+    """The size of each rank's cache, as vLLM's CPU build reads it, or 0 if none is given."""
     text = os.environ.get(_CPU_BUILDS_VARIABLE, "").strip() or "0"
     if not (text.isdecimal() and len(text) < 10):
         raise PluginError(f"{_CPU_BUILDS_VARIABLE} must be a whole number of GiB, not {text!r}.")

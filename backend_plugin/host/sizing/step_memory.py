@@ -1,7 +1,7 @@
 """Estimates the memory that serving takes beside the weights and the KV cache.
 
 Measuring would take the largest step and the largest image, which is minutes for a large model on
-a CPU, and `doctor` could not do it. `make bench-memory` holds these estimates to real peaks.
+a CPU, and `doctor` could not do it. `make bench-memory` compares these estimates with real peaks.
 """
 
 from collections.abc import Iterable
@@ -17,24 +17,24 @@ from backend_plugin.host.media.encoder_trial import encoder_limits
 from backend_plugin.runner.sampling.logit_parts import LOGIT_COPIES, LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.speculation.network import LONGEST_BACKLOG
 
-# Copies of the widest layer's output that are alive at once, at most.
+# At most this many tensors the size of the widest layer's output are alive at once.
 _ACTIVATION_COPIES = 4
 # An encoder's layers fuse less, and its large tensors leave gaps in the heap.
 _ENCODER_COPIES = 6
 # An image's pixels arrive in a message, become a tensor, and are converted for the encoder.
 _PIXEL_COPIES = 3
 _EXPERT_SCRATCH_BYTES = 128 * 2**20
-# On the host: replay's buffers, counted as the tokens of a step that would need as much, and
-# what is made on first use, such as the recordings themselves and the kernels' scratch space.
+# On a CPU, replay's buffers take about as much as this many more tokens in a step would.
 _REPLAY_TOKENS = 256
+# On a CPU, this covers what is made on first use, such as recordings and kernels' scratch space.
 _FIRST_USE_BYTES = 64 * 2**20
 
 
 def activation_bytes(
     config: VllmConfig, model: nn.Module, drafter: nn.Module | None, device: Device
 ) -> int:
-    on_host, target = device.capabilities.shares_host_memory, config.model_config
-    tokens = config.scheduler_config.max_num_batched_tokens + on_host * _REPLAY_TOKENS
+    on_cpu, target = device.capabilities.shares_host_memory, config.model_config
+    tokens = config.scheduler_config.max_num_batched_tokens + on_cpu * _REPLAY_TOKENS
     widest = _widest([*model.modules(), *(drafter.modules() if drafter else ())], target)
     if target.use_mla:  # each head's query is as wide as the latent
         heads = target.model_arch_config.total_num_attention_heads
@@ -43,7 +43,7 @@ def activation_bytes(
         _ACTIVATION_COPIES * tokens * widest * target.dtype.itemsize
         + LOGIT_COPIES * LOGIT_ROWS_AT_ONCE * target.get_vocab_size() * 4
         + target.is_moe * _EXPERT_SCRATCH_BYTES
-        + on_host * _FIRST_USE_BYTES
+        + on_cpu * _FIRST_USE_BYTES
         + _draft_head_bytes(config)
         + media_bytes(config, model, device)
     )
@@ -59,12 +59,12 @@ def _widest(layers: Iterable[nn.Module], model: ModelConfig) -> int:
 
 
 def _draft_head_bytes(config: VllmConfig) -> int:
-    """A head reads the target's hidden states, which wait for it while it does not draft."""
+    """A draft head reads the target's hidden states, which are kept until it next drafts."""
     speculation, scheduler = config.speculative_config, config.scheduler_config
     if speculation is None or speculation.method in ("ngram", "draft_model"):
         return 0
     layers = 3 if speculation.method == "eagle3" else 1
-    # A step's states exist layer by layer, joined, and again as each request's own copy.
+    # A step's hidden states exist three times: for each layer, concatenated, and for each request.
     rows = scheduler.max_num_seqs * LONGEST_BACKLOG + 3 * scheduler.max_num_batched_tokens
     model = config.model_config
     return rows * layers * model.get_hidden_size() * model.dtype.itemsize

@@ -1,7 +1,7 @@
-"""The default size of a step, where the host's CPUs run the model.
+"""The default size of a step, where the machine's CPUs run the model.
 
 Every running stream waits for the whole step, so a step should hold about as many tokens as the
-threads compute in a moment. vLLM would choose by the device's memory, which here is the host's RAM.
+threads compute in a moment. vLLM would choose by the device's memory, which here is all of the RAM.
 """
 
 from vllm.config import ModelConfig, ParallelConfig
@@ -9,14 +9,14 @@ from vllm.engine.arg_utils import EngineArgs
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.sizing.threads import plan_rank
+from backend_plugin.host.sizing.threads import budget_of_rank
 from backend_plugin.host.sizing.workload import Workload
 from backend_plugin.settings import Options
 
 _STEP_SECONDS = 0.5
-# Fewer tokens would make a prompt slower in all, and more would not make it faster.
+# With smaller steps a whole prompt would take longer, and larger ones would not speed it up.
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 2048
-# With fewer rows than this, an expert's product waits for its weights.
+# With fewer rows than this, an expert's GEMM is limited by the time to read its weights.
 _ROWS_PER_EXPERT = 32
 _MOST_REQUESTS = 256
 
@@ -46,6 +46,6 @@ def default_step(
 
 def _threads(arguments: EngineArgs, parallel: ParallelConfig, device: Device) -> int:
     try:
-        return plan_rank(parallel, Options.parse(arguments.additional_config), device).threads
+        return budget_of_rank(parallel, Options.parse(arguments.additional_config), device).threads
     except PluginError:
-        return 1  # it is reported with the other problems
+        return 1  # `check_threads` reports the error, together with any other problems

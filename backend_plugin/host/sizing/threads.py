@@ -1,4 +1,4 @@
-"""A worker's compute threads: their plan from vLLM's config, and their number in each step."""
+"""A worker's compute threads: their budget from vLLM's config, and their number in each step."""
 
 import os
 import time
@@ -15,53 +15,61 @@ from backend_plugin.settings import Options
 from backend_plugin.system.affinity import confine_threads, openmp_places
 from backend_plugin.system.contention import WINDOW_SECONDS, Contention, read_clocks
 from backend_plugin.system.machine import Machine
-from backend_plugin.system.threads import ThreadPlan, format_cpus, plan_threads
+from backend_plugin.system.threads import ThreadBudget, format_cpus, thread_budget
 
 
-def plan_rank(
+def budget_of_rank(
     parallel: ParallelConfig, options: Options, device: Device, local_rank: int = 0
-) -> ThreadPlan:
+) -> ThreadBudget:
     # vLLM sets OMP_NUM_THREADS for its workers if the user has not. Its guess counts hyperthreads,
     # and misses the quota of a container that sees only its own cgroup.
-    if os.environ.pop(OMP_NUM_THREADS_SET_BY_VLLM, None):
-        os.environ.pop("OMP_NUM_THREADS", None)
+    ignore_omp = bool(os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM))
     # Ray places the ranks itself, and then tells each of them the devices on its node.
     placed = parallel.assigned_physical_gpu_ids if parallel.use_ray else None
     ranks = len(placed) if placed else parallel.local_world_size
-    on_host = device.capabilities.shares_host_memory
-    return plan_threads(Machine(), options.threads, on_host, ranks, local_rank % ranks)
+    on_cpu = device.capabilities.shares_host_memory
+    return thread_budget(Machine(), options.threads, on_cpu, ranks, local_rank % ranks, ignore_omp)
 
 
 def check_threads(config: VllmConfig, device: Device) -> None:
-    """Raises now what a worker would raise later. Ray's workers may be on other machines."""
+    """Report bad thread settings before any worker starts.
+
+    Ray's workers may run on other machines, so they have to check for themselves.
+    """
     if not config.parallel_config.use_ray:
-        plan_rank(config.parallel_config, Options.parse(config.additional_config), device)
+        budget_of_rank(config.parallel_config, Options.parse(config.additional_config), device)
 
 
-def describe_rank(plan: ThreadPlan, device: Device) -> dict[str, str | int]:
+def describe_rank(budget: ThreadBudget, device: Device) -> dict[str, str | int]:
     """The facts that the start-up log and `doctor` both show."""
     facts = {name: value for name, value in device.describe().items() if name != "threads"}
-    return {**facts, "cpus": format_cpus(plan.cpus), "threads": plan.threads}
+    return {**facts, "cpus": format_cpus(budget.cpus), "threads": budget.threads}
 
 
 class ComputeThreads:
-    """Create it before the device starts, which places its memory by the affinity mask."""
+    """Confines a worker to its CPUs, and adjusts its thread count from step to step.
+
+    Create it before the device starts, because the device places memory by the affinity mask.
+    """
 
     def __init__(self, config: VllmConfig, device: Device, local_rank: int) -> None:
         options = Options.parse(config.additional_config)
-        self.plan = plan = plan_rank(config.parallel_config, options, device, local_rank)
+        self.budget = budget = budget_of_rank(config.parallel_config, options, device, local_rank)
+        # Whatever reads the variable later in this worker must not find vLLM's guess either.
+        if os.environ.pop(OMP_NUM_THREADS_SET_BY_VLLM, None):
+            os.environ.pop("OMP_NUM_THREADS", None)
         self._workload = Workload.of(config.model_config)
         self._thread_speed = device.capabilities.thread_speed
-        self._count, self._contention = plan.threads, None
-        if plan.is_default and plan.threads > 1 and device.capabilities.shares_host_memory:
-            self._contention = Contention(plan, partial(read_clocks, Machine(), plan))
+        self._count, self._contention = budget.threads, None
+        if budget.is_default and budget.threads > 1 and device.capabilities.shares_host_memory:
+            self._contention = Contention(budget, partial(read_clocks, Machine(), budget))
         self._openmp_pins, self._confined_at = bool(openmp_places()), 0.0
         if self._openmp_pins:
             logger.info(
                 "OpenMP's binding variables only choose the CPUs: threads are not pinned to one "
                 "each, because OpenMP would put every rank's on the same ones."
             )
-        if self._openmp_pins or plan.cpus != os.sched_getaffinity(0):
+        if self._openmp_pins or budget.cpus != os.sched_getaffinity(0):
             self._confine()
 
     def begin_step(self, tokens: int) -> None:
@@ -71,7 +79,7 @@ class ComputeThreads:
             if (count := self._contention.threads_for_step(now, op_seconds)) != self._count:
                 self._count = count
                 torch.set_num_threads(count)
-        # OpenMP pins each thread that it starts, and starts new ones when its team grows back.
+        # OpenMP pins each thread that it starts, and starts new ones whenever the count rises.
         if self._openmp_pins and now - self._confined_at >= WINDOW_SECONDS:
             self._confined_at = now
             self._confine()
@@ -82,4 +90,4 @@ class ComputeThreads:
 
     def _confine(self) -> None:
         with optional_step("keep the threads on their CPUs"):
-            confine_threads(self.plan.cpus)
+            confine_threads(self.budget.cpus)

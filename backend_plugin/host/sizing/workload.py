@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vllm.config import ModelConfig
 
 _MATRIX_OPS_PER_LAYER = 4
-# With fewer rows than this, a matrix product waits for its weights and takes as long.
+# A GEMM with fewer rows than this is no faster, because reading the weights takes the time.
 _LEAST_ROWS = 8
 
 
@@ -13,7 +13,8 @@ _LEAST_ROWS = 8
 class Workload:
     layers: int
     multiplies_per_token: int
-    tokens_per_expert_row: int  # in a step of this many tokens, an expert gets one; 1 if dense
+    # A step of this many tokens gives each expert one token, on average. It is 1 for a dense model.
+    tokens_per_expert_row: int
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Workload":
@@ -21,7 +22,7 @@ class Workload:
         text, chosen = model.hf_text_config, max(1, model.get_num_experts_per_tok() or 0)
         widths = (getattr(text, name, 0) for name in ("moe_intermediate_size", "intermediate_size"))
         inner = next((width for width in widths if width and isinstance(width, int)), 4 * hidden)
-        # Attention's projections are about three squares, and a gated MLP has three matrices.
+        # Attention's projections add up to about three square matrices. A gated MLP has three too.
         per_layer = 3 * hidden * hidden + 3 * hidden * inner * chosen
         return cls(layers, max(1, layers * per_layer), max(1, model.get_num_experts() // chosen))
 

@@ -1,18 +1,23 @@
 """Readies a vLLM process (server, engine core or worker) for our platform."""
 
-import ctypes
 import os
 from functools import cache
+from typing import TYPE_CHECKING
 
+from backend_plugin.compat.gates import GATES
 from backend_plugin.compat.patching import REGISTRY, declared_patches
 from backend_plugin.compat.support import require_usable_vllm
 from backend_plugin.core.errors import PluginError
+from backend_plugin.core.gates import NamedGate
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import warn_once
+from backend_plugin.core.patch import Patch
 from backend_plugin.settings import Variables
 from backend_plugin.system.affinity import undo_openmp_pinning
+from backend_plugin.system.forks import make_forks_safe
 
-_OMP_PAUSE_HARD = 2
+if TYPE_CHECKING:
+    from backend_plugin.core.device import Device
 
 
 @cache
@@ -37,37 +42,24 @@ def activate_platform(platform_path: str) -> None:
         )
     for name in Variables.misspelt():
         warn_once(f"{name} is not a variable of vllm-backend-plugin, and has no effect.")
-    REGISTRY.apply([*declared_patches(), *platform_class.plugin_device().patches])
-    _register_native_llama()
+    REGISTRY.apply(declarations_for(platform_class.plugin_device()))
     register_roundings()
+    # These two cannot wait for a worker, because they protect what a worker inherits.
     undo_openmp_pinning()
-    _make_forks_safe()
+    make_forks_safe()
+
+
+def declarations_for(device: "Device") -> list[Patch | NamedGate]:
+    """The plugin's patches and named gates, and then the device's own."""
+    # A device from another package need not have `gates`.
+    return [*declared_patches(), *GATES, *device.patches, *getattr(device, "gates", ())]
 
 
 def let_vllm_choose() -> object:
-    """Call this before importing a platform: vLLM would ask for it while it is half imported."""
+    """Have vLLM settle on its platform. Call this before importing one of our platform classes.
+
+    Otherwise that import would make vLLM choose, and vLLM would ask for the half-imported class.
+    """
     from vllm import platforms
 
     return platforms.current_platform
-
-
-def _register_native_llama() -> None:
-    """vLLM's Transformers backend spends twice the time in Python, and bypasses our RoPE op."""
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    entry = ModelRegistry.models["LlamaForCausalLM"]
-    # Another plugin's choice stands.
-    if getattr(entry, "module_name", None) == "vllm.model_executor.models.transformers":
-        # Registering over an entry would log a warning.
-        del ModelRegistry.models["LlamaForCausalLM"]
-        ModelRegistry.register_model(
-            "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-        )
-
-
-def _make_forks_safe() -> None:
-    """vLLM forks its engine. A child that inherits a used OpenMP pool waits on it for ever."""
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
-    else:
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

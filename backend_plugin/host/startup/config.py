@@ -14,7 +14,10 @@ _IMAGE_CACHE_SHARE_OF_MEMORY = 1 / 16
 
 
 def choose_eager_execution(config: VllmConfig) -> None:
-    """A flag that asks for anything else has been refused. Some models' config hooks ask too."""
+    """Turn off torch.compile and CUDA graphs.
+
+    A user's flag for either has already been refused, but some models' config hooks turn them on.
+    """
     compilation = config.compilation_config
     compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.mode = CompilationMode.NONE

@@ -10,7 +10,10 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def vllm_has_own_accelerator() -> bool:
-    """Raises PluginError for a GPU that is there but does not work: nobody chose the CPU then."""
+    """Whether vLLM finds an accelerator that it supports itself.
+
+    Raises PluginError if a GPU is present but broken, since its owner would not expect the CPU.
+    """
     # vLLM calls this while it imports itself, so the import waits until now.
     from vllm.platforms import builtin_platform_plugins
 
@@ -18,7 +21,7 @@ def vllm_has_own_accelerator() -> bool:
         try:
             if name != "cpu" and detect() is not None:
                 return True
-        except Exception as error:  # as for vLLM, a detector that fails has found nothing
+        except Exception as error:  # vLLM also treats a failed detector as finding nothing
             warn_once(f"vLLM could not look for a {name} device ({error}), so none is used.")
     if fault := _gpu_fault():
         raise PluginError(

@@ -1,4 +1,4 @@
-"""Whether a model runs and what memory it needs, from its config alone."""
+"""For `doctor`: finds from a model's config whether it runs, and how much memory it needs."""
 
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
 from backend_plugin.core.memory import CacheDemand, Memory, require_room_for_weights
@@ -27,12 +28,12 @@ from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.loading import weight_bytes
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
-from backend_plugin.host.sizing.threads import describe_rank, plan_rank
+from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
 from backend_plugin.settings import Options
 
 
 @dataclass(frozen=True)
-class ModelSurvey:
+class ModelEstimate:
     config: VllmConfig
     rank: dict[str, str | int]  # the first rank's device, CPUs and threads, as its log shows them
     weights_bytes: int
@@ -73,10 +74,13 @@ class _FlagParser(FlexibleArgumentParser):
         raise PluginError(f"doctor takes vLLM's engine arguments, but {message}.")
 
 
-def survey_model(
+def estimate_model(
     name: str, dtype: str, max_model_len: int | str | None, flags: Sequence[str] = ()
-) -> ModelSurvey:
-    """Raises what `vllm serve` would refuse the model with. `flags` are further ones of vLLM's."""
+) -> ModelEstimate:
+    """Build the model without weights. Raises the error that `vllm serve` would stop with.
+
+    `flags` are any further engine arguments.
+    """
     words = [f"--dtype={dtype}", *flags]
     words += [] if max_model_len is None else [f"--max-model-len={max_model_len}"]
     parsed = AsyncEngineArgs.add_cli_args(_FlagParser()).parse_args(words)
@@ -87,9 +91,11 @@ def survey_model(
             arguments.create_engine_config(UsageContext.OPENAI_API_SERVER),
             current_device(),
         )
-        plan = plan_rank(config.parallel_config, Options.parse(config.additional_config), device)
+        budget = budget_of_rank(
+            config.parallel_config, Options.parse(config.additional_config), device
+        )
         _reduce_to_one_rank(config)
-        return ModelSurvey(config, describe_rank(plan, device), *_survey_alone(config))
+        return ModelEstimate(config, describe_rank(budget, device), *_measure_on_one_rank(config))
     except PluginError:
         raise
     except Exception as error:
@@ -106,18 +112,17 @@ def _reduce_to_one_rank(config: VllmConfig) -> None:
         warn_once("The drafter's own weights and cache are not counted.")
 
 
-def _survey_alone(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+def _measure_on_one_rank(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         start_process_groups(config, 0, 0, f"file://{folder}/rendezvous")
         try:
-            return _survey(config)
+            with rebound("dry_run_rope_cache", rotary_embedding, _ROPE_DICT={}):
+                return _measure(config)
         finally:
             stop_process_groups()
-            # vLLM shares these between models, and the survey's hold no data.
-            rotary_embedding._ROPE_DICT.clear()
 
 
-def _survey(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+def _measure(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
     model_config = config.model_config
     register_layers(model_config)
     with set_default_torch_dtype(model_config.dtype), torch.device("meta"):

@@ -9,8 +9,8 @@ from vllm import envs
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import warn_once
 
-# Without their prefix, VLLM_. These work here, or describe the build. Any other that vLLM knows
-# draws a warning, and a test fails until each new one has been looked at.
+# vLLM's variables that work here or only describe the build, without the prefix VLLM_. Setting any
+# other draws a warning. A test fails when vLLM adds a variable, so that someone classifies it.
 WORKING_VARIABLES = frozenset({
     "ALLOW_INSECURE_SERIALIZATION", "ALLOW_LONG_MAX_MODEL_LEN", "API_KEY", "ASSETS_CACHE",
     "ASSETS_CACHE_MODEL_CLEAN", "AUDIO_FETCH_TIMEOUT", "BATCH_INVARIANT",
@@ -50,8 +50,8 @@ WORKING_VARIABLES = frozenset({
     "VIDEO_FETCH_TIMEOUT", "VIDEO_LOADER_BACKEND", "WORKER_MULTIPROC_METHOD",
     "WORKER_SHUTDOWN_TIMEOUT_SECONDS", "XGRAMMAR_CACHE_MB",
 })  # fmt: skip
-# These work where the host's CPUs run the model.
-HOST_VARIABLES = frozenset({"CPU_KVCACHE_SPACE", "CPU_NUM_OF_RESERVED_CPU", "CPU_OMP_THREADS_BIND"})
+# These work where the machine's CPUs run the model.
+CPU_VARIABLES = frozenset({"CPU_KVCACHE_SPACE", "CPU_NUM_OF_RESERVED_CPU", "CPU_OMP_THREADS_BIND"})
 
 # Variables that do change something here, but not what their names say.
 MISLEADING_VARIABLES = {
@@ -66,9 +66,9 @@ LOGITS_PROCESSORS = "vllm.logits_processors"
 
 
 def warn_of_idle_variables(device: Device) -> None:
-    """vLLM itself warns of those that it does not know."""
+    """Warn of vLLM's variables that do nothing here. vLLM itself warns of unknown ones."""
     working = WORKING_VARIABLES | (
-        HOST_VARIABLES if device.capabilities.shares_host_memory else set()
+        CPU_VARIABLES if device.capabilities.shares_host_memory else set()
     )
     for name in sorted(os.environ.keys() & envs.environment_variables.keys()):
         short_name = name.removeprefix("VLLM_")

@@ -1,7 +1,7 @@
 """What each of vLLM's engine arguments does here, for every supported release.
 
-One that is in no list is refused when it is set, so a new or renamed flag is never ignored. A test
-fails until it has been put in one.
+A flag that is in no list is refused when it is set, so a new or renamed flag is never ignored. A
+test fails until each of vLLM's flags is in a list.
 """
 
 # These work: vLLM's front end, scheduler or loader acts on them, or our worker does. Some of their

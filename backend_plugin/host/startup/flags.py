@@ -1,7 +1,7 @@
 """Judges the flags as the user gave them, before vLLM or a model's config hook changes anything.
 
 Afterwards a value that the user chose cannot be told from one that vLLM filled in. vLLM also stops
-at the first GPU flag that it dislikes, so a chart with nine of them would take nine attempts.
+at the first GPU flag that it dislikes, so a user with nine such flags would need nine attempts.
 """
 
 import copy
@@ -29,7 +29,7 @@ _IDLE_IN_SECTIONS = {
     "mamba_config": (),
 }
 # Sections in which only these settings are refused, unless they have one of these values.
-_REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
+_REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[object, ...]]] = {
     "compilation_config": {
         "mode": (None, CompilationMode.NONE),
         "cudagraph_mode": (None, CUDAGraphMode.NONE),
@@ -67,7 +67,7 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
 
 
 def _defaults() -> dict[str, Any]:
-    """Not from an instance, whose constructor would ask the hub for the default model."""
+    """Read from the class, because making an instance would ask the hub for the default model."""
     return {
         field.name: field.default_factory()
         if field.default_factory is not dataclasses.MISSING
@@ -76,8 +76,8 @@ def _defaults() -> dict[str, Any]:
     }
 
 
-def _is_set(value: Any, default: Any) -> bool:
-    """Leaving the choice to vLLM, or turning off what is not on, asks for nothing."""
+def _is_set(value: object, default: object) -> bool:
+    """Whether the user asks for something. "auto" does not, nor does turning off what is off."""
     default = getattr(default, "default", default)  # inside a pydantic Field
     return value not in (None, "auto", default) and bool(value or default)
 

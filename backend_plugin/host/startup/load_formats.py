@@ -30,7 +30,7 @@ REFUSED_FORMATS = {
     "modelexpress": "It copies weights from the GPUs of other servers. Leave it out.",
 }
 
-# These hold a rank's parameters as the kernels of the engine that saved them had arranged them.
+# These formats hold a rank's parameters in the layout that the saving engine's kernels used.
 SAVED_STATE_FORMATS = ("sharded_state", "runai_streamer_sharded")
 
 

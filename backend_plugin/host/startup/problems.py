@@ -22,7 +22,7 @@ def gathering_problems() -> Iterator[None]:
     except PluginError as error:
         problems.append(error)
     except Exception:
-        # After a problem, vLLM may stumble over the same setting, in words that help less.
+        # vLLM may fail on a setting that we have already refused, and our message says more.
         if not problems:
             raise
     finally:
@@ -31,7 +31,7 @@ def gathering_problems() -> Iterator[None]:
 
 
 def report(problems: Iterable[PluginError]) -> None:
-    """Raises them, unless problems are being gathered."""
+    """Raise the problems now or, within `gathering_problems`, note them for its end."""
     if (gathered := _gathered.get()) is None:
         _raise_together(list(problems))
     else:
@@ -39,13 +39,13 @@ def report(problems: Iterable[PluginError]) -> None:
 
 
 def report_unsupported(problems: Iterable[tuple[str, str]]) -> None:
-    """Each is a subject and a way out."""
+    """Report pairs of what is not supported and what the user can do about it."""
     report(UnsupportedError(subject, way_out) for subject, way_out in problems)
 
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """For a check that raises its problem."""
+    """Pass a PluginError from the block to `report`, so that later checks can still run."""
     try:
         yield
     except PluginError as error:

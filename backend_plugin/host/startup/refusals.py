@@ -19,7 +19,7 @@ _LEAVE_OUT = "Leave it out."
 _OTHER_MODEL = "docs/models.md lists the models that run."
 _USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers."
 
-# Where a flag's name says too little, or there is a better way out than leaving it out.
+# The refusals of flags whose names say too little, or that have better advice than the default.
 _EXPLAINED_FLAGS = {
     "--enable-lora": ("LoRA (--enable-lora)", _LEAVE_OUT),
     "--quantization-config": (
@@ -71,7 +71,7 @@ def refuse_unsupported_config(config: VllmConfig, device: Device) -> None:
 
 
 def refusal_of(flag: str) -> tuple[str, str]:
-    """The subject and the way out."""
+    """What to call the flag in its refusal, and what the user can do instead."""
     return _EXPLAINED_FLAGS.get(flag, (flag, _LEAVE_OUT))
 
 
@@ -112,8 +112,11 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
 
 
 def _features(config: VllmConfig) -> dict[str, object]:
-    """Those that we would get wrong, by flag. flags.py has judged the flags themselves, but a
-    program may build its config directly, and a variable can set the data-parallel size."""
+    """Whether each feature that would give wrong answers is on, by the name of its flag.
+
+    flags.py has already checked the flags. But a program may build its config directly, and a
+    variable can set the data-parallel size.
+    """
     parallel, model = config.parallel_config, config.model_config
     features = {
         "--enable-lora": config.lora_config,
@@ -149,7 +152,7 @@ def _cache_dtype_problems(
         if "float" in cache.cache_dtype:
             subject = f"--kv-cache-dtype {cache.cache_dtype} with a {dtype} model"
             yield subject, cache_dtype_advice(device)
-        elif model_runs:  # the flag cannot have set this one, or flags.py would have said so
+        elif model_runs:  # flags.py refuses such a flag, so the checkpoint has set this
             subject = f"the {cache.cache_dtype} KV cache that this checkpoint asks for"
             yield subject, f"Try --kv-cache-dtype {dtype}."
     if cache.mamba_cache_dtype not in ("auto", dtype):

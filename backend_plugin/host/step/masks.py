@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backend_plugin.compat.patching import patch_is_active
+from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.masks import compressed_mask, full_mask
 from backend_plugin.core.plan import StepPlan
 
@@ -13,7 +13,7 @@ def step_mask(step: StepPlan, dtype: torch.dtype, device: torch.device, window: 
 
     The compressed mask is the same in every step, so with it the kernel must apply `window` itself.
     """
-    if patch_is_active("compressed_splitfuse_mask"):
+    if gate_is_open("compressed_splitfuse_mask"):
         return compressed_mask(dtype, device)
     positions, seq_lens = torch.from_numpy(step.positions), step.seq_lens.tolist()
     return full_mask(positions, seq_lens, dtype, window=window, device=device)

@@ -1,6 +1,8 @@
+import ast
 import re
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,13 +13,23 @@ from vllm.exceptions import VLLMValidationError
 from vllm.utils import math_utils
 from vllm.v1 import kv_cache_interface
 
-from backend_plugin.compat.patching import PatchRegistry, Status, declared_patches, patch_is_active
+from backend_plugin.compat.gates import GATES
+from backend_plugin.compat.patching import (
+    PatchRegistry,
+    Status,
+    declared_patches,
+    gate_is_open,
+    patch_is_active,
+    rebind,
+    rebound,
+)
 from backend_plugin.compat.versions import INSTALLED
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.gates import symbol_exists, symbol_missing
-from backend_plugin.core.patch import Patch, Replacement
+from backend_plugin.core.patch import EntryReplacement, Patch, Replacement
+from tests.support.dependencies import source_files
 from tests.support.drafters import tiny_step
-from tests.support.engine import SMOLLM, generate
+from tests.support.engine import SMOLLM, generate, greedy, runner_of
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
@@ -74,7 +86,82 @@ def test_a_missing_or_changed_target_stops_start_up_and_applies_no_part(registry
     assert registry.outcomes["trial"].status is Status.FAILED
 
 
-each_patch = pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
+def test_a_missing_entry_stops_start_up(registry):
+    entry = EntryReplacement("vllm.envs:environment_variables", "GONE", lambda value: value)
+    with pytest.raises(PluginError, match="has no entry 'GONE'"):
+        registry.apply([replace(PATCH, entries=(entry,))])
+    assert math_utils.cdiv(4, 2) == 2
+
+
+def test_a_late_target_is_restored_even_after_an_error():
+    class Loader:
+        def load_weights(self):
+            return "vLLM's"
+
+    def fail_while_rebound(owner):
+        with rebound("checked_weight_loading", owner, load_weights=lambda: "ours"):
+            raise OSError(owner.load_weights())
+
+    for owner in (Loader(), SimpleNamespace(load_weights=lambda: "vLLM's")):
+        before = dict(vars(owner))
+        with pytest.raises(OSError, match="ours"):
+            fail_while_rebound(owner)
+        assert vars(owner) == before
+
+
+def test_a_late_target_must_be_declared_and_must_exist():
+    with pytest.raises(ValueError, match="does not declare cdiv"):
+        rebind("checked_weight_loading", math_utils, cdiv=None)
+    with pytest.raises(PluginError, match="vLLM has no load_weights"):
+        rebind("checked_weight_loading", math_utils, load_weights=None)
+
+
+each_patch = pytest.mark.parametrize(
+    "patch", [*declared_patches(), *GATES], ids=lambda patch: patch.name
+)
+
+
+@pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
+def test_a_patch_rebinds_something_and_has_an_exit_plan(patch):
+    assert patch.targets, "It changes nothing, so declare it in compat/gates.py."
+    assert len(patch.remove_when.split()) >= 5, "Say in remove_when when the patch can go."
+
+
+def direct_changes_to_vllm(source):
+    """The lines that assign to, delete from or empty something that is imported from vLLM."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {"vllm"} | {
+        alias.asname or alias.name
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "vllm"
+        for alias in node.names
+    }
+    for node in nodes:
+        match node:
+            case ast.Attribute(changed, ctx=ast.Store() | ast.Del()):
+                pass
+            case ast.Subscript(changed, ctx=ast.Store() | ast.Del()):
+                pass
+            case ast.Call(ast.Attribute(changed, "clear" | "pop" | "update" | "append")):
+                pass
+            case ast.Call(ast.Name("setattr" | "delattr"), [changed, *_]):
+                pass
+            case _:
+                continue
+        while isinstance(changed, ast.Attribute | ast.Subscript):
+            changed = changed.value
+        if isinstance(changed, ast.Name) and changed.id in imported:
+            yield node.lineno
+
+
+def test_only_the_registry_changes_vllms_modules_and_classes():
+    sample = (
+        "from vllm.a import b\nb.c, d = 1, 2\ndel b.c[0]\nb.c.clear()\nsetattr(b, e, 1)\nd.b = b.c"
+    )
+    assert sorted(direct_changes_to_vllm(sample)) == [2, 3, 4, 5]
+    found = {str(path): list(direct_changes_to_vllm(path.read_text())) for path in source_files()}
+    assert found
+    assert {path: lines for path, lines in found.items() if lines} == {}
 
 
 def documented_to_apply(name):
@@ -99,7 +186,7 @@ def documented_to_apply(name):
 @each_patch
 def test_a_patch_applies_on_exactly_the_releases_that_the_docs_give(patch):
     assert patch_is_active(patch.name) == documented_to_apply(patch.name)
-    if patch.obsolete_when is not None:
+    if isinstance(patch, Patch) and patch.obsolete_when is not None:
         assert not (patch.obsolete_when.is_open(INSTALLED) and patch_is_active(patch.name))
 
 
@@ -124,6 +211,71 @@ def test_the_vocabulary_mask_is_compiled_only_without_its_patch():
     assert mask_and_count_frames() == 0
     with forced("plain_vocabulary_mask", False):
         assert mask_and_count_frames() > 0
+
+
+def test_llama_is_native_and_needs_its_patch_wherever_that_applies():
+    from vllm import ModelRegistry
+
+    def module():
+        return ModelRegistry.models["LlamaForCausalLM"].module_name.rpartition(".")[2]
+
+    expected = "transformers" if patch_is_active("native_llama") else "llama"
+    with forced("native_llama", False):
+        assert module() == expected
+    assert module() == "llama"
+
+
+def test_another_plugins_llama_stays():
+    from vllm import ModelRegistry
+
+    with forced("native_llama", False), mock.patch.dict(ModelRegistry.models):
+        ModelRegistry.register_model("LlamaForCausalLM", "other.plugin:Llama")
+        with forced("native_llama", True):
+            assert ModelRegistry.models["LlamaForCausalLM"].module_name == "other.plugin"
+
+
+def test_rays_actors_are_ours_only_with_their_patch():
+    """Ray is not started here. tests/e2e/test_parallel_hosts.py runs these actors."""
+    from vllm.v1.executor import ray_executor_v2 as module
+
+    from backend_plugin.host.parallel.ray_executor import CpuRayWorker, PluginRayExecutor
+
+    original, seen = module.RayWorkerProc, []
+    executor = PluginRayExecutor.__new__(PluginRayExecutor)
+
+    def note_the_actors_class(self):
+        seen.append(module.RayWorkerProc)
+
+    with mock.patch.object(module.RayExecutorV2, "_init_executor", note_the_actors_class):
+        executor._init_executor()
+        with forced("ray_cpu_workers", False):
+            executor._init_executor()
+    assert seen == [CpuRayWorker, original]
+
+
+@pytest.mark.slow
+def test_weights_that_do_not_fit_are_noticed_only_with_their_patch():
+    refusal = PluginError("The weights do not fit.")
+    check = "backend_plugin.host.model.loading.require_room_for_weights"
+    with mock.patch(check, side_effect=refusal):
+        with pytest.raises(PluginError, match="do not fit"), small_engine(tiny_model("llama")):
+            pass
+        with forced("checked_weight_loading", False), small_engine(tiny_model("llama")) as llm:
+            assert generate(llm, [[5]])[0].finished
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("patched", [True, False])
+def test_decoder_layers_are_wrapped_only_with_their_patch(patched):
+    from backend_plugin.host.cache.layers import cache_layers
+    from backend_plugin.host.model.decoder_layers import DecoderLayers
+
+    with forced("compilable_decoder_layers", patched), small_engine(tiny_model("llama")) as llm:
+        runner = runner_of(llm)
+        layers = DecoderLayers(runner.models, cache_layers(runner.config))
+        layers.after_each = mock.Mock()
+        generate(llm, [[5, 6, 7]], greedy(1))
+    assert layers.after_each.call_count == (2 if patched else 0)
 
 
 def test_ungated_experts_need_their_patch():
@@ -155,7 +307,7 @@ def test_the_targets_context_needs_its_patch_wherever_that_applies():
 
 def test_step_modules_need_their_patch_exactly_where_it_applies():
     name, step = "step_mtp_layer_types", tiny_step()
-    needed = patch_is_active(name)
+    needed = gate_is_open(name)
     outcome = pytest.raises(IndexError, match="list index") if needed else nullcontext()
     with forced(name, False), outcome, speculating_engine(step.folder, step.speculation) as llm:
         assert llm.llm_engine.model_config.hf_config.mtp_layer_types

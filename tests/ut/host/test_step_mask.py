@@ -84,4 +84,4 @@ def test_the_gate_forced_the_wrong_way_fails(gate, kernel):
 )
 def test_cann_is_compared_as_a_version(cann, compressed):
     with mock.patch("torch.version.cann", cann, create=True):
-        assert is_open(REGISTRY.outcomes[PATCH].patch.gate) == compressed
+        assert is_open(REGISTRY.outcomes[PATCH].declaration.gate) == compressed

@@ -13,7 +13,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from backend_plugin.host.startup.environment import (
-    HOST_VARIABLES,
+    CPU_VARIABLES,
     LOGITS_PROCESSORS,
     MISLEADING_VARIABLES,
     WORKING_VARIABLES,
@@ -96,7 +96,7 @@ def test_every_flag_is_in_one_list():
 
 def test_every_variable_has_been_looked_at():
     names = {name[5:] for name in envs.environment_variables if name.startswith("VLLM_")}
-    others = names - WORKING_VARIABLES - HOST_VARIABLES - IDLE_VARIABLES - {*MISLEADING_VARIABLES}
+    others = names - WORKING_VARIABLES - CPU_VARIABLES - IDLE_VARIABLES - {*MISLEADING_VARIABLES}
     assert {name for name in others if not IDLE_FAMILIES.search(name)} == set()
 
 

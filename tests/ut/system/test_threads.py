@@ -5,22 +5,22 @@ import pytest
 from backend_plugin.core.errors import PluginError
 from backend_plugin.system.contention import Contention, Reading
 from backend_plugin.system.machine import Machine
-from backend_plugin.system.threads import ThreadPlan, format_cpus, plan_threads
+from backend_plugin.system.threads import ThreadBudget, format_cpus, thread_budget
 from tests.support.cgroups import write_cgroup, write_files
 
 BIND, RESERVE = "VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"
 
 
 @pytest.fixture
-def plan(tmp_path, monkeypatch):
+def budget(tmp_path, monkeypatch):
     """On 16 CPUs, under the given variables and quota."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
 
-    def make(variables, option=None, on_host=True, ranks=1, rank=0, quota=None):
+    def make(variables, option=None, on_cpu=True, ranks=1, rank=0, quota=None):
         for name in (BIND, RESERVE, "OMP_NUM_THREADS"):
             monkeypatch.setenv(name, variables.get(name, ""))
         write_cgroup(tmp_path, 2, cpus=quota)
-        made = plan_threads(Machine(tmp_path), option, on_host, ranks, rank)
+        made = thread_budget(Machine(tmp_path), option, on_cpu, ranks, rank)
         return format_cpus(made.cpus), made.threads, made.is_default
 
     return make
@@ -32,7 +32,7 @@ def plan(tmp_path, monkeypatch):
         ({}, {}, ("0-15", 16, True)),
         ({}, {"quota": 1.5}, ("0-15", 1, True)),
         ({}, {"ranks": 2, "rank": 1}, ("8-15", 8, True)),
-        ({}, {"ranks": 2, "rank": 1, "on_host": False}, ("0-15", 8, True)),
+        ({}, {"ranks": 2, "rank": 1, "on_cpu": False}, ("0-15", 8, True)),
         ({"OMP_NUM_THREADS": "4"}, {}, ("0-15", 4, False)),
         ({"OMP_NUM_THREADS": "4"}, {"option": 3}, ("0-15", 3, False)),
         ({BIND: "auto", RESERVE: "3"}, {}, ("0-15", 13, True)),
@@ -43,11 +43,11 @@ def plan(tmp_path, monkeypatch):
         ({BIND: "0-3|10-15"}, {"ranks": 2, "rank": 1}, ("10-15", 6, False)),
         ({BIND: "0-3|10-15"}, {"ranks": None}, ("0-3", 4, False)),
         ({BIND: "0-7"}, {"quota": 2}, ("0-7", 2, False)),
-        ({BIND: "0-7"}, {"on_host": False}, ("0-15", 16, True)),
+        ({BIND: "0-7"}, {"on_cpu": False}, ("0-15", 16, True)),
     ],
 )
-def test_cpus_and_threads(plan, variables, settings, expected):
-    assert plan(variables, **settings) == expected
+def test_cpus_and_threads(budget, variables, settings, expected):
+    assert budget(variables, **settings) == expected
 
 
 @pytest.mark.parametrize(
@@ -62,13 +62,13 @@ def test_cpus_and_threads(plan, variables, settings, expected):
         ({"OMP_NUM_THREADS": "0"}, {}, "OMP_NUM_THREADS"),
     ],
 )
-def test_bad_settings_are_named(plan, variables, settings, message):
+def test_bad_settings_are_named(budget, variables, settings, message):
     with pytest.raises(PluginError, match=message):
-        plan(variables, **settings)
+        budget(variables, **settings)
 
 
-def test_more_threads_than_the_quota_draw_a_warning(plan, plugin_warnings):
-    assert plan({"OMP_NUM_THREADS": "8"}, quota=2)[1] == 8
+def test_more_threads_than_the_quota_draw_a_warning(budget, plugin_warnings):
+    assert budget({"OMP_NUM_THREADS": "8"}, quota=2)[1] == 8
     assert ["quota keeps only 2" in warning for warning in plugin_warnings] == [True]
 
 
@@ -93,7 +93,7 @@ class Host:
 
     def __init__(self, cpus, threads):
         self.now = self.others = self.own = 0.0
-        self.contention = Contention(ThreadPlan(frozenset(range(cpus)), threads, True), self.read)
+        self.contention = Contention(ThreadBudget(frozenset(range(cpus)), threads, True), self.read)
 
     def read(self):
         return Reading(self.now, self.others + self.own, self.own)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.config import LoadConfig, ModelConfig
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import logger
 from backend_plugin.host.model.accounting import findings
@@ -40,9 +41,8 @@ class CheckpointAccount:
             copies = without_mapped_pages(self._readable(weights))
             declared.update(load_weights(ledger.watch(side_tensors.sift(copies))) or ())
 
-        model.load_weights = load_watched
         try:
-            with ledger:
+            with rebound("checked_weight_loading", model, load_weights=load_watched), ledger:
                 load()
         except PluginError:
             raise
@@ -50,8 +50,6 @@ class CheckpointAccount:
             if problem := findings.explain_failure(error, ledger):
                 raise findings.checkpoint_error(self._checkpoint, [problem]) from error
             raise
-        finally:
-            del model.load_weights
         self._misfits = [*findings.oversized_tensors(ledger, group), *side_tensors.problems(ledger)]
         self._ledger, self.unfilled = ledger, findings.unfilled_targets(model, ledger, declared)
 

@@ -1,3 +1,5 @@
+"""`backend-plugin doctor MODEL` predicts what a real start would need, or refuse."""
+
 import json
 import shutil
 from pathlib import Path
@@ -6,8 +8,10 @@ import pytest
 from transformers import AutoConfig
 
 from backend_plugin.cli.main import main
+from backend_plugin.compat.patching import declared_patches
 from backend_plugin.core.memory import format_bytes
 from tests.support.engine import inspect_in_process, runner_of
+from tests.support.patches import forced
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import true_model
@@ -94,6 +98,31 @@ def test_a_refusal_names_the_images_share_and_flags_that_shrink_it(doctor):
             assert way_out in problem
     (problem,) = doctor(tiny_model("llama"), "--gpu-memory-utilization=0.001")[1]["problems"]
     assert "Images" not in problem
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_its_model_leaves_no_empty_rope_table_to_later_ones(doctor, monkeypatch, patched):
+    from vllm.model_executor.layers import rotary_embedding
+
+    monkeypatch.setattr(rotary_embedding, "_ROPE_DICT", shared := {})
+    doctor()  # this activates the plugin, whose patch can then be forced
+    with forced("dry_run_rope_cache", patched):
+        assert doctor(tiny_model("llama"))[0] == 0
+    assert [rope.cos_sin_cache.is_meta for rope in shared.values()] == ([] if patched else [True])
+
+
+def test_it_lists_patches_and_gates_apart(doctor, capfd):
+    _, report = doctor()
+    patches = {patch["name"]: patch for patch in report["patches"]}
+    assert list(patches) == [patch.name for patch in declared_patches()]
+    assert all(patch["targets"] and patch["remove_when"] for patch in patches.values())
+    gates = {gate["name"]: gate["status"] for gate in report["gates"]}
+    assert (gates["hybrid_state_kinds"], gates["compressed_splitfuse_mask"]) == ("open", "closed")
+    main(["doctor"])
+    patch_lines, gate_lines = capfd.readouterr().out.split("\nGates\n")
+    assert "rebinds: vllm.distributed.parallel_state:_TP\n" in patch_lines
+    assert f"remove when: {patches['native_llama']['remove_when']}\n" in patch_lines
+    assert "hybrid_state_kinds" in gate_lines
 
 
 def test_a_folder_without_a_config(doctor, tmp_path):
