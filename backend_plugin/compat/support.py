@@ -32,7 +32,7 @@ def require_usable_vllm() -> None:
             + "\n  ".join(listed)
             + "\nInstall a supported release, or a newer plugin."
         )
-    warn_once(f"{found}. It has all that the plugin uses, but is untested.")
+    warn_once(f"{found}. It passes `backend-plugin drift`, but is untested.")
 
 
 def _breaks() -> list[str]:

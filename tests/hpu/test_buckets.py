@@ -64,7 +64,11 @@ def test_decodes_with_too_much_context_for_one_pass_take_two():
     assert [(len(one.phases), one.shape.blocks) for one in passes] == [(2, 2048), (1, 1024)]
 
 
-@pytest.mark.parametrize("growth", [1, -2, 1e9, float("nan"), "2", True])
+@pytest.mark.parametrize("growth", [1, -2, 1e9, float("nan"), "two", True])
 def test_a_bad_growth_is_refused(growth):
     with pytest.raises(PluginError, match="bucket_growth must be from"):
         Options.parse({"bucket_growth": growth})
+
+
+def test_a_quoted_growth_is_read_as_a_number():
+    assert Options.parse({"bucket_growth": "2"}).bucket_growth == 2
