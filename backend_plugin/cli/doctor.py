@@ -120,13 +120,15 @@ def _list_patches_and_gates(report: DoctorReport) -> None:
             )
         else:
             report.gates.append({**facts, "status": _GATE_STATES[outcome.status]})
+            # Programs that read the JSON report rely on finding gates under `patches` as well.
+            report.patches.append({**facts, "targets": [], "remove_when": None})
 
 
 def _lines(report: DoctorReport) -> Iterator[str]:
     yield from printing.heading(report)
     yield from printing.section("Memory", report.memory)
     yield from printing.section("Model", report.model)
-    yield from _declaration_lines("Patches", report.patches)
+    yield from _declaration_lines("Patches", [one for one in report.patches if one["targets"]])
     yield from _declaration_lines("Gates", report.gates)
     yield from printing.findings(report)
     yield "Serving would fail." if report.problems else "No problems found."

@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     report = find_drift(arguments.candidate, arguments.vllm_version)
     if arguments.json:
-        print(json.dumps({**asdict(report), "breaks": report.breaks}, indent=2))
+        # Programs that read the JSON report rely on finding gates under `patches` as well.
+        patches = report.patches | report.gates
+        print(json.dumps({**asdict(report), "patches": patches, "breaks": report.breaks}, indent=2))
     else:
         print("\n".join(_lines(report)))
     return 1 if report.breaks else 0

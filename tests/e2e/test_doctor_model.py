@@ -113,9 +113,9 @@ def test_its_model_leaves_no_empty_rope_table_to_later_ones(doctor, monkeypatch,
 
 def test_it_lists_patches_and_gates_apart(doctor, capfd):
     _, report = doctor()
-    patches = {patch["name"]: patch for patch in report["patches"]}
+    patches = {patch["name"]: patch for patch in report["patches"] if patch["targets"]}
     assert list(patches) == [patch.name for patch in declared_patches()]
-    assert all(patch["targets"] and patch["remove_when"] for patch in patches.values())
+    assert all(patch["remove_when"] for patch in patches.values())
     gates = {gate["name"]: gate["status"] for gate in report["gates"]}
     assert (gates["hybrid_state_kinds"], gates["compressed_splitfuse_mask"]) == ("open", "closed")
     main(["doctor"])
@@ -123,6 +123,13 @@ def test_it_lists_patches_and_gates_apart(doctor, capfd):
     assert "rebinds: vllm.distributed.parallel_state:_TP\n" in patch_lines
     assert f"remove when: {patches['native_llama']['remove_when']}\n" in patch_lines
     assert "hybrid_state_kinds" in gate_lines
+    assert "hybrid_state_kinds" not in patch_lines
+
+
+def test_programs_still_find_a_gate_among_the_patches(doctor):
+    states = {entry["name"]: entry["status"] for entry in doctor()[1]["patches"]}
+    assert states["hybrid_state_kinds"] == "applied"
+    assert states["compressed_splitfuse_mask"] == "not needed"
 
 
 def test_a_folder_without_a_config(doctor, tmp_path):

@@ -37,6 +37,8 @@ def test_a_wheel_with_only_a_notice_passes(installed_vllm, tmp_path, capsys):
     assert main(["drift", str(write_wheel(tmp_path / "vllm.whl", files)), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["version"], report["breaks"]) == (version, False)
+    assert "hybrid_state_kinds" in report["gates"]
+    assert report["gates"].items() < report["patches"].items()
     (finding,) = report["findings"]
     assert set(finding) == {"file", "line", "kind", "symbol", "detail", "breaks"}
     assert finding["kind"] == "sampling-field"
