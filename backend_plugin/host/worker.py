@@ -99,7 +99,10 @@ class PluginWorker(RefusedCalls, WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
         with self._exiting_on_failure():
-            return self.model_runner.execute(scheduler_output)
+            output = self.model_runner.execute(scheduler_output)
+        if output is not None:  # otherwise the step ends in `sample_tokens`
+            self._threads.end_step()
+        return output
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         with self._exiting_on_failure():

@@ -59,7 +59,8 @@ def test_a_choice_is_enforced(client):
     ("settings", "cause"),
     [
         ({"extra_body": {"vllm_xargs": {"mirostat": 2}}}, "extra_args"),
-        ({"extra_body": {"top_k": 2**70}}, "top_k"),
+        # A greedy request's top_k never reaches us, because vLLM resets it.
+        ({"extra_body": {"top_k": 2**70, "temperature": 1}}, "top_k"),
         ({"logit_bias": {"999999": 5}}, "logit_bias"),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "context length"),
         ({"extra_body": {"structured_outputs": {"regex": "(unclosed"}}}, "(?i)regex"),

@@ -128,9 +128,9 @@ def tag_as_draft(spec: KVCacheSpec) -> KVCacheSpec:
 def read_group(group: "VllmGroup") -> CacheGroup:
     if gate_is_open("connector_head_counts"):
         return CacheGroup(group.block_size, dict(group.kv_cache_specs))
-    from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
-
     spec = group.kv_cache_spec
+    from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs  # newer releases lack it
+
     per_layer = spec.kv_cache_specs if isinstance(spec, UniformTypeKVCacheSpecs) else {}
     return CacheGroup(
         spec.block_size, {name: per_layer.get(name, spec) for name in group.layer_names}
