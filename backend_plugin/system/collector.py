@@ -1,10 +1,42 @@
-"""Keeps Python's garbage collector from slowing a worker down while it loads a model."""
+"""Keeps Python's garbage collector from slowing a worker's start-up.
+
+Importing vLLM creates over a million lasting objects, and each full collection walks all of them.
+"""
 
 import gc
+import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
+# How the names begin of the processes that vLLM starts to run its workers. If a release renamed
+# them, start-up would only be slower.
+_WORKER_PROCESSES = ("EngineCore", "VllmWorker")
+# In collections of the middle generation. Importing vLLM causes about half as many.
+_BETWEEN_FULL_COLLECTIONS = 400
+_OLDEST_GENERATION = 2
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 counts its few hundred immortal objects as frozen
+
+
+@cache
+def postpone_full_collection_in_worker() -> None:
+    """Postpones the next full collection, but only in a process that vLLM has started.
+
+    The usual thresholds return with that collection, whether it falls due or is asked for.
+    """
+    if not multiprocessing.current_process().name.startswith(_WORKER_PROCESSES):
+        return
+    usual = gc.get_threshold()
+    postponed = (*usual[:2], max(usual[2], _BETWEEN_FULL_COLLECTIONS))
+
+    # This stays registered, because removing it during a collection would skip the next callback.
+    def resume(phase: str, details: dict[str, int]) -> None:
+        is_full = phase == "stop" and details["generation"] == _OLDEST_GENERATION
+        if is_full and gc.get_threshold() == postponed:  # other code may since have set its own
+            gc.set_threshold(*usual)
+
+    gc.set_threshold(*postponed)
+    gc.callbacks.append(resume)
 
 
 @contextmanager
