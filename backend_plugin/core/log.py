@@ -15,7 +15,7 @@ def warn_once(message: str) -> None:
 
 
 @contextmanager
-def optional_step(action: str) -> Iterator[None]:
+def best_effort(action: str) -> Iterator[None]:
     """Turn the system's refusal of `action` into one warning."""
     try:
         yield

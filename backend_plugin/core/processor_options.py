@@ -12,7 +12,7 @@ from typing import Any
 
 MAX_DEPTH = 8
 MAX_VALUES = 4096
-# A number may be twice the largest that the model's own setting has, or at least this large.
+# A numeric option may go up to this, or up to twice the model's own value if that is more.
 MAX_NUMBER = 4096
 MAX_TILES = 128
 # The largest image that a request may keep the processor from shrinking.

@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
 from backend_plugin.core.device import Device
-from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.plan import Phase, StepPlan
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.layers import cache_layers
@@ -50,6 +50,7 @@ class PluginModelRunner:
         prepare_model(self.model, model_config, device)
         if self.drafter:
             prepare_model(self.drafter.model, self.drafter.model_config, device)
+        self.models: list[nn.Module] = [self.model, *([self.drafter.model] if self.drafter else [])]
         self.calls = ModelCalls(self.model, config, device)
 
         self.task = self.create_task()
@@ -67,13 +68,14 @@ class PluginModelRunner:
             self.participants.append(self.media)
         self._failures: dict[str, str] = {}
         self._unfinished: ComputedStep | None = None
+        self._participants_saw_pass = False
 
     def create_task(self) -> Task:
         # The lambda looks the method up at each call, so that it can be replaced on an instance.
         return Generation(self.config, self.stage, lambda x: self.compute_logits(x), self.drafter)
 
     def create_cache(self, plan: KVCacheConfig) -> None:
-        """Allocates the KV cache that vLLM has laid out, and starts whatever needs it."""
+        """Allocates the KV cache that vLLM's config describes, and starts whatever needs it."""
         self.cache = KVCache(self.config, plan, self.device)
         self._groups = self.cache.groups_of(self._layer_names)
         if self.config.kv_transfer_config:
@@ -113,8 +115,8 @@ class PluginModelRunner:
         """Has the task finish the step that `execute` began."""
         if self._unfinished is None:
             raise RuntimeError("sample() needs a successful execute() before it")
-        step, self._unfinished = self._unfinished, None
-        return self._end_step(step.scheduled, self.task.finish(step, grammar))
+        computed, self._unfinished = self._unfinished, None
+        return self._end_step(computed.scheduled, self.task.finish(computed, grammar))
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Zeroes and copies blocks. A device may override this to keep the copies' shapes fixed."""
@@ -123,17 +125,11 @@ class PluginModelRunner:
     def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
         """Returns each token's final hidden state, and its features for a draft head.
 
-        A device may override this to pad the pass, or to replay a graph. It must go through
-        `self.stage`, and pad alike on every rank.
+        A device may override this to pad the pass, alike on every rank. The override should call
+        this method for each pass. One that calls the model itself must go through `self.stage` and
+        `self.media`, and is refused beside a participant that has side inputs.
         """
-        arguments = {
-            "input_ids": torch.from_numpy(plan.token_ids).to(self.device.torch_device),
-            "positions": torch.from_numpy(plan.positions).to(self.device.torch_device),
-            "inputs_embeds": None,
-        }
-        inputs = PassInputs(batch, plan, self._failures, arguments)
-        for participant in self.participants:
-            participant.before_pass(inputs)
+        inputs = self._before_pass(batch, plan)
         received = inputs.arguments["intermediate_tensors"] = self.stage.receive()
         # A pass over prompt tokens needs the model's Python: layers report to the KV connector,
         # and some models keep state of their own for images.
@@ -141,17 +137,11 @@ class PluginModelRunner:
         out = self.calls.run(
             self.cache, plan, inputs.arguments, inputs.side_inputs, replayable=decodes
         )
-        for participant in self.participants:
-            participant.after_pass(inputs)
+        self._after_pass(inputs)
         return self.stage.finish(received, out)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.model.compute_logits(hidden).float()
-
-    @property
-    def models(self) -> list[nn.Module]:
-        """The target model, and then any drafter."""
-        return [self.model, *([self.drafter.model] if self.drafter else [])]
 
     @property
     def speculator(self) -> Speculator | None:
@@ -168,7 +158,34 @@ class PluginModelRunner:
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
         plan = plan_step(batch, self._groups)
-        return ForwardPass(batch, plan, *self.run_model(batch, plan))
+        self._participants_saw_pass = False
+        forward = ForwardPass(batch, plan, *self.run_model(batch, plan))
+        if not self._participants_saw_pass:
+            # An override has called the model itself. Participants must still report failures.
+            inputs = self._before_pass(batch, plan)
+            if inputs.side_inputs:
+                raise PluginError(
+                    f"{type(self).__name__}.run_model does not call super().run_model, so the "
+                    f"model did not get its input {min(inputs.side_inputs)}."
+                )
+            self._after_pass(inputs)
+        return forward
+
+    def _before_pass(self, batch: Sequence[Work], plan: StepPlan) -> PassInputs:
+        arguments = {
+            "input_ids": torch.from_numpy(plan.token_ids).to(self.device.torch_device),
+            "positions": torch.from_numpy(plan.positions).to(self.device.torch_device),
+            "inputs_embeds": None,
+        }
+        inputs = PassInputs(batch, plan, self._failures, arguments)
+        for participant in self.participants:
+            participant.before_pass(inputs)
+        return inputs
+
+    def _after_pass(self, inputs: PassInputs) -> None:
+        for participant in self.participants:
+            participant.after_pass(inputs)
+        self._participants_saw_pass = True
 
     def _trial_batch(self) -> list[Work]:
         blocks = [[SPARE_BLOCK]] * self.cache.group_count

@@ -71,8 +71,9 @@ class PaddedModelRunner(PluginModelRunner):
     def warm_up(self) -> None:
         self._rehearse("Warm-up", Buckets.shapes)
         # Only the last stage of a pipeline has hidden states.
-        for rows in self._logit_rows if self._examples[0].numel() else ():
-            self.compute_logits(self._examples[0].expand(rows, -1))
+        if "generate" in self.task.names and self._examples[0].numel():
+            for rows in self._logit_rows:
+                self.compute_logits(self._examples[0].expand(rows, -1))
         if self._network:
             self._warm_up_drafter_ends(self._network)
         self._copy_blocks(np.array([[SPARE_BLOCK, SPARE_BLOCK]]))

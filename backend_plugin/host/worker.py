@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 class PluginWorker(RefusedCalls, WorkerBase):
     runner_class: ClassVar[type[PluginModelRunner]] = PluginModelRunner
     model_runner: PluginModelRunner
+    _threads: ComputeThreads | None = None  # stays None if a subclass replaces `init_device`
 
     def init_device(self) -> None:
         device = current_device()
@@ -97,17 +98,19 @@ class PluginWorker(RefusedCalls, WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
+        if self._threads:
+            self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
         with self._exiting_on_failure():
             output = self.model_runner.execute(scheduler_output)
-        if output is not None:  # otherwise the step ends in `sample_tokens`
+        if self._threads and output is not None:  # otherwise the step ends in `sample_tokens`
             self._threads.end_step()
         return output
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         with self._exiting_on_failure():
             output = self.model_runner.sample(grammar_output)
-        self._threads.end_step()
+        if self._threads:
+            self._threads.end_step()
         return output
 
     def probe_forward(self) -> str | None:

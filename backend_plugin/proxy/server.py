@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.core.log import logger, optional_step
+from backend_plugin.core.log import best_effort, logger
 from backend_plugin.proxy.dispatch import Dispatcher
 from backend_plugin.proxy.health import HealthChecks
 from backend_plugin.proxy.options import ProxyOptions
@@ -28,7 +28,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 async def serve_until_stopped(options: ProxyOptions, token: str) -> None:
     # A request holds up to four sockets, and the usual soft limit is 1024.
-    with optional_step("raise the limit on open files"):
+    with best_effort("raise the limit on open files"):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.prlimit(0, resource.RLIMIT_NOFILE, (most, most))
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from backend_plugin.core.log import optional_step
+from backend_plugin.core.log import best_effort
 
 _BYTES_BETWEEN_RELEASES = 64 * 2**20
 
@@ -17,7 +17,7 @@ def prefer_huge_pages(parameters: Iterable[Tensor]) -> None:
 
     Faulting in small pages would take longer than reading the checkpoint.
     """
-    with optional_step("load the weights into huge pages"):
+    with best_effort("load the weights into huge pages"):
         for parameter in parameters:
             if parameter.is_cpu:
                 start, lead = parameter.data_ptr(), -parameter.data_ptr() % mmap.PAGESIZE
@@ -36,7 +36,7 @@ def without_mapped_pages(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
         touched += weight.nbytes
         if touched >= _BYTES_BETWEEN_RELEASES:
             touched = 0
-            with optional_step("release the checkpoint's pages"):
+            with best_effort("release the checkpoint's pages"):
                 _release_file_at(weight.data_ptr())
         yield name, copy
 

@@ -21,7 +21,7 @@ from backend_plugin.transfer.layout import Count, Positive, Share
 from backend_plugin.transfer.tickets import TicketId
 
 HEARTBEAT_SECONDS = 0.5
-# A model has a few sections in each of its layers, and a rank wants each in a few shares at most.
+# The most slices of the cache that a decode rank may ask for. A real model needs a few per layer.
 MAX_WANTS = 2**14
 
 

@@ -45,9 +45,14 @@ def test_earlier_stages_hear_of_tokens_rejections_and_rollbacks():
 def groups_that_a_drafter_sees(runner):
     from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 
-    from backend_plugin.host.parallel.process_groups import as_whole_model, lone_group
+    from backend_plugin.host.parallel.process_groups import (
+        as_whole_model,
+        lone_group,
+        start_lone_groups,
+    )
     from tests.support.patches import forced
 
+    start_lone_groups()
     lone = lone_group()
     with as_whole_model(lone):
         inside = get_tp_group().ranks, get_pp_group().ranks

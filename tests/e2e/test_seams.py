@@ -10,10 +10,11 @@ from backend_plugin.host.connector.participant import KVTransfer
 from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.host.step.outputs import runner_output
 from backend_plugin.host.step.participant import Participant
-from backend_plugin.host.tasks.generation import Generation
 from backend_plugin.host.worker import PluginWorker
+from backend_plugin.runner.request import Request
+from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.step import StepResult
-from tests.support.engine import assert_same, generate, greedy, runner_of, scheduler_of
+from tests.support.engine import assert_same, engine, generate, greedy, runner_of, scheduler_of
 from tests.support.replay import StaleReplayError
 from tests.support.scenarios import PROMPTS, small_engine
 from tests.support.tiny_models import tiny_model
@@ -61,10 +62,20 @@ def test_the_check_finds_a_flag_that_is_not_declared():
             generate(llm, PROMPTS[1:2], greedy(40))
 
 
-class Counting(Generation):
+class Counting:
     """Answers at once, as pooling does, and with no logits: each token is its own position."""
 
-    waits_for_grammar = False
+    names, waits_for_grammar, needs_cache = ("generate",), False, True
+
+    def start(self, cache):
+        pass
+
+    def finish_trial(self, forward):
+        assert forward.hidden.isfinite().all()
+
+    def admit(self, new):
+        tokens, blocks = list(new.prompt_token_ids), [list(group) for group in new.block_ids]
+        return Request(new.req_id, tokens, len(tokens), SamplingSettings(), blocks)
 
     def finish(self, step, grammar):
         assert len(step.forward.hidden) == step.scheduled.total_num_scheduled_tokens
@@ -75,10 +86,7 @@ class Counting(Generation):
 
 
 def test_a_task_may_answer_without_a_second_call(monkeypatch):
-    def create_task(runner):
-        return Counting(runner.config, runner.stage, runner.compute_logits, None)
-
-    monkeypatch.setattr(PluginModelRunner, "create_task", create_task)
+    monkeypatch.setattr(PluginModelRunner, "create_task", lambda _: Counting())
     monkeypatch.setattr(PluginWorker, "sample_tokens", lambda *_: pytest.fail("a second call"))
     with small_engine(tiny_model("llama")) as llm:
         outputs = generate(llm, PROMPTS[:2], greedy(3, logprobs=None))
@@ -129,7 +137,8 @@ def attach_connector(llm):
 
 @pytest.mark.parametrize("family", ["qwen3-next", "deepseek-v3"])
 def test_a_connector_hears_of_every_layer_once_in_each_step(family):
-    with small_engine(tiny_model(family)) as llm:
+    # `small_engine` would call the model after each replay, and the layers would then report.
+    with engine(tiny_model(family), skip_tokenizer_init=True) as llm:
         connector = attach_connector(llm)
         runner_of(llm).run_trial_token()
         assert connector.calls == []
@@ -148,15 +157,19 @@ def test_a_connector_hears_of_every_layer_once_in_each_step(family):
         assert connector.calls == ["preempt", "load", *waits, *saves, "saved"] * 10
 
 
-class FailingEveryRequest(Participant):
+class FailingTheShortPrompt(Participant):
     def before_pass(self, inputs):
-        inputs.failures.update({work.request.id: "It is unlucky." for work in inputs.batch})
+        for work in inputs.batch:
+            if work.request.prompt_len == len(PROMPTS[1]):
+                inputs.failures[work.request.id] = "It is unlucky."
 
 
 def test_a_failed_request_ends_alone_and_the_connector_hears_before_any_layer_is_saved():
     with small_engine(tiny_model("llama")) as llm:
-        runner_of(llm).participants.append(FailingEveryRequest())
+        runner_of(llm).participants.append(FailingTheShortPrompt())
         connector = attach_connector(llm)
-        (completion,) = generate(llm, PROMPTS[1:2])[0].outputs
+        failed, survivor = generate(llm, [PROMPTS[1], PROMPTS[0]])
+        assert_same([survivor], generate(llm, PROMPTS[:1]), tolerance=0)
+    (completion,) = failed.outputs
     assert (completion.finish_reason, completion.stop_reason) == ("error", "It is unlucky.")
     assert connector.calls.index(("drop", 1)) < connector.calls.index(("save", connector.layers[0]))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from backend_plugin.core.device import Capabilities
-from backend_plugin.core.log import optional_step
+from backend_plugin.core.log import best_effort
 from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.first_touch import make_resident
@@ -46,13 +46,13 @@ class CpuDevice(ReferenceDevice):
 
     def start(self, threads: int | None) -> None:
         # This must come before the thread pool starts, because threads inherit the policy.
-        with optional_step("interleave memory across NUMA nodes"):
+        with best_effort("interleave memory across NUMA nodes"):
             if len(nodes := self.machine.numa_nodes()) > 1:
                 tuning.interleave_memory(nodes)
         super().start(threads)
 
     def finish_loading(self) -> None:
-        with optional_step("tune the memory allocator"):
+        with best_effort("tune the memory allocator"):
             tuning.release_freed_memory()
             if self._keeps_freed_memory:
                 tuning.keep_freed_memory()

@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from backend_plugin.core.log import optional_step
+from backend_plugin.core.log import best_effort
 
 # A tensor of more than a quarter of this gets a mapping of its own.
 _REGION_BYTES = 64 * 2**20
@@ -40,6 +40,6 @@ class HugePages:
 
 def _map(size: int) -> mmap.mmap:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with optional_step("put the weights in huge pages"):
+    with best_effort("put the weights in huge pages"):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages

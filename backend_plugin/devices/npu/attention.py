@@ -6,7 +6,7 @@ from torch import Tensor
 from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import DeviceMetadata, GroupPlan, StepPlan
-from backend_plugin.devices.npu.attention_metadata import AttentionMetadata, KernelStep
+from backend_plugin.devices.npu.attention_metadata import AttentionMetadata, KernelInputs
 from backend_plugin.devices.npu.base import HALF_PRECISION, VendorOps, takes_plain_path
 from backend_plugin.devices.npu.trials import KERNEL_BLOCK, window_arguments
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
@@ -78,7 +78,7 @@ class NpuAttentionOps(VendorOps):
             plan.plain = super().plan_attention(plan.step, plan.group)
         return plan.plain
 
-    def _fused_obstacle(self, query: Tensor, step: KernelStep) -> str | None:
+    def _fused_obstacle(self, query: Tensor, step: KernelInputs) -> str | None:
         if query.shape[2] not in self.support.fused_head_sizes:
             return f"a head size of {query.shape[2]}"
         if step.window and not self.support.fused_window:
@@ -91,7 +91,7 @@ class NpuAttentionOps(VendorOps):
         return None if query.shape[2] in _ATB_HEAD_SIZES else f"a head size of {query.shape[2]}"
 
     def _attend_fused(
-        self, out: Tensor, query: Tensor, cache: Cache, step: KernelStep, scale: float
+        self, out: Tensor, query: Tensor, cache: Cache, step: KernelInputs, scale: float
     ) -> None:
         keys, values = _in_kernel_blocks(cache)
         for call in step.fused_calls(len(keys)):
@@ -117,7 +117,7 @@ class NpuAttentionOps(VendorOps):
         query: Tensor,
         cache: Cache,
         plan: AttentionMetadata,
-        step: KernelStep,
+        step: KernelInputs,
         scale: float,
     ) -> None:
         keys, values = _in_kernel_blocks(cache)

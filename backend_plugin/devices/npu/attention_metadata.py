@@ -27,7 +27,7 @@ class FusedCall:
     seq_lens: list[int]  # per request
 
 
-class KernelStep:
+class KernelInputs:
     """The step as layers with one window see it. Each form is built when a layer first needs it.
 
     The cache is viewed in blocks of `KERNEL_BLOCK` tokens, whatever its own block size. Blocks that
@@ -113,15 +113,15 @@ class AttentionMetadata:
     group: GroupPlan
     device: torch.device
     plain: PagedBatch | None = None  # for the plain-torch path
-    _by_window: dict[int, KernelStep] = field(default_factory=dict)
+    _by_window: dict[int, KernelInputs] = field(default_factory=dict)
 
     @cached_property
     def slots(self) -> Tensor:
         return upload(self.group.slots, self.device, np.int32)
 
-    def for_window(self, window: int) -> KernelStep:
+    def for_window(self, window: int) -> KernelInputs:
         if window not in self._by_window:
-            self._by_window[window] = KernelStep(self.step, self.group, window, self.device)
+            self._by_window[window] = KernelInputs(self.step, self.group, window, self.device)
         return self._by_window[window]
 
 

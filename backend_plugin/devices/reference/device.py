@@ -8,7 +8,7 @@ import torch
 
 from backend_plugin.core.device import Capabilities, Replayer
 from backend_plugin.core.gates import NamedGate
-from backend_plugin.core.log import optional_step
+from backend_plugin.core.log import best_effort
 from backend_plugin.core.memory import Memory
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.patch import Patch
@@ -66,7 +66,7 @@ class ReferenceDevice:
             return torch.zeros(size, dtype=torch.int8, device=self.torch_device)
         # Fresh pages read as zeros and cost nothing until used, so start-up does not wait for them.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with optional_step("put the KV cache in huge pages"):
+        with best_effort("put the KV cache in huge pages"):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.int8)
 

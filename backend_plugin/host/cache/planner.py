@@ -91,7 +91,7 @@ def _sized_for_parts(spec: MambaSpec, parts: Sequence[Part], alignment: int) -> 
 def _priced_for_separate_storage(
     config: VllmConfig, specs: dict[str, KVCacheSpec], kinds: set[tuple[Part, ...]]
 ) -> dict[str, KVCacheSpec]:
-    """Pad each page to the size of one of every part, since parts cannot overlay each other."""
+    """Charges each page for all the distinct parts, since here parts cannot share memory."""
     if len(kinds) < 2 or _form_one_group(config, specs.values()):
         return specs
     # Some layers may have two equal parts, and then both count.

@@ -26,7 +26,10 @@ from backend_plugin.host.step.participant import Participant, PassInputs
 
 @runtime_checkable
 class ExtendedConnector(Protocol):
-    """Two things that vLLM's API has no method for. A connector that has both is told of them."""
+    """Two things that vLLM's API has no method for. A connector that has both is told of them.
+
+    A connector that wraps others, as `MultiConnector` does, would have to pass both calls on.
+    """
 
     def register_models(self, models: Sequence[nn.Module]) -> None:
         """The target model and then any drafter. Called just before `register_kv_caches`."""

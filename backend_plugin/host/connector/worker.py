@@ -47,8 +47,8 @@ class WorkerSide(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         if not self._models:
             raise UnsupportedError(
-                f"{type(self).__name__} in one of vLLM's own model runners",
-                "Leave out --worker-cls.",
+                f"{type(self).__name__} inside another connector or vLLM's own model runner",
+                "Name it directly in --kv-transfer-config, and leave out --worker-cls.",
             )
         config, device = self._vllm_config, current_device()
         cache = describe_rank_cache(config, self._kv_cache_config, self._models, device)

@@ -25,12 +25,12 @@ class FailedItems:
         self.by_identifier: WeakValueDictionary[str, Failure] = WeakValueDictionary()
         self._by_block: dict[int, Sequence[Failure]] = {}
 
-    def spoil(self, blocks: BlockTables, failures: Iterable[Failure]) -> None:
-        """A request with these failures writes to these blocks."""
+    def mark_corrupt(self, blocks: BlockTables, failures: Iterable[Failure]) -> None:
+        """Remembers that these blocks are computed with filler in place of these failed items."""
         self._by_block.update(dict.fromkeys(chain.from_iterable(blocks), tuple(failures)))
 
     def reuse(self, blocks: BlockTables) -> None:
-        """A new request has taken these blocks."""
+        """Forgets the failures of blocks that a new request has taken."""
         if self._by_block:
             for block in chain.from_iterable(blocks):
                 self._by_block.pop(block, None)

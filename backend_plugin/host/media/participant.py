@@ -91,9 +91,9 @@ class Media(Participant):
     def before_pass(self, inputs: PassInputs) -> None:
         batch, plan, arguments = inputs.batch, inputs.plan, inputs.arguments
         if self._uses_mrope:
-            arguments["positions"] = self._positions(batch, plan).to(self._device)
+            arguments["positions"] = self.positions(batch, plan).to(self._device)
         if self.embeds:
-            arguments["inputs_embeds"] = self._embed(batch, plan, arguments["input_ids"])
+            arguments["inputs_embeds"] = self.embed(batch, plan, arguments["input_ids"])
         if self._stages.is_first_rank:
             inputs.failures.update(self._failures_in(batch))
         elif self._has_media(batch):
@@ -104,7 +104,8 @@ class Media(Participant):
         if not self._stages.is_last_rank and self._has_media(inputs.batch):
             self._stages.send_object(inputs.failures, self._stages.rank_in_group + 1)
 
-    def _embed(self, batch: Sequence[Work], plan: StepPlan, token_ids: Tensor) -> Tensor:
+    def embed(self, batch: Sequence[Work], plan: StepPlan, token_ids: Tensor) -> Tensor:
+        """The tokens' embeddings, with those of the media in place of their placeholders."""
         pieces = [
             piece
             for work, first_row in zip(batch, plan.query_starts.tolist(), strict=False)
@@ -119,8 +120,10 @@ class Media(Participant):
                 self._try_alone(piece, token_ids)
             return self._splice(token_ids, pieces)
 
-    def _positions(self, batch: Sequence[Work], plan: StepPlan) -> Tensor:
-        """M-RoPE's positions, [3, tokens], in CPU memory."""
+    def positions(self, batch: Sequence[Work], plan: StepPlan) -> Tensor:
+        """The tokens' positions, in CPU memory. With M-RoPE, their shape is [3, tokens]."""
+        if not self._uses_mrope:
+            return torch.from_numpy(plan.positions)
         positions = torch.from_numpy(plan.positions).repeat(3, 1)
         for work, first_row in zip(batch, plan.query_starts.tolist(), strict=False):
             media = self._requests.get(work.request.id)
@@ -132,7 +135,7 @@ class Media(Participant):
         return positions
 
     def _failures_in(self, batch: Sequence[Work]) -> dict[str, str]:
-        """Returns why each failed request has failed, by id, and marks its blocks as spoilt."""
+        """Returns why each failed request has failed, by id, and marks its blocks as corrupt."""
         reasons = {}
         for work in batch:
             request = work.request
@@ -140,7 +143,7 @@ class Media(Participant):
                 continue
             self._inherit_failures(media)
             if media.failures:
-                self._failed_items.spoil(request.block_ids, media.failures)
+                self._failed_items.mark_corrupt(request.block_ids, media.failures)
                 reasons[request.id] = reason = media.failures[0].reason
                 logger.warning("Request %r fails: %s", request.id, reason)
         return reasons

@@ -24,21 +24,21 @@ class ModelCalls:
     def run(
         self,
         cache: KVCache,
-        step: StepPlan,
+        plan: StepPlan,
         inputs: Mapping[str, Any],
         side_inputs: Mapping[str, Tensor | Hashable] | None = None,
         *,
         replayable: bool = True,
     ) -> Any:
         """`inputs` are the model's keyword arguments. `PassInputs` describes `side_inputs`."""
-        metadata = cache.plan_groups(step)
+        metadata = cache.plan_groups(plan)
         side_inputs = side_inputs or {}
         if clashing := inputs.keys() & side_inputs.keys():
             raise ValueError(f"The side input {min(clashing)} is named like a model's argument.")
 
         # A replayer passes its own copies of the tensors, so nothing here may use the originals.
         def forward(given: Mapping[str, Any]) -> Any:
-            with cache.forward_context(step, metadata):
+            with cache.forward_context(plan, metadata):
                 for name in side_inputs:
                     get_forward_context().additional_kwargs[name] = given[name]
                 return self._model(**{name: given[name] for name in inputs})

@@ -24,10 +24,10 @@ _NO_LIMIT = 2**30
 class _Bound:
     """A mixin for layers with a cache. It reads the metadata that `DecoderLayers` has set."""
 
-    bound_plan: Any = None
+    bound_metadata: Any = None
 
     def attention_metadata(self) -> Any:
-        return self.bound_plan
+        return self.bound_metadata
 
 
 class _BoundAttention(_Bound):
@@ -45,7 +45,7 @@ class _BoundAttention(_Bound):
             for x in (key, value)
         )
         out = query.new_empty(len(query), self.num_heads, self.head_size_v, dtype=output_dtype)
-        self.impl.forward(self, query, key, value, self.kv_cache, self.bound_plan, out)
+        self.impl.forward(self, query, key, value, self.kv_cache, self.bound_metadata, out)
         return out.flatten(1) if output_shape is None else out.view(-1, output_shape[-1])
 
 
@@ -76,9 +76,9 @@ class DecoderLayers:
         self._compile = cache(partial(torch.compile, backend=backend, dynamic=False))
 
     def _run(self, layer: nn.Module, caches: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        plans, reports = get_forward_context().attn_metadata, {}
+        metadata, reports = get_forward_context().attn_metadata, {}
         for name, part in caches.items():
-            part.bound_plan = plans[name]
+            part.bound_metadata = metadata[name]
             reporter = getattr(part, "impl", part)
             if (report := getattr(reporter, "on_cached", None)) is not None:
                 reports[reporter], reporter.on_cached = report, None

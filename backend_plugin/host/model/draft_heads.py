@@ -127,8 +127,9 @@ def tapped_layers(head_config: Any, layer_count: int) -> tuple[int, ...]:
     }
     field, ids = next(((field, ids) for field, ids in candidates.items() if ids), ("", []))
     if isinstance(ids, list | tuple) and all(type(index) is int for index in ids):
-        # Model Optimizer and SpecForge nest ids that name a layer by its output, and start at 1.
-        # Other trainers put inputs in the same field. SGLang too tells them apart by the first id.
+        # In `eagle_config`, Model Optimizer and SpecForge write i for the output of layer i, and
+        # their lists start with 1. Other trainers write i for its input. Like SGLang, we tell the
+        # two apart by the first id.
         names_outputs = field == "target_layer_ids" or (
             field == f"eagle_config.{_LAYER_IDS}" and ids[0] == 1 and max(ids) < layer_count
         )

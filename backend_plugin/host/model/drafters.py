@@ -30,7 +30,11 @@ from backend_plugin.host.model.draft_heads import (
 )
 from backend_plugin.host.model.loading import load_draft_head, load_model
 from backend_plugin.host.parallel.pipeline import Stage
-from backend_plugin.host.parallel.process_groups import as_whole_model, lone_group
+from backend_plugin.host.parallel.process_groups import (
+    as_whole_model,
+    lone_group,
+    start_lone_groups,
+)
 from backend_plugin.host.quantization.registry import admit_quantization
 from backend_plugin.runner.sampling.distribution import likeliest_tokens
 
@@ -46,6 +50,7 @@ def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) 
     if speculation.method == "eagle3":
         layers = config.model_config.get_total_num_hidden_layers()
         expose_auxiliary_states(target, layers, speculation.draft_model_config.hf_config)
+    start_lone_groups()
     get_world_group().barrier()  # free memory is known once every rank has read its weights
     drafter = Drafter(config, target, device) if stage.is_last else None
     if speculation.method != "draft_model":

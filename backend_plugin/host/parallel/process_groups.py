@@ -27,7 +27,6 @@ _lone_group: GroupCoordinator | None = None
 
 
 def start_process_groups(config: VllmConfig, rank: int, local_rank: int, rendezvous: str) -> None:
-    global _lone_group
     parallel, backend = config.parallel_config, platforms.current_platform.dist_backend
     if parallel.nnodes == 1 and not parallel.use_ray:
         # gloo has no authentication, and would listen on the machine's public address.
@@ -40,12 +39,19 @@ def start_process_groups(config: VllmConfig, rank: int, local_rank: int, rendezv
     ensure_model_parallel_initialized(
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     )
-    # None of vLLM's own groups is sure to have one rank, so we make one for each. As with any
-    # process group, all ranks must take part in creating all of them.
+
+
+def start_lone_groups() -> None:
+    """Gives each rank a group of its own, as none of vLLM's groups is sure to have one rank.
+
+    Every rank must call this, because all ranks take part in creating any process group.
+    """
+    global _lone_group
+    world = get_world_group()
     _lone_group = init_model_parallel_group(
-        [[one] for one in get_world_group().ranks],
-        local_rank,
-        backend,
+        [[one] for one in world.ranks],
+        world.local_rank,
+        platforms.current_platform.dist_backend,
         group_name="lone",
         use_device_communicator=False,
     )
@@ -64,7 +70,7 @@ def stop_process_groups() -> None:
 def lone_group() -> GroupCoordinator:
     """A process group that holds only this rank."""
     if _lone_group is None:
-        raise RuntimeError("lone_group() needs start_process_groups() before it")
+        raise RuntimeError("lone_group() needs start_lone_groups() before it")
     return _lone_group
 
 

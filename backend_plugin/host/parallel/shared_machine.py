@@ -16,7 +16,7 @@ Need = TypeVar("Need")
 def pool_needs(
     need: Need, memory: Memory, device: Device, group: GroupCoordinator
 ) -> tuple[list[Need], Memory]:
-    """The needs of those ranks of `group` that draw on this rank's memory, and that memory.
+    """Returns the needs of the ranks that share this rank's memory, and the state of that memory.
 
     Every rank of the group must call this.
     """

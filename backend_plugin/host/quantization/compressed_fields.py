@@ -29,7 +29,7 @@ _CONFIG_FIELDS = {
     "format": Field(lambda value: isinstance(value, str)),  # Each group is checked against it.
     "ignore": NAMES,
     "quant_method": Field(one_of("compressed-tensors", "compressed_tensors")),
-    # A dense sparse model stores its zeros like any other weight.
+    # The sparsity format `dense` stores pruned weights as plain zeros, so it loads as usual.
     "sparsity_config": Field(
         lambda value: not value or (isinstance(value, dict) and value.get("format") == "dense")
     ),

@@ -11,8 +11,8 @@ import regex  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.integers import GROUP_MULTIPLE
 
-# vLLM gives a checkpoint the first name, whatever the user called it. It keeps the user's name for
-# one whose settings are only in a file of their own, such as quantize_config.json.
+# Each list holds the aliases of one format. vLLM renames an alias to the first in its list, unless
+# the checkpoint's settings are only in a separate file, such as quantize_config.json.
 GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
 AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 

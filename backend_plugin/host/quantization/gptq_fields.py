@@ -137,7 +137,7 @@ def read_gptq(config: Mapping[str, Any], side_file: Mapping[str, Any] | None = N
         claims.append(not fields["zero_point"])
     if len(set(claims)) > 1:
         problems.append("values of sym and zero_point that contradict each other")
-    # Where nothing says, the stored zero points are read, as the tools' own kernels do.
+    # Without `sym` or `zero_point`, we read the stored zero points, as the tools' own kernels do.
     fields["sym"] = any(claims)
     versions = {
         str(source[name]).lower()

@@ -80,7 +80,7 @@ def media_bytes(config: VllmConfig, model: nn.Module, device: Device) -> int:
         return 0
     language = set(cast(SupportsMultiModal, model).get_language_model().modules())
     widest = _widest((layer for layer in model.modules() if layer not in language), target)
-    # Some encoders give a row for each of several of the language model's first layers.
+    # A DeepStack encoder gives each token one more embedding for each of its DeepStack indexes.
     vision = getattr(target.hf_config, "vision_config", None)
     rows_per_token = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
     embeddings = encoder.cached_tokens * rows_per_token * target.get_hidden_size()

@@ -9,7 +9,7 @@ from vllm.config import ParallelConfig, VllmConfig
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
 from backend_plugin.core.device import Device
-from backend_plugin.core.log import logger, optional_step
+from backend_plugin.core.log import best_effort, logger
 from backend_plugin.host.sizing.workload import Workload
 from backend_plugin.settings import Options
 from backend_plugin.system.affinity import confine_threads, openmp_places
@@ -89,5 +89,5 @@ class ComputeThreads:
             self._contention.end_step(time.monotonic())
 
     def _confine(self) -> None:
-        with optional_step("keep the threads on their CPUs"):
+        with best_effort("keep the threads on their CPUs"):
             confine_threads(self.budget.cpus)

@@ -44,6 +44,14 @@ def with_fault(op, fault):
     return device
 
 
+@pytest.mark.parametrize("bases", [(), (Ops,)], ids=["duck-typed", "declared"])
+def test_ops_without_the_newer_quantized_ones_pass(bases):
+    device = CpuDevice()
+    older = OPS - {"prepare_quantized_linear", "prepare_quantized_experts"}
+    device.ops = type("OlderOps", bases, {name: getattr(device.ops, name) for name in older})()
+    assert failures(device, names="quantized weights|two weight formats") == {}
+
+
 @pytest.mark.parametrize("dtype", Capabilities().dtypes, ids=str)
 def test_the_cpu_passes_and_every_op_is_called(dtype):
     device = CpuDevice()

@@ -132,6 +132,16 @@ def test_a_pass_that_computes_with_its_plan_is_never_replayed():
     assert calls_in(lambda ids, plan: ids + plan.slots[-3:], plan=plan) == PASSES
 
 
+@pytest.mark.parametrize(
+    "size_of", [len, torch.numel, lambda x: x.shape[0], lambda x: x.size(0), lambda x: x.numel()]
+)
+def test_a_pass_that_reads_a_shape_in_its_metadata_is_never_replayed(size_of):
+    def metadata(step):
+        return [SimpleNamespace(slots=torch.arange(3 + step))]
+
+    assert calls_in(lambda ids, own: ids + size_of(own.slots), plan=metadata) == PASSES
+
+
 def test_a_long_pass_is_never_replayed():
     assert calls_in(layers, tokens=MAX_TOKENS + 1) == PASSES
 
@@ -205,6 +215,6 @@ def test_a_pass_that_reads_python_values_of_its_metadata_is_never_replayed(reads
 
     def forward(ids, metadata):
         assert isinstance(metadata, Metadata)
-        return layers(ids) * (metadata.longest if reads else len(metadata.slots))
+        return layers(ids) * (metadata.longest if reads else metadata.slots.dim())
 
     assert calls_in(forward, plan=lambda step: [Metadata(torch.arange(3), step)]) == calls

@@ -5,7 +5,7 @@
 | A tensor among the inputs | Copied in. Its shape and dtype are part of the key |
 | A plain value among the inputs, such as a flag | Part of the key |
 | Any other input | The pass is not replayed |
-| A tensor in the attention metadata | Read in place, whatever its shape |
+| A tensor in the attention metadata | Read in place. A model that reads its shape is not replayed |
 | Any other field of the metadata | A model that reads it is not replayed |
 """
 

@@ -16,7 +16,7 @@ from backend_plugin.devices.cpu.extension import Extension
 from backend_plugin.devices.cpu.replay.recorder import (
     OUR_NAMESPACE,
     Call,
-    PlanTensor,
+    MetadataTensor,
     Recording,
     Temporary,
     leaves,
@@ -37,30 +37,30 @@ class Program:
     def __init__(
         self,
         recording: Recording,
-        plan: Sequence[Tensor],
+        metadata: Sequence[Tensor],
         extension: Extension,
         pool: BufferPool | None = None,
     ) -> None:
         self._extension = extension
         self._buffers = _allocate(recording, {} if pool is None else pool)
-        self._plan = [_describe(tensor) for tensor in plan]
+        self._metadata = [_describe(tensor) for tensor in metadata]
         self._described: dict[Any, tuple[NDArray[np.int64], Tensor]] = {}
         self._inputs = [self._tensor(view) for view in recording.inputs]
         self._output = map_leaves(self._tensor, recording.output)
-        self._steps: list[Callable[[], Any]] = []
+        self._calls: list[Callable[[], Any]] = []
         for namespace, calls in itertools.groupby(recording.calls, lambda call: call.op.namespace):
             if namespace == OUR_NAMESPACE:
-                self._steps.append(extension.replay_function(self._encode(calls)))
+                self._calls.append(extension.replay_function(self._encode(calls)))
             else:
-                self._steps.extend(map(self._torch_step, calls))
+                self._calls.extend(map(self._torch_call, calls))
 
-    def run(self, inputs: Sequence[Tensor], plan: Sequence[Tensor]) -> Any:
+    def run(self, inputs: Sequence[Tensor], metadata: Sequence[Tensor]) -> Any:
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
-        for description, tensor in zip(self._plan, plan, strict=True):
+        for description, tensor in zip(self._metadata, metadata, strict=True):
             description[:] = _description(tensor)
-        for step in self._steps:
-            step()
+        for call in self._calls:
+            call()
         return map_leaves(Tensor.clone, self._output)
 
     def _tensor(self, value: Any) -> Any:
@@ -69,7 +69,7 @@ class Program:
         elements = self._buffers[value.buffer].view(value.dtype)
         return elements.as_strided(value.shape, value.strides, value.offset)
 
-    def _torch_step(self, call: Call) -> Callable[[], Any]:
+    def _torch_call(self, call: Call) -> Callable[[], Any]:
         kwargs = {name: map_leaves(self._tensor, value) for name, value in call.kwargs.items()}
         compute = partial(call.op, *map_leaves(self._tensor, call.args), **kwargs)
         if not any(call.results):
@@ -93,8 +93,8 @@ class Program:
         return np.array(words, np.int64)
 
     def _word(self, value: Any) -> int:
-        if isinstance(value, PlanTensor):
-            return self._plan[value.number].ctypes.data
+        if isinstance(value, MetadataTensor):
+            return self._metadata[value.number].ctypes.data
         if isinstance(value, Temporary | Tensor):
             # Most layers use the same views of the same buffers, so each is described only once.
             key: Any = id(value)

@@ -22,6 +22,15 @@ _UNREPEATABLE = {
 }
 # These hand values to Python without calling an op.
 _SILENT_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+# A recording serves metadata of any shape, so the model's Python must not depend on that shape.
+_SHAPE_READS = {
+    Tensor.shape.__get__,  # type: ignore[attr-defined]
+    Tensor.size,
+    Tensor.numel,
+    Tensor.stride,
+    Tensor.__len__,
+    torch.numel,
+}
 
 
 class Temporary(NamedTuple):
@@ -34,7 +43,7 @@ class Temporary(NamedTuple):
     dtype: torch.dtype
 
 
-class PlanTensor(NamedTuple):
+class MetadataTensor(NamedTuple):
     """A tensor of the attention metadata. Each step has new ones, which may have any shape."""
 
     number: int
@@ -62,14 +71,14 @@ class Recording:
 
 
 def record(
-    forward: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], plan: Sequence[Tensor]
+    forward: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], metadata: Sequence[Tensor]
 ) -> tuple[Any, Recording]:
     """Runs and records a pass. Its output is valid even if the recording cannot be replayed."""
-    recorder = _Recorder(plan)
+    recorder = _Recorder(metadata)
     recording = recorder.recording
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
     recording.inputs = [recorder.adopt(tensor) for tensor in inputs]
-    with _SilentReads(recording), recorder:
+    with _SilentReads(recording, metadata), recorder:
         output = forward(inputs)
     recording.output = recorder.refer(output, recording.output_buffers)
     if not all(isinstance(leaf, Tensor) for leaf in leaves(output)):
@@ -78,7 +87,7 @@ def record(
 
 
 def leaves(value: Any) -> list[Any]:
-    if type(value) in (Temporary, PlanTensor) or not isinstance(value, list | tuple):
+    if type(value) in (Temporary, MetadataTensor) or not isinstance(value, list | tuple):
         return [value]
     return [leaf for item in value for leaf in leaves(item)]
 
@@ -90,21 +99,23 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class _SilentReads(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, recording: Recording, metadata: Sequence[Tensor]) -> None:
+        self._recording, self._metadata_ids = recording, set(map(id, metadata))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _SILENT_READS:
             self._recording.obstacle = f"it reads a tensor with {func.__name__}"
+        elif func in _SHAPE_READS and id(args[0]) in self._metadata_ids:
+            self._recording.obstacle = "it reads the shape of a tensor in the attention metadata"
         return func(*args, **(kwargs or {}))
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, plan: Sequence[Tensor]) -> None:
+    def __init__(self, metadata: Sequence[Tensor]) -> None:
         super().__init__()
         self.recording = Recording()
-        self._plan_numbers = {id(tensor): number for number, tensor in enumerate(plan)}
-        self._plan_storages = set(map(_storage, plan))
+        self._metadata_numbers = {id(tensor): number for number, tensor in enumerate(metadata)}
+        self._metadata_storages = set(map(_storage, metadata))
         self._buffers: dict[StorageWeakRef, int] = {}
 
     @classmethod
@@ -124,8 +135,8 @@ class _Recorder(TorchDispatchMode):
         def refer_to(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            if (number := self._plan_numbers.get(id(leaf))) is not None:
-                return PlanTensor(number)
+            if (number := self._metadata_numbers.get(id(leaf))) is not None:
+                return MetadataTensor(number)
             if (buffer := self._buffers.get(_storage(leaf))) is None:
                 return leaf.data  # keeps today's memory and shape, whatever becomes of `leaf`
             buffers.add(buffer)
@@ -161,8 +172,8 @@ class _Recorder(TorchDispatchMode):
         storages = set(map(_storage, given))
         if op.namespace != "aten" or _is_unrepeatable(op, given):
             self.recording.obstacle = f"it calls {op}"
-        elif storages & self._plan_storages:
-            self.recording.obstacle = f"it calls {op} on the step's plan"
+        elif storages & self._metadata_storages:
+            self.recording.obstacle = f"it calls {op} on the attention metadata"
         result = op(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return result

@@ -3,9 +3,9 @@
 import re
 import traceback
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from torch import Tensor, nn
+from vllm.distributed import GroupCoordinator
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
@@ -43,11 +43,12 @@ def checkpoint_error(checkpoint: str, problems: Sequence[str]) -> PluginError:
 
 
 def unfilled_targets(model: nn.Module, ledger: Ledger, declared: Collection[str]) -> list[Target]:
-    """`declared` are the names that the model's `load_weights` returned.
+    """Returns the parameters and buffers that the checkpoint has not filled completely.
 
-    A model lists there the parameters that it leaves unread on purpose.
+    `declared` holds the names that the model's `load_weights` returned. A model includes there the
+    parameters that it leaves unread on purpose.
     """
-    # Most buffers are computed. One comes from the checkpoint if its like in another layer did.
+    # Most buffers are computed, so one is expected only if another layer loaded the same buffer.
     stored = {_without_indices(target.name) for target in ledger.targets if target.origins}
     return [
         target
@@ -80,8 +81,11 @@ def explain_unfilled(model: nn.Module, ledger: Ledger, targets: Sequence[Target]
     ]
 
 
-def oversized_tensors(ledger: Ledger, group: Any) -> list[str]:
-    """Those of which all ranks together took only a part. Every rank must call this."""
+def oversized_tensors(ledger: Ledger, group: GroupCoordinator) -> list[str]:
+    """Describes the checkpoint's tensors that are larger than what all ranks loaded from them.
+
+    Every rank of the group must call this.
+    """
     reads: dict[Source, set[View]] = {}
     for of_one_rank in gather(ledger.reads, group):
         for source, views in of_one_rank.items():
@@ -94,9 +98,9 @@ def oversized_tensors(ledger: Ledger, group: Any) -> list[str]:
 
 
 def explain_failure(error: Exception, ledger: Ledger) -> str | None:
-    """None unless a loader failed while it held a parameter and a tensor for it.
+    """Names the parameter and the tensor on which a weight loader failed, or returns None.
 
-    vLLM's loaders assert on shapes and name nothing, so both are looked up in their frames.
+    vLLM's loaders check shapes with bare assertions, so we look for both in the traceback's frames.
     """
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
     tensors = [x for frame in reversed(frames) for x in frame.values() if isinstance(x, Tensor)]

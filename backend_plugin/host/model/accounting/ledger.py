@@ -48,7 +48,7 @@ class Source:
     copied_from: "tuple[Source, View] | None" = None
 
     def traced_back(self, piece: View) -> "tuple[Source, View]":
-        """The view that `piece` is a plain copy of, or else the piece itself."""
+        """If `piece` is a plain copy, returns the checkpoint's view that it was copied from."""
         if self.copied_from and piece == self.whole and self.copied_from[1].shape == piece.shape:
             return self.copied_from[0].traced_back(self.copied_from[1])
         return self, piece
@@ -91,7 +91,7 @@ class Ledger(TorchDispatchMode):
                 self._targets.setdefault(tensor.untyped_storage(), []).append(target)
 
     def watch(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor must have a storage of its own."""
+        """Registers each tensor as it passes. No two of them may share a storage."""
         for name, weight in weights:
             whole = View.of(weight)
             self._sources[weight.untyped_storage()] = Source(name, whole.shape, whole)
@@ -101,7 +101,7 @@ class Ledger(TorchDispatchMode):
         return self._sources.get(tensor.untyped_storage())
 
     def targets_of(self, tensor: Tensor) -> list[Target]:
-        """Several parameters may share a storage, or even be the same part of it."""
+        """Returns the parameters that `tensor` overlaps. Several may share one storage."""
         view = View.of(tensor)
         return [
             target
@@ -140,7 +140,7 @@ class Ledger(TorchDispatchMode):
 
 
 def _writes_a_constant(func: Any, args: Any) -> bool:
-    """Such as the zeros that pad a vocabulary, which count as filled."""
+    """Whether the op writes a constant, such as a vocabulary's padding. That counts as loaded."""
     if func.overloadpacket is _ATEN.fill_:
         # vLLM puts this in place of the attention sinks that a checkpoint lacks.
         return not (isinstance(args[1], float) and args[1] == -torch.inf)

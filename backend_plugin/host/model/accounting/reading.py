@@ -1,4 +1,4 @@
-"""Has vLLM's loader read a checkpoint under a ledger, and refuses what does not add up."""
+"""Watches vLLM's loader read a checkpoint, and refuses one that does not match the model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 class CheckpointAccount:
-    """The account of one model's checkpoint on one rank."""
+    """What one rank has loaded from one model's checkpoint, and what is missing or misshapen."""
 
     def __init__(self, load_config: LoadConfig, model_config: ModelConfig) -> None:
         self._load_config, self._checkpoint = load_config, model_config.model
@@ -35,8 +35,8 @@ class CheckpointAccount:
         declared: set[str] = set()
         load_weights = model.load_weights
 
-        # It returns nothing, which turns off vLLM's own check. That one passes any linear layer
-        # or embedding of an unquantized model, and fails some sound models under --quantization.
+        # Returning None turns off vLLM's own check for missing weights. That check overlooks linear
+        # layers and embeddings, and rejects some valid models under --quantization.
         def load_watched(weights: Weights) -> None:
             copies = without_mapped_pages(self._readable(weights))
             declared.update(load_weights(ledger.watch(side_tensors.sift(copies))) or ())
@@ -54,7 +54,7 @@ class CheckpointAccount:
         self._ledger, self.unfilled = ledger, findings.unfilled_targets(model, ledger, declared)
 
     def settle(self, model: Any, optional: Sequence[Tensor] = ()) -> None:
-        """A parameter that the model has dropped since, or an `optional` one, may stay unfilled."""
+        """Raises if anything is wrong. Dropped and `optional` parameters may stay unfilled."""
         if self._ledger is None:
             return
         unfilled = [

@@ -18,7 +18,7 @@ from backend_plugin.host.model.accounting.ledger import Shape, Source, Target, V
 
 
 def shape_that_was_read(source: Source, reads: Collection[View]) -> Shape:
-    """The smallest corner of a tensor that holds all that the loaders took from it."""
+    """The smallest shape that would have held everything that the loaders read from a tensor."""
     sizes = zip(source.whole.shape, source.whole.strides, strict=True)
     return tuple(
         max(view.last_offset // stride % size for view in reads) + 1 for size, stride in sizes
@@ -39,7 +39,7 @@ def shape_that_fits(target: Target, source: Source, piece: View, shard: Any = No
         if len(piece.shape) == 2 and piece.strides[0] < piece.strides[1]:
             shape.reverse()  # The model transposes it, as GPT-2 does.
     elif shape and hasattr(target.tensor, "weight_loader"):
-        # Other layers have a loader only for what the ranks divide by head.
+        # In any other layer, a parameter with a loader is sharded by head along dimension 0.
         shape[0] *= get_tensor_model_parallel_world_size()
     return tuple(shape)
 

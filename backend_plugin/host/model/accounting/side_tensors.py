@@ -13,7 +13,7 @@ _GROUP_INDICES = ("g_idx", "weight_g_idx")
 
 
 class SideTensors:
-    """Holds them back while the checkpoint is read, and then compares them with their layers."""
+    """Sets aside tensors such as `g_idx` while loading, and then checks them against the layers."""
 
     def __init__(self, model: nn.Module) -> None:
         configs = (layer.quant_config for layer in model.modules() if _is_quantized(layer))
@@ -34,7 +34,7 @@ class SideTensors:
                 yield name, tensor
 
     def problems(self, ledger: Ledger) -> Iterator[str]:
-        """Only for the layers that this rank has loaded."""
+        """Describes what is wrong, in the layers that this rank has loaded."""
         for target in ledger.targets:
             if _is_quantized(target.layer) and target.name.endswith(("weight", "weight_packed")):
                 for source in {source for source, _ in target.origins}:
