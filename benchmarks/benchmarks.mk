@@ -21,7 +21,7 @@ bench-attention: env $(PEER)/.packages ## Time our attention against vLLM's CPU 
 bench-ops: env $(PEER)/.packages ## Time our linear, expert, latent and recurrent ops against vLLM's
 	$(ENV)/bin/python -m benchmarks.model_ops --peer $(PEER)/bin/python $(ARGS)
 
-bench-split: env ## Time split serving against one engine, in a network with no route out
+bench-split: env ## Time disaggregated serving against one engine, in a network with no route out
 	$(ENV)/bin/python -m benchmarks.split_serving --download $(ARGS)
 	HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 unshare -rn \
 		sh -c 'ip link set lo up && exec "$$@"' sh $(ENV)/bin/python -m benchmarks.split_serving $(ARGS)

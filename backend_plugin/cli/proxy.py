@@ -17,7 +17,7 @@ _OPTIONS = (
     ("--request-timeout", 3600.0, "SECONDS", "the wait for an answer, or a stream's next event"),
     ("--client-timeout", 120.0, "SECONDS", "the wait for a client to send or to read"),
     ("--health-interval", 2.0, "SECONDS", "the pause between an instance's health checks"),
-    ("--health-timeout", 5.0, "SECONDS", "the wait for a connection, or each step of a check"),
+    ("--health-timeout", 5.0, "SECONDS", "the wait for a connection, or a health check's request"),
     ("--shutdown-timeout", 30.0, "SECONDS", "the wait for running requests after SIGTERM"),
 )
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.version_sensitive
 
 
 class Switch(Participant):
-    """As LoRA will: in two passes of three, a layer takes another branch, with changing data."""
+    """In two passes of three, a layer takes another branch, with changing data."""
 
     def __init__(self, runner, declared):
         self.passes, self.on, self.declared = 0, False, declared
@@ -63,7 +63,7 @@ def test_the_check_finds_a_flag_that_is_not_declared():
 
 
 class Counting:
-    """Answers at once, as pooling does, and with no logits: each token is its own position."""
+    """Answers in one call, and with no logits: each token is its own position."""
 
     names, waits_for_grammar, needs_cache = ("generate",), False, True
 
