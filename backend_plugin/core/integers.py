@@ -39,10 +39,17 @@ class IntegerWeight(QuantizedWeight):
         scales: Tensor,
         zeros: Tensor | None,
         group_size: int,
+        *,
+        keep_zeros: bool = False,
     ) -> "IntegerWeight":
-        """Build from a checkpoint's signed values. `scales` and `zeros` are [outputs, groups]."""
+        """Build from a checkpoint's signed values. `scales` and `zeros` are [outputs, groups].
+
+        Zero points that are all 0 are dropped, unless `keep_zeros` is set.
+        """
         codes, levels = (values + 8, EVEN_LEVELS) if bits == 4 else (values, None)
-        scales, zeros = scales.float(), zeros if zeros is not None and zeros.any() else None
+        scales = scales.float()
+        if zeros is not None and not (keep_zeros or zeros.any()):
+            zeros = None
         if scales.shape[1] == 1:
             if zeros is None:
                 return cls(dtype, codes, scales[:, 0].contiguous(), levels)

@@ -1,9 +1,10 @@
 """Writes the tiny quantized checkpoints beside this file, each with its own library.
 
 They need other releases of torch and transformers than vLLM does, so the tests do not install them.
-In an environment with `gptqmodel` 7.6, or with `autoawq` 0.2.9 and `transformers` 4.51:
+In an environment with `gptqmodel` 7.6, with `auto-round` 0.16, or with `autoawq` 0.2.9 and
+`transformers` 4.51:
 
-    python tests/data/write_quantized.py gptq|awq
+    python tests/data/write_quantized.py gptq|auto-round|awq
 
 `logits.safetensors` has what the library itself computes from the checkpoint, for `PROMPT`.
 """
@@ -17,19 +18,21 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCAB = 64
 PROMPT = [5, 41, 17, 60, 23, 8, 33, 12]
 FOLDER = Path(__file__).parent
 
 
-def write_source(folder):
+def write_source(folder, model_type="llama", **more):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 256}
-    config = LlamaConfig(vocab_size=VOCAB, initializer_range=0.2, **sizes, **heads)
-    LlamaForCausalLM(config).half().save_pretrained(folder)
+    config = AutoConfig.for_model(
+        model_type, vocab_size=VOCAB, initializer_range=0.2, **sizes, **heads, **more
+    )
+    AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCAB)}, "w0"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
     tokenizer.save_pretrained(folder)
@@ -78,6 +81,20 @@ def awq(source, written):
     keep(written, "awq-4", model.model)
 
 
+def auto_round(source, written):
+    from auto_round import AutoRound
+
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    write_source(source, "qwen3_moe", head_dim=16, norm_topk_prob=True, **experts)
+    for name, symmetric in {"auto-round-moe": True, "auto-round-moe-zeros": False}.items():
+        layers = {"o_proj": {"bits": 16}, "down_proj": {"bits": 8, "group_size": 64}}
+        settings = {"bits": 4, "group_size": 32, "sym": symmetric, "layer_config": layers}
+        tool = AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
+        tool.quantize_and_save(Path(written, name).as_posix(), format="auto_round")
+        folder = next(Path(written, name).rglob("config.json")).parent
+        keep(folder, name, AutoModelForCausalLM.from_pretrained(folder, device_map="cpu"))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as written:
-        {"gptq": gptq, "awq": awq}[sys.argv[1]](source, written)
+        {"gptq": gptq, "awq": awq, "auto-round": auto_round}[sys.argv[1]](source, written)

@@ -39,7 +39,7 @@ from tests.support.tiny_models import model_folder, tiny_model
 from tests.support.truth import true_logprobs
 from tests.support.vision import tiny_qwen_vl
 
-WRITTEN = ["gptq-4", "gptq-4-zeros", "gptq-8", "awq-4"]
+WRITTEN = ["gptq-4", "gptq-4-zeros", "gptq-8", "awq-4", "auto-round-moe", "auto-round-moe-zeros"]
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 INT8 = {"num_bits": 8, "strategy": "channel"}
 SCHEMES = {
@@ -84,7 +84,7 @@ def score(device, model, prompt, **settings):
     # The libraries' own logits come from float16 or bfloat16.
     [pytest.param("cpu", 0.06, marks=pytest.mark.version_sensitive), ("reference", 0.03)],
 )
-def test_gptq_and_awq_give_their_librarys_logits(device, tolerance, name):
+def test_gptq_awq_and_auto_round_give_their_librarys_logits(device, tolerance, name):
     truth = load_file(FOLDER / name / "expected/logits.safetensors")["logits"].log_softmax(1)
     assert error_against(truth, score(device, FOLDER / name, PROMPT)) < tolerance
 
@@ -165,7 +165,7 @@ def test_a_drafter_has_a_quantization_of_its_own():
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("gptq-4", {"desc_act": True}, "GPTQ checkpoint with desc_act"),
+        ("awq-4", {"desc_act": True}, "AWQ checkpoint with desc_act"),
         ("gptq-4", {"bits": 3}, "3-bit weights"),
         ("gptq-4", {"group_size": 16}, "groups of 16"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "in the marlin format"),
@@ -185,12 +185,6 @@ def quantization_config(name):
 def labelled_as_awq(name):
     """Enough for a refusal that comes before any weight is read."""
     return edited(tiny_model(name), quantization=quantization_config("awq-4"))
-
-
-def test_a_checkpoint_with_quantized_experts_is_refused():
-    model = labelled_as_awq("qwen3-moe")
-    with pytest.raises(PluginError, match=r"with experts.*int8 or int4"), small_engine(model):
-        pass
 
 
 def test_ranks_cannot_share_a_quantized_mamba2_group(capfd):

@@ -7,6 +7,7 @@ import torch
 
 from backend_plugin.runner.sampler import Sampler
 from tests.support.engine import GPT2, SMOLLM, counter, generate, greedy, runner_of
+from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted
 from tests.support.tiny_models import DENSE, FAMILIES, tiny_model
@@ -18,6 +19,8 @@ CASES = {
     **{name: (name, {}) for name in [*DENSE, *FAMILIES] if name not in ("llama3-rope", "qwen2")},
     "int8": ("qwen3-moe", {"quantization": "int8", "dtype": "bfloat16"}),
     "int4": ("qwen2", {"quantization": "int4", "kv_cache_dtype": "int8_per_token_head"}),
+    "quantized-experts": ("qwen3-moe", {"checkpoint": "awq"}),
+    "activation-order": ("qwen3-moe", {"checkpoint": "gptq-ordered"}),
     "float16": ("phi3", {"dtype": "float16"}),
     "gpt2": (GPT2, {}),
     "smollm": (SMOLLM, {"dtype": "bfloat16"}),
@@ -59,7 +62,11 @@ def logits(monkeypatch):
 )
 def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, logits):
     name, settings = CASES[case]
-    model = name if "/" in name else tiny_model(name, **UNEVEN)
+    settings = dict(settings)
+    if kind := settings.pop("checkpoint", None):
+        model, _ = quantized(tiny_model(name, moe_intermediate_size=96), kind)
+    else:
+        model = name if "/" in name else tiny_model(name, **UNEVEN)
     # With a number of its own, the worker leaves the thread count to this test.
     with speculating_engine(model, NGRAM, options={"threads": 1}, **settings) as llm:
         runner = runner_of(llm)

@@ -1,9 +1,10 @@
 """Mixture-of-experts layers. vLLM keeps the router's projection and any shared expert."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -11,8 +12,10 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.host.layers.activation_order import mix_reordered_experts
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
+from backend_plugin.host.quantization.experts import CheckpointExperts, create_checkpoint_experts
 from backend_plugin.host.quantization.on_load import bits_on_load
 
 _ACTIVATIONS = {
@@ -31,12 +34,23 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         """Our method also does the routing, because vLLM's routers are CUDA kernels."""
         return True
 
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        self.checkpoint = create_checkpoint_experts(layer)
+        if self.checkpoint is None:
+            super().create_weights(layer, *args, **kwargs)
+
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if settings := settings_beyond_our_op(layer):
             raise UnsupportedError(
                 f"experts with {' and '.join(settings)}",
                 "docs/models.md lists the models that run.",
             )
+        if self.checkpoint is not None:
+            unpacked = self.checkpoint.unpacked(_ACTIVATIONS[layer.activation.value])
+            self._experts = self.ops.prepare_quantized_experts(unpacked)
+            for parameter in self.checkpoint.parameters():
+                release(parameter)
+            return
         experts = Experts(
             layer.w13_weight.data,
             layer.w2_weight.data,
@@ -67,7 +81,16 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
                 topk=layer.top_k,
                 renormalize=layer.renormalize,
             )
-        return self.ops.mix_experts(x, self._experts, chosen.long(), weights.float())
+        chosen, weights = chosen.long(), weights.float()
+        if self.checkpoint is not None and (orders := self.checkpoint.up.orders) is not None:
+            return mix_reordered_experts(self.ops, x, self._experts, orders, chosen, weights)
+        return self.ops.mix_experts(x, self._experts, chosen, weights)
+
+
+def checkpoint_experts_of(layer: nn.Module) -> CheckpointExperts | None:
+    """None unless the layer has experts that its checkpoint has quantized."""
+    method = layer.quant_method if isinstance(layer, RoutedExperts) else None
+    return method.checkpoint if isinstance(method, PluginExpertsMethod) else None
 
 
 def settings_beyond_our_op(layer: RoutedExperts) -> list[str]:

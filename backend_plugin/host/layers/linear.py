@@ -17,10 +17,15 @@ from backend_plugin.host.quantization.on_load import bits_on_load
 class PreparedMethod(UnquantizedLinearMethod):
     """Replaces a layer's `quant_method`. The layer's own code still shards and reduces."""
 
-    def __init__(self, ops: Ops, prepared: Any, *, has_bias: bool) -> None:
-        self._ops, self._prepared, self._has_bias = ops, prepared, has_bias
+    def __init__(
+        self, ops: Ops, prepared: Any, *, has_bias: bool, order: Tensor | None = None
+    ) -> None:
+        """`order` lists the inputs as the weight has them, if it is in activation order."""
+        self._ops, self._prepared, self._has_bias, self._order = ops, prepared, has_bias, order
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._order is not None:
+            x = x.index_select(-1, self._order)
         out = self._ops.linear(x if x.stride(-1) == 1 else x.contiguous(), self._prepared)
         return out if bias is None or self._has_bias else out.add_(bias)
 
@@ -37,6 +42,8 @@ def take_dense_weight(layer: LinearBase) -> Tensor:
     """Remove and return the weight, as floats, of a layer whose owner multiplies by it itself."""
     if isinstance(layer.quant_method, CheckpointMethod):
         weight = layer.quant_method.take_weight(layer).dense()
+        if (order := layer.quant_method.order) is not None:
+            weight = weight[:, order.argsort()]
     else:
         weight = layer.weight.data
         release(layer.weight)
@@ -59,8 +66,10 @@ def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
     # Under tensor parallelism, vLLM decides in each call whether this rank adds the bias.
     adds_bias = not layer.skip_bias_add and layer.tp_size == 1
     bias = layer.bias.data if adds_bias and layer.bias is not None else None
+    order = None
     if isinstance(layer.quant_method, CheckpointMethod):
         prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
+        order = layer.quant_method.order
     elif (
         type(layer.quant_method) is not UnquantizedLinearMethod
         or layer.weight.dim() != 2
@@ -73,7 +82,7 @@ def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
     else:
         # A subclass with a `forward` of its own, such as a router's, may read the weight too.
         prepared = ops.prepare_linear(layer.weight.data, bias)
-    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None, order=order)
 
 
 def _prepare_heads(model: nn.Module, ops: Ops, bits: int | None) -> None:

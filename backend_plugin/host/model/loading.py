@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import GroupCoordinator
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
 from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
@@ -17,10 +18,12 @@ from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.cache.layers import refuse_foreign_layers
 from backend_plugin.host.layers.base import OnDevice
+from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.accounting.reading import CheckpointAccount
 from backend_plugin.host.parallel.shared_machine import pool_needs
+from backend_plugin.host.quantization.method import CheckpointMethod
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 from backend_plugin.system.load_pages import prefer_huge_pages
 
@@ -30,6 +33,19 @@ _HEAD_BITS = 8
 
 def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
+
+
+def refuse_split_groups(model: nn.Module, ranks: int) -> None:
+    """For a model that was built on one rank, raise what tensor parallelism would."""
+    for layer in model.modules():
+        if experts := checkpoint_experts_of(layer):
+            experts.refuse_split(ranks)
+        elif (
+            isinstance(layer, RowParallelLinear)
+            and not layer.disable_tp
+            and isinstance(layer.quant_method, CheckpointMethod)
+        ):
+            layer.quant_method.refuse_split(ranks)
 
 
 def load_model(

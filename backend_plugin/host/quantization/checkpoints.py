@@ -1,16 +1,17 @@
-"""Our configs for GPTQ, AWQ and compressed-tensors checkpoints.
+"""Our configs for GPTQ, AWQ, AutoRound and compressed-tensors checkpoints.
 
 Each subclasses vLLM's config, which knows which layers are quantized, and gives those layers our
 method in place of vLLM's GPU kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -18,7 +19,11 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
-from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
+from vllm.model_executor.layers.quantization.inc import INCConfig
+from vllm.model_executor.layers.quantization.utils.gptq_utils import (
+    flatten_list,
+    is_layer_gptq_quantized,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -31,20 +36,43 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from backend_plugin.core.device import FLOATING_DTYPES
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.host.cache.layers import DRAFT_PREFIX
-from backend_plugin.host.quantization.compressed_fields import read_compressed
-from backend_plugin.host.quantization.fields import AWQ_NAMES, GPTQ_NAMES, ROUND_INSTEAD
+from backend_plugin.host.quantization.auto_round_fields import (
+    AWQ_PACKING,
+    quantized_blocks,
+    read_auto_round,
+)
+from backend_plugin.host.quantization.compressed_fields import read_compressed, reorders
+from backend_plugin.host.quantization.expert_rules import formats_of_experts
+from backend_plugin.host.quantization.experts import ExpertFormats, StoresExperts
+from backend_plugin.host.quantization.fields import (
+    AUTO_ROUND_NAME,
+    AWQ_NAMES,
+    GPTQ_NAMES,
+    ROUND_INSTEAD,
+    layer_matcher,
+)
 from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
 from backend_plugin.host.quantization.gptq_fields import Scheme, Settings, read_awq, read_gptq
-from backend_plugin.host.quantization.layer_names import LayerNames
+from backend_plugin.host.quantization.layer_names import LayerNames, runs_of
 from backend_plugin.host.quantization.method import CheckpointMethod
 
 
-class OnOurKernels:
+class OnOurKernels(StoresExperts):
     """A mixin that comes before one of vLLM's configs among the base classes."""
+
+    names: LayerNames
 
     def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
         """How the checkpoint stores the layer, or None if it stores floats."""
         raise NotImplementedError
+
+    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
+        """Like `format_of`, for each projection of the experts in the layer called `prefix`."""
+        raise NotImplementedError
+
+    def expert_formats(self, layer: RoutedExperts) -> ExpertFormats | None:
+        prefix = layer.layer_name.removeprefix(f"{DRAFT_PREFIX}.")
+        return formats_of_experts(layer, prefix, self.names, self.projection_formats(prefix))
 
     def fixed_zeros(self, layer_name: str) -> int | None:
         """The int32 that replaces every element of a layer's `qzeros`, or None to keep them.
@@ -60,23 +88,23 @@ class OnOurKernels:
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         # We put this prefix on a draft model's layers, so its checkpoint does not have it.
         prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")
-        if isinstance(layer, RoutedExperts):
-            raise UnsupportedError("a quantized checkpoint with experts", ROUND_INSTEAD)
         if isinstance(layer, VocabParallelEmbedding) and self.format_of(layer, prefix):
             raise UnsupportedError(f"a checkpoint whose {prefix} is quantized", ROUND_INSTEAD)
         if not isinstance(layer, LinearBase):
-            return None
+            return None  # Our method for experts asks for `expert_formats` itself.
+        # Routers are not linear layers in transformers, so a config need not exclude them.
+        if isinstance(layer, GateLinear) and self.names.holds_floats(prefix):
+            return UnquantizedLinearMethod()
         found = self.format_of(layer, prefix)
         return CheckpointMethod(found, prefix) if found else UnquantizedLinearMethod()
 
 
 class WithLayerRules(OnOurKernels):
-    """What GPTQ and AWQ share: their settings, the rules in `dynamic`, and a file of their own."""
+    """What GPTQ, AWQ and AutoRound share: settings, rules for layers, and a file of their own."""
 
     read: ClassVar[Callable[..., Settings]]
     settings: Settings
     given: dict[str, Any]
-    names: LayerNames
     lm_head_quantized: bool
     packed_modules_mapping: dict[str, list[str]]
 
@@ -91,17 +119,31 @@ class WithLayerRules(OnOurKernels):
             if found is not None:
                 self.settings = type(self).read(self.given, _as_object(found, name))
                 break
-        if self.settings.rules:
-            self.names = LayerNames(get_safetensors_params_metadata(model, revision=revision))
+        self.names = LayerNames(get_safetensors_params_metadata(model, revision=revision))
+
+    def format_for(self, scheme: Scheme) -> Format:
+        bits, size, symmetric, is_reordered = scheme
+        return Gptq(bits, size, self.settings.zeros_less_one, symmetric, reorders=is_reordered)
+
+    def format_by_rules(self, name: str) -> Format | None:
+        """The format of a layer that is not fused, or of one part of a layer that is."""
+        scheme = next(iter(self.schemes_by_part(name).values()))
+        return scheme and self.format_for(scheme)
+
+    def fixed_zeros(self, layer_name: str) -> int | None:
+        """With GPTQ's `sym`, the zero point is always the middle code. Some tools store that and
+        others one less, whichever version they declare, so the stored values are ignored."""
+        found = self.format_by_rules(self.names.in_vllm(layer_name))
+        return found.middle_zeros if isinstance(found, Gptq) and found.symmetric else None
 
     def scheme_of(self, layer: nn.Module, prefix: str) -> Scheme | None:
         is_quantized_head = isinstance(layer, ParallelLMHead) and self.lm_head_quantized
         if not (isinstance(layer, LinearBase) or is_quantized_head):
             return None
         schemes = self.schemes_by_part(prefix)
-        if len({x and (x.bits, x.group_size) for x in schemes.values()}) > 1:
+        if len({x and (x.bits, x.group_size, x.reorders) for x in schemes.values()}) > 1:
             raise UnsupportedError(
-                f"rules in dynamic that store {', '.join(schemes)} in different ways",
+                f"rules that store {', '.join(schemes)} in different ways",
                 f"vLLM fuses those layers into one. {ROUND_INSTEAD}",
             )
         return next(iter(schemes.values()))
@@ -121,9 +163,10 @@ class WithLayerRules(OnOurKernels):
         stored_fused = self.names.in_checkpoint(stem + fused)
         if stored_fused == stem + fused and stored[0].endswith(parts[0]):
             stored_fused = stored[0].removesuffix(parts[0]) + fused
-        found = self.settings.schemes(
-            stored, [stored_fused] * len(parts), in_vllm, [stem + fused] * len(parts)
-        )
+        namings = [stored, [stored_fused] * len(parts), in_vllm, [stem + fused] * len(parts)]
+        if ".experts." in name:
+            namings.append([name.partition(".experts.")[0] + ".experts"] * len(parts))
+        found = self.settings.schemes(*namings)
         schemes = dict(zip(stored, found, strict=True))
         own = self.names.in_checkpoint(name)
         return {own: schemes[own]} if own in schemes else schemes
@@ -161,16 +204,13 @@ class GptqConfig(WithLayerRules, AutoGPTQConfig):
     def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
         listed, fused = self.modules_in_block_to_quantize, self.packed_modules_mapping
         scheme = is_layer_gptq_quantized(prefix, listed, fused) and self.scheme_of(layer, prefix)
-        return self._format(scheme) if scheme else None
+        return self.format_for(scheme) if scheme else None
 
-    def fixed_zeros(self, layer_name: str) -> int | None:
-        """With `sym`, the zero point is always the middle code. Some tools store that and others
-        one less, whichever version they declare, so the stored values are ignored."""
-        scheme = next(iter(self.schemes_by_part(self.names.in_vllm(layer_name)).values()))
-        return self._format(scheme).middle_zeros if scheme and scheme.symmetric else None
-
-    def _format(self, scheme: Scheme) -> Gptq:
-        return Gptq(scheme.bits, scheme.group_size, self.settings.zeros_less_one)
+    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
+        listed = set(flatten_list(self.modules_in_block_to_quantize or []))
+        return lambda name: (
+            None if listed and listed.isdisjoint(runs_of(name)) else self.format_by_rules(name)
+        )
 
 
 class AwqConfig(WithLayerRules, AutoAWQConfig):
@@ -201,26 +241,117 @@ class AwqConfig(WithLayerRules, AutoAWQConfig):
         if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
             return None
         scheme = self.scheme_of(layer, prefix)
-        return Awq(scheme.bits, scheme.group_size) if scheme else None
+        return scheme and self.format_for(scheme)
+
+    def format_for(self, scheme: Scheme) -> Format:
+        return Awq(scheme.bits, scheme.group_size)
+
+    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
+        skipped = set(self.modules_to_not_convert or ())
+        if any(name in f"{prefix}." for name in skipped):
+            return lambda name: None
+        # Whole parts of the name must match, because Mixtral's list has `gate` for its routers.
+        return lambda name: (
+            self.format_by_rules(name) if skipped.isdisjoint(runs_of(name)) else None
+        )
+
+
+class AutoRoundConfig(WithLayerRules, INCConfig):
+    read = read_auto_round
+    lm_head_quantized = True  # `format_of` decides that.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        settings = read_auto_round(_as_object(config, "quantization_config"))
+        own = cls(settings.default.bits, settings.default.group_size or -1)
+        own.settings, own.given, own.names = settings, config, LayerNames()
+        return own
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.read_checkpoint(self.get_config_filenames(), model_name, revision)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
+        self.names.rename(hf_to_vllm_mapper)
+
+    def format_for(self, scheme: Scheme) -> Format:
+        if self.given.get("packing_format") == AWQ_PACKING:
+            return Awq(scheme.bits, scheme.group_size)
+        return super().format_for(scheme)
+
+    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
+        # AutoRound skips some layers, such as narrow ones, without recording that in its config.
+        parts = [self.names.in_vllm(name) for name in self.schemes_by_part(prefix)]
+        if all(map(self.names.holds_floats, parts)):
+            return None
+        if not self.names.holds_integers(parts[0]):
+            is_listed = self.names.in_checkpoint(prefix) in self.settings.named
+            if not (is_listed or (isinstance(layer, LinearBase) and self._is_in_blocks(prefix))):
+                return None
+        scheme = self.scheme_of(layer, prefix)
+        return scheme and self.format_for(scheme)
+
+    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
+        is_quantized = self.names.experts_in(prefix) or self._is_in_blocks(prefix)
+        return self.format_by_rules if is_quantized else lambda name: None
+
+    def _is_in_blocks(self, prefix: str) -> bool:
+        """The checkpoint's tensors tell what is quantized. This decides where they are unknown."""
+        blocks = quantized_blocks(self.given)
+        return not blocks or any(f"{block}." in prefix for block in blocks)
 
 
 class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         fields = read_compressed(_as_object(config, "quantization_config"))
+        reordered = []
         for group in fields["config_groups"].values():
+            if reorders(group["weights"].get("actorder")):
+                # vLLM and newer releases of the library refuse it, so they are not told.
+                del group["weights"]["actorder"]
+                reordered += group["targets"]
             if group["format"] == "int-quantized" and not group.get("input_activations"):
                 # vLLM asserts that this format quantizes its activations. We always do so.
                 group["input_activations"] = {"strategy": "token", "dynamic": True}
         try:
-            return super().from_config(fields)
+            own = super().from_config(fields)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise PluginError(
                 f"The compressed-tensors library rejects this checkpoint's config_groups: {error}"
             ) from error
+        for target in reordered:
+            own.target_scheme_map[target]["reorders"] = True
+        own.names = LayerNames()
+        return own
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.names = LayerNames(get_safetensors_params_metadata(model_name, revision=revision))
+        super().maybe_update_config(model_name, hf_config, revision)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
+        self.names.rename(hf_to_vllm_mapper)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
 
     def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
-        if not (scheme := self.get_scheme_dict(layer, prefix)):
+        return self._format(self.get_scheme_dict(layer, prefix))
+
+    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
+        ignored, targeted = _target_finder(self.ignore), _target_finder(self.target_scheme_map)
+
+        def format_of(name: str) -> Format | None:
+            names = (name, self.names.in_checkpoint(name), prefix)
+            # The library saw each projection as a Linear. vLLM has had two names for the layer.
+            target = targeted(*names, "Linear", "RoutedExperts", "FusedMoE")
+            return None if ignored(*names) else self._format(self.target_scheme_map.get(target))
+
+        return format_of
+
+    def _format(self, scheme: dict[str, Any] | None) -> Format | None:
+        if not scheme:
             return None
         weights, rows = scheme["weights"], scheme["input_activations"]
         unused: tuple[str, ...] = ()
@@ -233,7 +364,24 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
             not weights.symmetric,
             weights.strategy == "tensor",
             unused,
+            reorders=scheme.get("reorders", False) and weights.strategy == "group",
         )
+
+
+def _target_finder(targets: Collection[str]) -> Callable[..., str | None]:
+    """A function from a layer's names to the first target that one of them matches.
+
+    vLLM's own search would take minutes for thousands of experts and a list that names them all.
+    """
+    exact = set(targets)
+    patterns = {x: layer_matcher(x.removeprefix("re:")) for x in targets if x.startswith("re:")}
+
+    @cache
+    def target_of(name: str) -> str | None:
+        matching = (target for target, pattern in patterns.items() if pattern.match(name))
+        return name if name in exact else next(matching, None)
+
+    return lambda *names: next(filter(None, map(target_of, names)), None)
 
 
 def _as_object(config: Any, name: str) -> dict[str, Any]:
@@ -243,7 +391,7 @@ def _as_object(config: Any, name: str) -> dict[str, Any]:
 
 
 def _basics(settings: Settings, config: dict[str, Any]) -> dict[str, Any]:
-    bits, group_size, _ = settings.default
+    bits, group_size, *_ = settings.default
     return {"bits": bits, "group_size": group_size or -1, "lm_head": bool(config.get("lm_head"))}
 
 
@@ -253,4 +401,5 @@ def register_checkpoint_formats() -> None:
         register_quantization_config(name)(GptqConfig)
     for name in AWQ_NAMES:
         register_quantization_config(name)(AwqConfig)
+    register_quantization_config(AUTO_ROUND_NAME)(AutoRoundConfig)
     register_quantization_config("compressed-tensors")(CompressedConfig)

@@ -53,7 +53,8 @@ _GROUP_FIELDS = {
 _WEIGHT_FIELDS = {
     # "weight" and "static" reorder only while calibrating.
     "actorder": Field(
-        lambda value: value is False or one_of("weight", "static")(value), "{name} {value}"
+        lambda value: value is False or one_of("weight", "static")(value) or reorders(value),
+        "{name} {value}",
     ),
     "block_structure": OFF,
     "dynamic": OFF,
@@ -72,6 +73,11 @@ _INPUT_FIELDS = {
     "strategy": Field(one_of("tensor", "token", "group")),
     "symmetric": FLAG,
 }
+
+
+def reorders(actorder: Any) -> bool:
+    """Whether the layers have a `weight_g_idx`. The library has had three names for that."""
+    return actorder is True or one_of("group", "dynamic")(actorder)
 
 
 def read_compressed(config: Mapping[str, Any]) -> dict[str, Any]:

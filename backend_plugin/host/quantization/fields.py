@@ -15,6 +15,8 @@ from backend_plugin.core.integers import GROUP_MULTIPLE
 # the checkpoint's settings are only in a separate file, such as quantize_config.json.
 GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
 AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
+# vLLM gives this name to a checkpoint whose quant_method is auto-round.
+AUTO_ROUND_NAME = "inc"
 
 ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,8 @@ class Format(ABC):
 
     bits: int
     group_size: int  # 0 where an output has one scale
+    # Whether a `g_idx` tensor may put any input in any group, which is called activation order.
+    reorders: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
@@ -39,6 +41,10 @@ class Format(ABC):
     @abstractmethod
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         pass
+
+    @property
+    def may_have_zeros(self) -> bool:
+        return True
 
     @property
     def codes_per_word(self) -> int:
@@ -72,6 +78,11 @@ class Format(ABC):
 @dataclass(frozen=True)
 class Gptq(Format):
     zeros_less_one: bool  # Version 1 of the format stores each zero point minus one.
+    symmetric: bool = False
+
+    @property
+    def may_have_zeros(self) -> bool:
+        return not self.symmetric
 
     @property
     def middle_zeros(self) -> int:
@@ -125,6 +136,10 @@ class CompressedTensors(Format):
     one_scale: bool  # whether the whole layer has a single scale
     # The names of the static activation scales. They must load, but we compute our own.
     unused: tuple[str, ...]
+
+    @property
+    def may_have_zeros(self) -> bool:
+        return self.has_zeros
 
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
         outputs, per_part = sum(parts), Stored((len(parts),), torch.float32)

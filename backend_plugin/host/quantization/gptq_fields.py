@@ -1,7 +1,7 @@
 """The fields of GPTQ and AWQ configs, which the same tools write under much the same names."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from backend_plugin.host.quantization.fields import (
@@ -22,13 +22,13 @@ from backend_plugin.host.quantization.fields import (
     refuse_problems,
     shown,
 )
+from backend_plugin.host.quantization.layer_names import runs_of
 
 # These record how the weights were chosen, or pick a kernel of the tool's own. None changes what
 # a stored tensor means. GPTQModel's `v2` is a way of calibrating, unrelated to the gptq_v2 format.
 _HARMLESS_BY_TOOL = {
     "AutoGPTQ": """
-        awq_gemm_checkpoint damp_percent model_file_base_name model_name_or_path static_groups
-        true_sequential""",
+        awq_gemm_checkpoint damp_percent model_file_base_name model_name_or_path true_sequential""",
     "GPTQModel": """
         act_group_aware auto_forward_data_parallel calibration_data_device compute_device_filter
         damp_auto_increment dense_vram_strategy dense_vram_strategy_devices device fail_safe
@@ -52,12 +52,13 @@ _HARMLESS_BY_TOOL = {
 }
 
 # What a rule in `dynamic` may set for some layers, as the config does for all.
-_LAYER_FIELDS = {
+LAYER_FIELDS = {
     **dict.fromkeys(" ".join(_HARMLESS_BY_TOOL.values()).split(), HARMLESS),
     "bits": BITS,
     "group_size": GROUP_SIZE,
     "sym": FLAG,
     "desc_act": FLAG,
+    "static_groups": FLAG,
     "pack_dtype": Field(one_of("int32", "torch.int32")),
     "data_type": Field(one_of("int", "int_sym", "int_asym")),
     "act_bits": HARMLESS,  # We quantize activations in our own way, whatever a checkpoint says.
@@ -71,7 +72,7 @@ _BITS_NAMES = ("bits", "w_bit", "wbits")
 _GROUP_SIZE_NAMES = ("group_size", "q_group_size")
 _FORMAT_NAMES = ("checkpoint_format", "format", "version")
 _SHARED_FIELDS = {
-    **_LAYER_FIELDS,
+    **LAYER_FIELDS,
     **dict.fromkeys(_BITS_NAMES, BITS),
     **dict.fromkeys(_GROUP_SIZE_NAMES, GROUP_SIZE),
     "backend": Field(lambda value: not one_of("llm-awq")(value)),  # All others name kernels.
@@ -104,16 +105,21 @@ class Scheme(NamedTuple):
     bits: int
     group_size: int  # 0 where an output has one scale
     symmetric: bool
+    reorders: bool = False  # whether the layer is in activation order
 
 
 @dataclass(frozen=True)
 class Settings:
-    """All that a GPTQ or AWQ config says about the stored tensors."""
+    """All that a GPTQ, AWQ or AutoRound config says about the stored tensors."""
 
     default: Scheme
     # The first pattern that matches a layer's name decides. None leaves the layer in floats.
-    rules: tuple[tuple[Any, Scheme | None], ...]
+    rules: tuple[tuple[Callable[[str], Any], Scheme | None], ...]
     zeros_less_one: bool
+    # These come before the patterns. A key is a layer's name, or some consecutive parts of it.
+    named: Mapping[str, Scheme | None] = field(default_factory=dict)
+    # Each of thousands of experts is looked up several times, under several names.
+    _found: dict[str, tuple[Any, Scheme | None] | None] = field(default_factory=dict, compare=False)
 
     def schemes(self, *namings: Sequence[str]) -> list[Scheme | None]:
         """The scheme of each of the checkpoint's layers that vLLM has fused into one.
@@ -126,7 +132,11 @@ class Settings:
         return [rule[1] if rule else self.default for rule in found]
 
     def _rule_for(self, name: str) -> tuple[Any, Scheme | None] | None:
-        return next((rule for rule in self.rules if rule[0].match(name)), None)
+        if name not in self._found:
+            keys = [key for key in runs_of(name) if key in self.named] if self.named else []
+            matching = (rule for rule in self.rules if rule[0](name))
+            self._found[name] = (keys[0], self.named[keys[0]]) if keys else next(matching, None)
+        return self._found[name]
 
 
 def read_gptq(config: Mapping[str, Any], side_file: Mapping[str, Any] | None = None) -> Settings:
@@ -157,6 +167,8 @@ def read_awq(config: Mapping[str, Any], side_file: Mapping[str, Any] | None = No
     for pattern, rule in _rules(fields):
         if rule and rule.get("bits") == 8:
             problems.append(f"8-bit weights (dynamic.{shown(pattern)}.bits)")
+    if any(map(_reorders, _layer_settings(fields))):
+        problems.append("desc_act")
     refuse_problems("AWQ", problems)
     return _settings(fields, zeros_less_one=False)
 
@@ -180,13 +192,16 @@ def _merged(
     for pattern in patterns:
         rule, path = fields["dynamic"][pattern], f"dynamic.{shown(pattern)}"
         if isinstance(rule, dict):
-            problems += field_problems(_rule(pattern, rule) or {}, _LAYER_FIELDS, f"{path}.")
+            problems += field_problems(_rule(pattern, rule) or {}, LAYER_FIELDS, f"{path}.")
         elif not pattern.startswith("-:"):
             problems.append(f"{path} set to {shown(rule)}")
-    # With one group in a row, the order of its inputs makes no difference.
-    if any(x.get("desc_act") and x["group_size"] != -1 for x in _layer_settings(fields)):
-        problems.insert(0, "desc_act")
     return fields, problems
+
+
+def _reorders(layer: Mapping[str, Any]) -> bool:
+    """With static groups, or one group in a row, activation order only affects calibration."""
+    is_grouped = layer["group_size"] != -1
+    return bool(layer.get("desc_act")) and is_grouped and not layer.get("static_groups")
 
 
 def _rules(fields: Mapping[str, Any]) -> list[tuple[str, dict[str, Any] | None]]:
@@ -201,7 +216,8 @@ def _rule(pattern: str, rule: Any) -> dict[str, Any] | None:
 
 
 def _layer_settings(fields: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    own = {name: fields.get(name) for name in ("bits", "group_size", "sym", "desc_act")}
+    names = ("bits", "group_size", "sym", "desc_act", "static_groups")
+    own = {name: fields.get(name) for name in names}
     yield own
     yield from ({**own, **rule} for _, rule in _rules(fields) if rule is not None)
 
@@ -213,10 +229,10 @@ def _expression(pattern: str) -> str:
 def _settings(fields: Mapping[str, Any], *, zeros_less_one: bool) -> Settings:
     def scheme(rule: Mapping[str, Any]) -> Scheme:
         bits, size, sym = (rule.get(x, fields.get(x)) for x in ("bits", "group_size", "sym"))
-        return Scheme(bits, max(size, 0), bool(sym))
+        return Scheme(bits, max(size, 0), bool(sym), _reorders({**fields, **rule}))
 
     rules = tuple(
-        (layer_matcher(_expression(pattern)), None if rule is None else scheme(rule))
+        (layer_matcher(_expression(pattern)).match, None if rule is None else scheme(rule))
         for pattern, rule in _rules(fields)
     )
     return Settings(scheme({}), rules, zeros_less_one)

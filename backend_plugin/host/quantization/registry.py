@@ -2,10 +2,10 @@
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.quantization.fields import AWQ_NAMES, GPTQ_NAMES
+from backend_plugin.host.quantization.fields import AUTO_ROUND_NAME, AWQ_NAMES, GPTQ_NAMES
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 
-_CHECKPOINT_FORMATS = (*GPTQ_NAMES, *AWQ_NAMES, "compressed-tensors")
+_CHECKPOINT_FORMATS = (*GPTQ_NAMES, *AWQ_NAMES, AUTO_ROUND_NAME, "compressed-tensors")
 
 
 def admit_quantization(method: str, device: Device) -> None:
@@ -24,5 +24,5 @@ def admit_quantization(method: str, device: Device) -> None:
         raise UnsupportedError(
             f"{method} quantization",
             "Use --quantization int8 or int4 on an unquantized checkpoint, or leave the flag out "
-            "for a GPTQ, AWQ or compressed-tensors checkpoint of integers.",
+            "for a GPTQ, AWQ, AutoRound or compressed-tensors checkpoint of integers.",
         )

@@ -25,7 +25,7 @@ from backend_plugin.host.cache.layers import refuse_foreign_layers
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.registry import register_layers
-from backend_plugin.host.model.loading import weight_bytes
+from backend_plugin.host.model.loading import refuse_split_groups, weight_bytes
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
 from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
@@ -94,8 +94,10 @@ def estimate_model(
         budget = budget_of_rank(
             config.parallel_config, Options.parse(config.additional_config), device
         )
+        tensor_ranks = config.parallel_config.tensor_parallel_size
         _reduce_to_one_rank(config)
-        return ModelEstimate(config, describe_rank(budget, device), *_measure_on_one_rank(config))
+        measured = _measure_on_one_rank(config, tensor_ranks)
+        return ModelEstimate(config, describe_rank(budget, device), *measured)
     except PluginError:
         raise
     except Exception as error:
@@ -112,22 +114,25 @@ def _reduce_to_one_rank(config: VllmConfig) -> None:
         warn_once("The drafter's own weights and cache are not counted.")
 
 
-def _measure_on_one_rank(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+def _measure_on_one_rank(
+    config: VllmConfig, tensor_ranks: int
+) -> tuple[int, CacheDemand, CacheCosts]:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         start_process_groups(config, 0, 0, f"file://{folder}/rendezvous")
         try:
             with rebound("dry_run_rope_cache", rotary_embedding, _ROPE_DICT={}):
-                return _measure(config)
+                return _measure(config, tensor_ranks)
         finally:
             stop_process_groups()
 
 
-def _measure(config: VllmConfig) -> tuple[int, CacheDemand, CacheCosts]:
+def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[int, CacheDemand, CacheCosts]:
     model_config = config.model_config
     register_layers(model_config)
     with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
         model = initialize_model(config)
     refuse_foreign_layers(config)
+    refuse_split_groups(model, tensor_ranks)
     platforms.current_platform.update_block_size_for_backend(config)
     layers = describe_layers(config)
     layouts = [layout.name for layout in PluginAttentionBackend.supported_kv_cache_layouts()]

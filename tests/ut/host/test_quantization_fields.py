@@ -12,11 +12,17 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization import compressed_fields, gptq_fields
-from backend_plugin.host.quantization.checkpoints import AwqConfig, CompressedConfig, GptqConfig
+from backend_plugin.host.quantization.checkpoints import (
+    AutoRoundConfig,
+    AwqConfig,
+    CompressedConfig,
+    GptqConfig,
+)
 from backend_plugin.host.quantization.gptq_fields import Scheme, read_gptq
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+ROUNDED = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
 WEIGHTS = {"num_bits": 4, "strategy": "group", "group_size": 128, "type": "int", "symmetric": True}
 
 
@@ -116,7 +122,7 @@ def test_every_field_of_the_installed_libraries_is_known():
         (
             GptqConfig,
             {**GPTQ, "dynamic": {"a": {"desc_act": True, "bits": 2, "odd": 1}, "(": {}, "b": 3}},
-            ["desc_act", "dynamic.a.bits", "dynamic.a.odd", "pattern (", "dynamic.b set to 3"],
+            ["dynamic.a.bits", "dynamic.a.odd", "pattern (", "dynamic.b set to 3"],
         ),
         (
             GptqConfig,
@@ -132,15 +138,26 @@ def test_every_field_of_the_installed_libraries_is_known():
             {**AWQ, "bits": 8, "format": "gemv", "backend": "llm-awq", "zero_point": "no"},
             ["8-bit weights", "format gemv", "backend", "zero_point"],
         ),
+        (AwqConfig, {**AWQ, "desc_act": True}, ["desc_act"]),
+        (
+            AutoRoundConfig,
+            {**ROUNDED, "data_type": "mx_fp", "packing_format": "auto_round:fp8", "odd": 1,
+             "extra_config": {"a": {"bits": 2}, "(": {}, "b": 3}},
+            ["data_type", "auto_round:fp8", "field odd", "extra_config.a.bits", "pattern (",
+             "extra_config.b set to 3"],
+        ),
+        (AutoRoundConfig, {**ROUNDED, "sym": False}, ["no packing_format"]),
+        (AutoRoundConfig, {**ROUNDED, "packing_format": "auto_round:auto_awq", "bits": 8},
+         ["8-bit weights (bits) in AWQ's layout"]),
         (
             CompressedConfig,
             compressed(
-                {"actorder": "group", "type": "float", "dynamic": True, "odd": 1},
+                {"actorder": "random", "type": "float", "dynamic": True, "odd": 1},
                 {"output_activations": {"num_bits": 8}, "format": "marlin-24"},
                 sparsity_config={"format": "sparse-bitmask"},
                 transform_config={"config_groups": {}},
             ),
-            ["actorder group", "weights.type", "weights.dynamic", "weights.odd", "marlin-24",
+            ["actorder random", "weights.type", "weights.dynamic", "weights.odd", "marlin-24",
              "output_activations", "sparsity_config", "transform_config"],
         ),
     ],
@@ -157,6 +174,24 @@ def test_a_file_beside_the_config_adds_to_it_but_may_not_contradict_its_zero_poi
     assert not read_gptq(asymmetric, {"checkpoint_format": "gptq_v2"}).zeros_less_one
     with pytest.raises(PluginError, match=r"values of sym .* contradict"):
         read_gptq(asymmetric, GPTQ)
+
+
+def test_auto_round_prefers_the_longest_name_to_any_pattern():
+    rules = {
+        "mlp.*_proj$": {"bits": 8},
+        "up_proj": {"group_size": 32},
+        "0.mlp.up_proj": {"bits": 16},
+    }
+    settings = AutoRoundConfig.from_config({**ROUNDED, "extra_config": rules}).settings
+    names = ["a.0.mlp.up_proj", "a.10.mlp.up_proj", "a.0.mlp.down_proj", "a.0.attn.q_proj"]
+    expected = [None, Scheme(4, 32, True), Scheme(8, 128, True), Scheme(4, 128, True)]
+    assert settings.schemes(names) == expected
+
+
+def test_activation_order_reorders_only_groups_that_are_not_static():
+    changes = [{}, {"static_groups": True}, {"group_size": -1}]
+    found = [read_gptq({**GPTQ, "desc_act": True, **x}).default.reorders for x in changes]
+    assert found == [True, False, False]
 
 
 def test_rules_match_the_checkpoints_names_before_vllms():
@@ -218,6 +253,7 @@ def objects_in(value):
     [
         (GptqConfig, {**GPTQ, "dynamic": {"+:.*mlp": {"bits": 8}}}),
         (AwqConfig, {**AWQ, "dynamic": {"-:.*gate": {}}}),
+        (AutoRoundConfig, {**ROUNDED, "extra_config": {".*mlp": {"bits": 8}, "a": {"bits": 16}}}),
         (CompressedConfig, compressed(group={"input_activations": {"strategy": "tensor"}})),
     ],
 )

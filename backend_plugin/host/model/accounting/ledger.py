@@ -81,6 +81,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.targets: list[Target] = []
         self.reads: dict[Source, set[View]] = {}
+        self.latest = ""  # the name of the tensor that is being loaded
         # The keys are storages. They are weak so that a tensor is freed once it has been loaded.
         self._sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._targets: WeakKeyDictionary[Any, list[Target]] = WeakKeyDictionary()
@@ -95,6 +96,7 @@ class Ledger(TorchDispatchMode):
         for name, weight in weights:
             whole = View.of(weight)
             self._sources[weight.untyped_storage()] = Source(name, whole.shape, whole)
+            self.latest = name
             yield name, weight
 
     def source_of(self, tensor: Tensor) -> Source | None:

@@ -50,7 +50,13 @@ class CheckpointAccount:
             if problem := findings.explain_failure(error, ledger):
                 raise findings.checkpoint_error(self._checkpoint, [problem]) from error
             raise
-        self._misfits = [*findings.oversized_tensors(ledger, group), *side_tensors.problems(ledger)]
+        except (AttributeError, KeyError) as error:
+            # This is how vLLM fails on an expert's tensor for which it has no parameter.
+            if ".experts." in ledger.latest and ledger.latest.rpartition(".")[2] in str(error):
+                problem = f"The model has no place for {ledger.latest}."
+                raise findings.checkpoint_error(self._checkpoint, [problem]) from error
+            raise
+        self._misfits = [*findings.oversized_tensors(ledger, group), *side_tensors.apply(ledger)]
         self._ledger, self.unfilled = ledger, findings.unfilled_targets(model, ledger, declared)
 
     def settle(self, model: Any, optional: Sequence[Tensor] = ()) -> None:

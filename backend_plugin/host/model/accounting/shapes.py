@@ -28,6 +28,8 @@ def shape_that_was_read(source: Source, reads: Collection[View]) -> Shape:
 def shape_that_fits(target: Target, source: Source, piece: View, shard: Any = None) -> Shape:
     """`piece` is the view of `source` on its way to `target`, and `shard` is vLLM's shard id."""
     layer, shape = target.layer, list(target.whole.shape)
+    if stored := getattr(target.tensor, "checkpoint_shape", None):  # Quantized experts have it.
+        return () if stored == (1,) and not source.whole.shape else stored
     if isinstance(layer, RoutedExperts):
         fitting = _scaled_to_fit(source, piece, _expert_slot(target, piece))
         holds_all_experts = len(fitting) == len(shape)
