@@ -41,6 +41,12 @@ def without_mapped_pages(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
         yield name, copy
 
 
+def return_freed_memory() -> None:
+    """glibc keeps a freed tensor's pages if the tensor lay in its heap, as small ones do."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _release_file_at(address: int) -> None:
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, _, _, _, inode = line.split(maxsplit=5)[:5]

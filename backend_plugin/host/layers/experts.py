@@ -35,11 +35,14 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         return True
 
     def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        self._experts: Any = None
         self.checkpoint = create_checkpoint_experts(layer)
         if self.checkpoint is None:
             super().create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if self._experts is not None:
+            return  # The layer was packed as soon as its tensors had arrived.
         if settings := settings_beyond_our_op(layer):
             raise UnsupportedError(
                 f"experts with {' and '.join(settings)}",

@@ -23,6 +23,9 @@ class PreparedMethod(UnquantizedLinearMethod):
         """`order` lists the inputs as the weight has them, if it is in activation order."""
         self._ops, self._prepared, self._has_bias, self._order = ops, prepared, has_bias, order
 
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        """vLLM calls this for a layer that was rounded as it loaded. It is already packed."""
+
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._order is not None:
             x = x.index_select(-1, self._order)
@@ -44,6 +47,8 @@ def take_dense_weight(layer: LinearBase) -> Tensor:
         weight = layer.quant_method.take_weight(layer).dense()
         if (order := layer.quant_method.order) is not None:
             weight = weight[:, order.argsort()]
+    elif isinstance(layer.quant_method, PreparedMethod):
+        raise RuntimeError(f"{layer.prefix} was rounded as it loaded; see model/early_packing.py")
     else:
         weight = layer.weight.data
         release(layer.weight)
@@ -57,12 +62,28 @@ def prepare_linear_layers(
     """Hand over the weights one by one, so that only one at a time is in memory twice."""
     for layer in model.modules():
         if isinstance(layer, LinearBase):
-            _prepare_layer(layer, ops)
+            prepare_linear_layer(layer, ops)
     if with_head:
         _prepare_heads(model, ops, head_bits)
 
 
-def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
+def is_rounded(layer: LinearBase) -> bool:
+    """Whether `--quantization` will round the layer, which has not been handed over yet."""
+    return bits_on_load(layer) is not None and _has_floats(layer) and _has_plain_forward(layer)
+
+
+def _has_floats(layer: LinearBase) -> bool:
+    # `take_dense_weight` leaves an empty weight.
+    is_plain = type(layer.quant_method) is UnquantizedLinearMethod
+    return is_plain and layer.weight.dim() == 2 and layer.weight.numel() > 0
+
+
+def _has_plain_forward(layer: LinearBase) -> bool:
+    return type(layer).forward.__module__ == LinearBase.__module__
+
+
+def prepare_linear_layer(layer: LinearBase, ops: Ops) -> None:
+    """Hand over the layer's weight, unless that has been done."""
     # Under tensor parallelism, vLLM decides in each call whether this rank adds the bias.
     adds_bias = not layer.skip_bias_add and layer.tp_size == 1
     bias = layer.bias.data if adds_bias and layer.bias is not None else None
@@ -70,13 +91,9 @@ def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
     if isinstance(layer.quant_method, CheckpointMethod):
         prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
         order = layer.quant_method.order
-    elif (
-        type(layer.quant_method) is not UnquantizedLinearMethod
-        or layer.weight.dim() != 2
-        or not layer.weight.numel()  # `take_dense_weight` has removed it.
-    ):
+    elif not _has_floats(layer):
         return
-    elif type(layer).forward.__module__ == LinearBase.__module__:
+    elif _has_plain_forward(layer):
         prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
         release(layer.weight)
     else:
@@ -85,10 +102,14 @@ def _prepare_layer(layer: LinearBase, ops: Ops) -> None:
     layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None, order=order)
 
 
+def output_heads(model: nn.Module) -> list[VocabParallelEmbedding]:
+    tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    return [x for x in tables if isinstance(x, ParallelLMHead)] or _tied_heads(model, tables)
+
+
 def _prepare_heads(model: nn.Module, ops: Ops, bits: int | None) -> None:
     tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
-    heads = [layer for layer in tables if isinstance(layer, ParallelLMHead)]
-    for head in heads or _tied_heads(model, tables):
+    for head in output_heads(model):
         if head.weight.numel():
             address = head.weight.data_ptr()
             method = PreparedMethod(

@@ -1,6 +1,7 @@
 """Loads a model with vLLM's loader, once it is known to fit."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,17 +23,12 @@ from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.accounting.reading import CheckpointAccount
+from backend_plugin.host.model.early_packing import EarlyPacking
+from backend_plugin.host.model.weight_sizes import weight_sizes
 from backend_plugin.host.parallel.shared_machine import pool_needs
 from backend_plugin.host.quantization.method import CheckpointMethod
-from backend_plugin.host.quantization.on_load import ROUNDINGS
+from backend_plugin.host.quantization.on_load import head_bits_on_load
 from backend_plugin.system.load_pages import prefer_huge_pages
-
-# The output layer keeps 8 bits even under int4, because its errors go straight into the logits.
-_HEAD_BITS = 8
-
-
-def weight_bytes(model: nn.Module) -> int:
-    return sum(weight.nbytes for weight in model.parameters())
 
 
 def refuse_split_groups(model: nn.Module, ranks: int) -> None:
@@ -96,10 +92,18 @@ def _load(
         is_built = True
         refuse_foreign_layers(config)
         _refuse_serialized_model(loader)
-        sizes, pooled = pool_needs(weight_bytes(model), memory, device, group)
+        needed = weight_sizes(model, model_config, config.load_config).loading
+        sizes, pooled = pool_needs(needed, memory, device, group)
         require_room_for_weights(sum(sizes), pooled)
         prefer_huge_pages(model.parameters())
-        account.read(model, lambda: read_weights(model, model_config), group)
+        packing = EarlyPacking(model, device.ops, config.load_config)
+        if config.load_config.load_format == "dummy":
+            packing.fill_one_by_one(lambda layer: read_weights(layer, model_config))
+            read_weights(model, model_config)
+        else:
+            read = partial(read_weights, model, model_config)
+            account.read(model, read, group, packing.while_reading)
+            packing.finish()
         after_reading(model)
 
     try:
@@ -133,5 +137,5 @@ def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -
         model,
         device.ops,
         with_head=model_config.head_dtype == model_config.dtype,
-        head_bits=_HEAD_BITS if model_config.quantization in ROUNDINGS else None,
+        head_bits=head_bits_on_load(model_config),
     )

@@ -1,4 +1,4 @@
-"""`--quantization int8` and `int4`. Layers load as floats, and are rounded as they are packed."""
+"""`--quantization int8` and `int4`. Each layer loads as floats, and is then rounded."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,6 +9,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from backend_plugin.core.device import FLOATING_DTYPES
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
 
@@ -57,6 +58,11 @@ ROUNDINGS = {"int8": RoundToInt8, "int4": RoundToInt4}
 def register_roundings() -> None:
     for name, config in ROUNDINGS.items():
         register_quantization_config(name)(config)
+
+
+def head_bits_on_load(model: "ModelConfig") -> int | None:
+    """The output layer keeps 8 bits even under int4, as its errors go straight into the logits."""
+    return 8 if model.quantization in ROUNDINGS else None
 
 
 def bits_on_load(layer: "LinearBase | RoutedExperts") -> int | None:

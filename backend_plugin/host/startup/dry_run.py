@@ -25,7 +25,8 @@ from backend_plugin.host.cache.layers import refuse_foreign_layers
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.registry import register_layers
-from backend_plugin.host.model.loading import refuse_split_groups, weight_bytes
+from backend_plugin.host.model.loading import refuse_split_groups
+from backend_plugin.host.model.weight_sizes import WeightSizes, weight_sizes
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
 from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
@@ -36,7 +37,7 @@ from backend_plugin.settings import Options
 class ModelEstimate:
     config: VllmConfig
     rank: dict[str, str | int]  # the first rank's device, CPUs and threads, as its log shows them
-    weights_bytes: int
+    weights: WeightSizes
     demand: CacheDemand
     costs: CacheCosts
 
@@ -48,7 +49,7 @@ class ModelEstimate:
             "max_model_len": model.max_model_len,
             "max_num_batched_tokens": scheduler.max_num_batched_tokens,
             "max_num_seqs": scheduler.max_num_seqs,
-            "weights_bytes": self.weights_bytes,
+            "weights_bytes": self.weights.loaded,
             "activations_bytes": self.demand.activations,
             "cache_for_one_request_bytes": self.demand.one_request,
         }
@@ -60,9 +61,9 @@ class ModelEstimate:
         # This process stands in for the engine. The API server beside it takes about as much.
         server = memory.own if device.capabilities.shares_host_memory else 0
         memory = replace(memory, free=max(0, memory.free - server))
-        require_room_for_weights(self.weights_bytes, memory)
+        require_room_for_weights(self.weights.loading, memory)
         loaded = Memory(
-            memory.total, memory.free - self.weights_bytes, memory.own + self.weights_bytes
+            memory.total, memory.free - self.weights.loaded, memory.own + self.weights.loaded
         )
         return size_cache(
             self.config, device, loaded, [(self.demand, self.costs.block)], self.costs
@@ -116,7 +117,7 @@ def _reduce_to_one_rank(config: VllmConfig) -> None:
 
 def _measure_on_one_rank(
     config: VllmConfig, tensor_ranks: int
-) -> tuple[int, CacheDemand, CacheCosts]:
+) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         start_process_groups(config, 0, 0, f"file://{folder}/rendezvous")
         try:
@@ -126,7 +127,7 @@ def _measure_on_one_rank(
             stop_process_groups()
 
 
-def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[int, CacheDemand, CacheCosts]:
+def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
     model_config = config.model_config
     register_layers(model_config)
     with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
@@ -138,4 +139,5 @@ def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[int, CacheDemand, C
     layouts = [layout.name for layout in PluginAttentionBackend.supported_kv_cache_layouts()]
     resolve_kv_cache_layout(config, [layouts], list(layers.values()))
     costs = cache_costs(config, layers)
-    return weight_bytes(model), cache_demand(config, model, costs), costs
+    weights = weight_sizes(model, model_config, config.load_config)
+    return weights, cache_demand(config, model, costs), costs

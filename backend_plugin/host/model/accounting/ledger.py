@@ -70,6 +70,12 @@ class Target:
         return sum(view.nbytes for view in self.writes) >= self.whole.nbytes
 
     @property
+    def is_read(self) -> bool:
+        """Whether the checkpoint itself has filled it. A constant may yet be overwritten."""
+        read = (view.nbytes for view, origin in self.writes.items() if origin)
+        return sum(read) >= self.whole.nbytes
+
+    @property
     def origins(self) -> list[tuple[Source, View]]:
         return [origin[0].traced_back(origin[1]) for origin in self.writes.values() if origin]
 
@@ -82,6 +88,7 @@ class Ledger(TorchDispatchMode):
         self.targets: list[Target] = []
         self.reads: dict[Source, set[View]] = {}
         self.latest = ""  # the name of the tensor that is being loaded
+        self._written_layers: set[nn.Module] = set()
         # The keys are storages. They are weak so that a tensor is freed once it has been loaded.
         self._sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
         self._targets: WeakKeyDictionary[Any, list[Target]] = WeakKeyDictionary()
@@ -98,6 +105,11 @@ class Ledger(TorchDispatchMode):
             self._sources[weight.untyped_storage()] = Source(name, whole.shape, whole)
             self.latest = name
             yield name, weight
+
+    def take_written_layers(self) -> set[nn.Module]:
+        """Returns the layers whose parameters were written since the last call."""
+        layers, self._written_layers = self._written_layers, set()
+        return layers
 
     def source_of(self, tensor: Tensor) -> Source | None:
         return self._sources.get(tensor.untyped_storage())
@@ -136,6 +148,7 @@ class Ledger(TorchDispatchMode):
         view, targets = View.of(output), self.targets_of(output)
         for target in targets:
             target.writes[view] = origin or target.writes.get(view)
+            self._written_layers.add(target.layer)
         if origin and not targets and view.nbytes == output.untyped_storage().nbytes():
             copy = Source(origin[0].name, origin[0].stored_shape, view, origin)
             self._sources.setdefault(output.untyped_storage(), copy)

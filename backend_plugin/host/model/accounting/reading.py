@@ -26,11 +26,17 @@ class CheckpointAccount:
         self._misfits: list[str] = []
         self._ledger: Ledger | None = None
 
-    def read(self, model: Any, load: Callable[[], None], group: Any) -> None:
-        """`load` is vLLM's loader. Every rank of `group` must call this."""
-        if self._load_config.load_format == "dummy":
-            load()
-            return
+    def read(
+        self,
+        model: Any,
+        load: Callable[[], None],
+        group: Any,
+        between: Callable[[Weights, Ledger], Weights],
+    ) -> None:
+        """`load` is vLLM's loader. Every rank of `group` must call this.
+
+        The tensors pass through `between` on their way to the model.
+        """
         ledger, side_tensors = Ledger(model), SideTensors(model)
         declared: set[str] = set()
         load_weights = model.load_weights
@@ -39,7 +45,8 @@ class CheckpointAccount:
         # layers and embeddings, and rejects some valid models under --quantization.
         def load_watched(weights: Weights) -> None:
             copies = without_mapped_pages(self._readable(weights))
-            declared.update(load_weights(ledger.watch(side_tensors.sift(copies))) or ())
+            watched = ledger.watch(side_tensors.sift(copies))
+            declared.update(load_weights(between(watched, ledger)) or ())
 
         try:
             with rebound("checked_weight_loading", model, load_weights=load_watched), ledger:

@@ -1,0 +1,59 @@
+"""Counts the memory of a model's weights, from a model that is built but not yet loaded."""
+
+from typing import NamedTuple
+
+from torch import nn
+from vllm.config import LoadConfig, ModelConfig
+
+from backend_plugin.core.integers import GROUP_MULTIPLE
+from backend_plugin.host.layers.experts import checkpoint_experts_of
+from backend_plugin.host.layers.linear import output_heads
+from backend_plugin.host.model.early_packing import layers_packed_early, weights_of
+from backend_plugin.host.quantization.experts import Projection
+from backend_plugin.host.quantization.on_load import bits_on_load, head_bits_on_load
+
+# Each output of an integer weight has a float32 scale.
+_SCALE_BYTES = 4
+
+
+class WeightSizes(NamedTuple):
+    loaded: int  # the bytes that the weights take while the model serves
+    loading: int  # the most that they take at any time
+
+
+def weight_sizes(model: nn.Module, config: ModelConfig, load_config: LoadConfig) -> WeightSizes:
+    total, largest = sum(weight.nbytes for weight in model.parameters()), 0
+    for layer in layers_packed_early(model, load_config):
+        unpacked = sum(weight.nbytes for weight in weights_of(layer))
+        total += _packed_bytes(layer) - unpacked
+        largest = max(largest, unpacked)
+    loaded = total
+    # A drafter may share the output head, so that stays in floats until both models have loaded.
+    if (bits := head_bits_on_load(config)) and config.head_dtype == config.dtype:
+        for head in output_heads(model):
+            rounded = _rounded_bytes(head.weight, bits)
+            loaded += rounded - head.weight.nbytes
+            largest = max(largest, rounded)
+    return WeightSizes(loaded, total + largest)
+
+
+def _packed_bytes(layer: nn.Module) -> int:
+    if experts := checkpoint_experts_of(layer):
+        return experts.count * (_matrix_bytes(experts.up) + _matrix_bytes(experts.down))
+    bits = bits_on_load(layer)
+    assert bits is not None
+    return sum(_rounded_bytes(weight, bits) for weight in weights_of(layer))
+
+
+def _rounded_bytes(weight: nn.Parameter, bits: int) -> int:
+    """Each block of inputs has its codes and an int8 scale."""
+    blocks = -(-weight.shape[-1] // GROUP_MULTIPLE)
+    return weight.shape[:-1].numel() * (blocks * (GROUP_MULTIPLE * bits // 8 + 1) + _SCALE_BYTES)
+
+
+def _matrix_bytes(projection: Projection) -> int:
+    """Each group has a float16 scale, and perhaps an int8 zero point."""
+    stored, inputs = projection.format, projection.inputs
+    groups = -(-inputs // (stored.group_size or inputs))
+    row = inputs * stored.bits // 8 + groups * (2 + stored.may_have_zeros) + _SCALE_BYTES
+    return projection.parts * projection.outputs * row
