@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vllm import envs
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.model_executor.models.registry import _LazyRegisteredModel
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from backend_plugin.compat.probes import has_symbol
@@ -56,6 +57,12 @@ _SPECULATION_FIELDS = frozenset({
     "prompt_lookup_min", "quantization", "revision", "subfolder", "target_model_config",
     "target_parallel_config",
 })  # fmt: skip
+
+# vLLM keeps the models that are written for particular hardware in this package. They launch CUDA
+# or Triton kernels directly, often only in the forward pass, where `doctor` would not see it.
+_HARDWARE_SPECIFIC_MODELS = "vllm.models."
+# These are in that package too, but fall back to vLLM's ordinary layers.
+_PORTABLE_MODELS = frozenset({"minicpm5_moe", "qwen3_5"})
 
 _UNSUPPORTED_ATTENTION = {
     "use_mla": "this model's form of latent attention",
@@ -165,6 +172,7 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "models with sparse attention": bool(getattr(model.hf_text_config, "index_topk", None)),
+        "models that call GPU kernels of their own": _calls_gpu_kernels(model),
         "chunked local attention": model.attention_chunk_size is not None,
     }
     for kind, applies in kinds.items():
@@ -176,6 +184,14 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
             f"--dtype {str(model.dtype).removeprefix('torch.')}",
             f"Use one of: {', '.join(names)}.",
         )
+
+
+def _calls_gpu_kernels(model: ModelConfig) -> bool:
+    entry = model.registry.models.get(model.architecture)
+    # Only the entries that vLLM imports on first use, as it does all its own, name a module.
+    module = entry.module_name if isinstance(entry, _LazyRegisteredModel) else ""
+    family = module.removeprefix(_HARDWARE_SPECIFIC_MODELS).partition(".")[0]
+    return module.startswith(_HARDWARE_SPECIFIC_MODELS) and family not in _PORTABLE_MODELS
 
 
 def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,37 @@
+"""A model that cannot run is refused in the same words by the engine and by `doctor`."""
+
+import re
+
+import pytest
+from transformers import CONFIG_MAPPING, AutoConfig
+from vllm import ModelRegistry
+
+from backend_plugin.core.errors import UnsupportedError
+from tests.support.engine import inspect_in_process
+from tests.support.scenarios import small_engine
+from tests.support.tiny_models import COMMON
+
+OWN_KERNELS = "models that call GPU kernels of their own, such as {architecture}"
+# By model type: the architecture, how its config differs from the common one, and the refusal.
+REFUSED = {
+    "beam": ("BeamForCausalLM", {}, OWN_KERNELS),
+}
+
+
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_the_engine_and_doctor_name_the_cause(model_type, tmp_path):
+    architecture, settings, subject = REFUSED[model_type]
+    if model_type not in CONFIG_MAPPING or architecture not in ModelRegistry.get_supported_archs():
+        pytest.skip(f"This release of vLLM or of transformers has no {architecture}.")
+    settings = {**COMMON, "architectures": [architecture], **settings}
+    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    message = re.escape(f"does not support {subject.format(architecture=architecture)}")
+    with (
+        pytest.raises(UnsupportedError, match=message),
+        small_engine(str(tmp_path), load_format="dummy"),
+    ):
+        pass
+    from backend_plugin.host.startup.dry_run import estimate_model
+
+    with inspect_in_process(), pytest.raises(UnsupportedError, match=message):
+        estimate_model(str(tmp_path), "float32", 256)
