@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleOf
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -83,6 +88,14 @@ class PluginAttention(ReportsCache, AttentionImpl):
         return output
 
 
+class UnusedBuilder(AttentionMetadataBuilder):
+    """Only vLLM's model runners create a builder. Ours asks the device for attention metadata.
+
+    Some of vLLM's layers change their mask by deriving a builder from this one. That would have no
+    effect here, so `refuse_foreign_layers` looks for such layers.
+    """
+
+
 class PluginAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOATING_DTYPES)
 
@@ -95,8 +108,8 @@ class PluginAttentionBackend(AttentionBackend):
         return PluginAttention
 
     @staticmethod
-    def get_builder_cls() -> type:
-        raise NotImplementedError("Only vLLM's model runners use a builder. Ours asks the device.")
+    def get_builder_cls() -> type[UnusedBuilder]:
+        return UnusedBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(

@@ -15,6 +15,11 @@ OWN_KERNELS = "models that call GPU kernels of their own, such as {architecture}
 # By model type: the architecture, how its config differs from the common one, and the refusal.
 REFUSED = {
     "beam": ("BeamForCausalLM", {}, OWN_KERNELS),
+    "hrm_text": (
+        "HrmTextForCausalLM",
+        {"head_dim": 16, "num_key_value_heads": 4},
+        "PrefillPrefixLMAttention layers, whose attention is not plainly causal",
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.attention import PluginAttentionBackend, UnusedBuilder
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.state_kinds import state_kind
 from backend_plugin.host.current import current_device
@@ -60,14 +60,20 @@ def _attention_parts(spec: AttentionSpec) -> tuple[Part, ...]:
 
 
 def refuse_foreign_layers(config: VllmConfig) -> None:
-    """Stop at a layer that we did not replace: it would look for CUDA kernels when it first ran."""
+    """Stop at a layer that would look for CUDA kernels when it first ran, or ignore its mask."""
     for layer in cache_layers(config).values():
-        if isinstance(layer, MambaBase):
-            # Only our own recurrent layers have a `kind`.
-            ours = getattr(layer, "kind", None) is state_kind(layer.mamba_type)
-        else:
-            ours = issubclass(layer.get_attn_backend(), PluginAttentionBackend)
-        if not ours:
-            raise UnsupportedError(
-                f"{type(layer).__name__} layers", "docs/models.md lists the models that run."
-            )
+        if subject := _foreign_trait(layer):
+            raise UnsupportedError(subject, "docs/models.md lists the models that run.")
+
+
+def _foreign_trait(layer: AttentionLayerBase) -> str | None:
+    layers = f"{type(layer).__name__} layers"
+    if isinstance(layer, MambaBase):
+        # Only our own recurrent layers have a `kind`.
+        return None if getattr(layer, "kind", None) is state_kind(layer.mamba_type) else layers
+    backend = layer.get_attn_backend()
+    if not issubclass(backend, PluginAttentionBackend):
+        return f"{layers} that insist on vLLM's {backend.__name__}"
+    if backend.get_builder_cls() is not UnusedBuilder:
+        return f"{layers}, whose attention is not plainly causal"
+    return None
