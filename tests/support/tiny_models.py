@@ -77,6 +77,14 @@ _DEEPSEEK_EXPERTS = {
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
 _SLIDING = {"head_dim": 16, "sliding_window": 24}
 
 HYBRID = {
@@ -164,15 +172,26 @@ FAMILIES = {
         "deepseek_v3",
         {
             **_DEEPSEEK_EXPERTS,
+            **_LATENT,
             "first_k_dense_replace": 1,
-            "num_key_value_heads": 4,
-            "q_lora_rank": 24,
-            "kv_lora_rank": 32,
-            "qk_nope_head_dim": 16,
-            "qk_rope_head_dim": 8,
-            "v_head_dim": 12,
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",
+        },
+    ),
+    "longcat": (
+        "longcat_flash",
+        {
+            **_LATENT,
+            "num_layers": 1,
+            "head_dim": 8,
+            "ffn_hidden_size": 128,
+            "n_routed_experts": 6,
+            "zero_expert_num": 4,
+            "zero_expert_type": "identity",
+            "moe_topk": 3,
+            "expert_ffn_hidden_size": 48,
+            "mla_scale_q_lora": True,
+            "mla_scale_kv_lora": True,
         },
     ),
 }

@@ -1,9 +1,7 @@
 """Mixture-of-experts layers. vLLM keeps the router's projection and any shared expert."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
@@ -15,6 +13,7 @@ from backend_plugin.core.ops import ExpertActivation, Experts
 from backend_plugin.host.layers.activation_order import mix_reordered_experts
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
+from backend_plugin.host.layers.routing import route
 from backend_plugin.host.quantization.experts import CheckpointExperts, create_checkpoint_experts
 from backend_plugin.host.quantization.on_load import bits_on_load
 
@@ -75,16 +74,7 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         router_logits: Tensor,
         input_ids: Tensor | None = None,
     ) -> Tensor:
-        if layer.custom_routing_function is None:
-            weights, chosen = _route(layer, router_logits.float())
-        else:
-            weights, chosen = layer.custom_routing_function(
-                hidden_states=x,
-                gating_output=router_logits,
-                topk=layer.top_k,
-                renormalize=layer.renormalize,
-            )
-        chosen, weights = chosen.long(), weights.float()
+        x, chosen, weights = route(layer, x, router_logits)
         if self.checkpoint is not None and (orders := self.checkpoint.up.orders) is not None:
             return mix_reordered_experts(self.ops, x, self._experts, orders, chosen, weights)
         return self.ops.mix_experts(x, self._experts, chosen, weights)
@@ -108,27 +98,6 @@ def settings_beyond_our_op(layer: RoutedExperts) -> list[str]:
         "swiglu_limit": layer.swiglu_limit is not None,
     }
     return [name for name, is_used in in_use.items() if is_used]
-
-
-def _route(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weights and the ids of each token's experts.
-
-    The correction bias affects which experts are chosen, but not their weights.
-    """
-    scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
-    bias = layer.e_score_correction_bias
-    ranking = scores if bias is None else scores + bias
-    if layer.use_grouped_topk and layer.num_expert_group > 1:
-        groups = ranking.unflatten(1, (layer.num_expert_group, -1))
-        merit = groups.amax(2) if bias is None else groups.topk(2).values.sum(2)
-        losers = merit.topk(layer.num_expert_group - layer.topk_group, largest=False).indices
-        handicap = torch.zeros_like(merit).scatter_(1, losers, -math.inf)
-        ranking = (groups + handicap[..., None]).flatten(1)
-    chosen = ranking.topk(layer.top_k).indices
-    weights = scores.gather(1, chosen)
-    if layer.renormalize:
-        weights /= weights.sum(1, keepdim=True)
-    return weights * layer.routed_scaling_factor, chosen
 
 
 def register_experts() -> None:

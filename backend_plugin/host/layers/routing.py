@@ -1,0 +1,72 @@
+"""Chooses each token's experts.
+
+vLLM's routers are CUDA kernels, so we read their settings from the layer and route in torch.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
+
+from backend_plugin.core.errors import UnsupportedError
+
+
+def route(layer: RoutedExperts, x: Tensor, router_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the experts' input, the chosen experts and their weights, for `Ops.mix_experts`."""
+    if layer.custom_routing_function is None:
+        weights, chosen = _by_score(layer, router_logits.float())
+    else:
+        weights, chosen = layer.custom_routing_function(
+            hidden_states=x,
+            gating_output=router_logits,
+            topk=layer.top_k,
+            renormalize=layer.renormalize,
+        )
+    weights, chosen = weights.float(), chosen.long()
+    if router_logits.shape[1] > layer.global_num_experts:
+        weights, chosen = _take_out_zero_experts(layer, x, weights, chosen)
+    return x, chosen, weights
+
+
+def _by_score(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights and the ids of each token's experts.
+
+    The correction bias affects which experts are chosen, but not their weights.
+    """
+    scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
+    bias = layer.e_score_correction_bias
+    ranking = scores if bias is None else scores + bias
+    if layer.use_grouped_topk and layer.num_expert_group > 1:
+        groups = ranking.unflatten(1, (layer.num_expert_group, -1))
+        merit = groups.amax(2) if bias is None else groups.topk(2).values.sum(2)
+        losers = merit.topk(layer.num_expert_group - layer.topk_group, largest=False).indices
+        handicap = torch.zeros_like(merit).scatter_(1, losers, -math.inf)
+        ranking = (groups + handicap[..., None]).flatten(1)
+    chosen = ranking.topk(layer.top_k).indices
+    weights = scores.gather(1, chosen)
+    if layer.renormalize:
+        weights /= weights.sum(1, keepdim=True)
+    return weights * layer.routed_scaling_factor, chosen
+
+
+def _take_out_zero_experts(
+    layer: RoutedExperts, x: Tensor, weights: Tensor, chosen: Tensor
+) -> tuple[Tensor, Tensor]:
+    """LongCat's router also scores "zero experts", which have no weights and return their input.
+
+    Their share is left with the router, where vLLM collects it after it has summed the ranks'
+    outputs. In the result, each choice of a zero expert becomes expert 0 with a weight of 0.
+    """
+    router = get_forward_context().no_compile_layers[layer.layer_name].router
+    if not isinstance(router, ZeroExpertRouter) or router.zero_expert_type != "identity":
+        raise UnsupportedError(
+            "experts without weights, other than those that return their input",
+            "docs/models.md lists the models that run.",
+        )
+    is_zero = chosen >= layer.global_num_experts
+    share = (weights * is_zero).sum(1, keepdim=True)
+    router._zero_expert_output = (x * share).to(x.dtype)
+    return weights.masked_fill(is_zero, 0), chosen.masked_fill(is_zero, 0)
