@@ -17,14 +17,6 @@ from tests.support.tiny_models import tiny_model
 from tests.support.truth import true_model
 from tests.support.vision import tiny_qwen_vl
 
-SHORT_CONVOLUTIONS = {
-    "architectures": ["Lfm2ForCausalLM"],
-    "full_attn_idxs": [1],
-    "conv_dim": 2560,
-    "block_dim": 2560,
-    "block_ff_dim": 4096,
-}
-
 
 @pytest.fixture
 def doctor(capfd):
@@ -54,7 +46,6 @@ def test_its_figures_are_those_of_a_real_start(doctor, tmp_path, name):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("lfm2", SHORT_CONVOLUTIONS, "recurrent layers of the kind SHORT_CONV"),
         ("bert", {"architectures": ["BertModel"]}, "pooling models"),
         (
             "llama",

@@ -20,6 +20,7 @@ REFUSED = {
         {"head_dim": 16, "num_key_value_heads": 4},
         "PrefillPrefixLMAttention layers, whose attention is not plainly causal",
     ),
+    "zaya": ("ZayaForCausalLM", {"head_dim": 16}, "ZayaCCA layers"),
 }
 
 

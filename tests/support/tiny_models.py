@@ -137,6 +137,17 @@ HYBRID = {
             "mamba_chunk_size": 16,
         },
     ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        {
+            **_QWEN_EXPERTS,
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+            "num_dense_layers": 1,
+            "conv_bias": True,
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 
 FAMILIES = {

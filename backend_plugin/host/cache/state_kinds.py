@@ -13,15 +13,21 @@ from backend_plugin.core.errors import UnsupportedError
 class StateKind(Enum):
     GATED_DELTA = "gated delta net"
     MAMBA2 = "Mamba2"
+    SHORT_CONVOLUTION = "short convolution"
 
 
 _BY_STRING = {
     "gdn_attention": StateKind.GATED_DELTA,
     "linear_attention": StateKind.GATED_DELTA,
     "mamba2": StateKind.MAMBA2,
+    "short_conv": StateKind.SHORT_CONVOLUTION,
 }
 # LINEAR is absent: as an enum member it is MiniMax's lightning attention, another recurrence.
-_BY_MEMBER_NAME = {"GDN_ATTN": StateKind.GATED_DELTA, "MAMBA2": StateKind.MAMBA2}
+_BY_MEMBER_NAME = {
+    "GDN_ATTN": StateKind.GATED_DELTA,
+    "MAMBA2": StateKind.MAMBA2,
+    "SHORT_CONV": StateKind.SHORT_CONVOLUTION,
+}
 
 
 def state_kind(mamba_type: object) -> StateKind:

@@ -55,6 +55,17 @@ class RecurrentLayer(OnDevice, ReportsCache, DeclaresCacheParts, MambaBase):
         return get_forward_context().attn_metadata[self.prefix]
 
 
+def convolution_state_by_head(
+    state: Tensor, sections: list[tuple[int, int]], ranks: int
+) -> list[tuple[int, Tensor]]:
+    """Views for `states_by_head`. `sections` is as `ConvolvedRecurrence.conv_sections` gives it."""
+    widths = [max(1, heads // ranks) * width for heads, width in sections]
+    return [
+        (heads, part.unflatten(2, (-1, width)).transpose(1, 2)[:, None])
+        for (heads, width), part in zip(sections, state.split(widths, 2), strict=True)
+    ]
+
+
 class ConvolvedRecurrence(RecurrentLayer):
     """A causal convolution and then a recurrence, with one state for each."""
 
@@ -77,12 +88,8 @@ class ConvolvedRecurrence(RecurrentLayer):
         )
 
     def states_by_head(self) -> list[tuple[int, Tensor]]:
-        (conv, recurrent), sections = self.kv_cache, self.conv_sections()
-        widths = [max(1, heads // self.tp_size) * width for heads, width in sections]
-        views = [
-            (heads, part.unflatten(2, (-1, width)).transpose(1, 2)[:, None])
-            for (heads, width), part in zip(sections, conv.split(widths, 2), strict=True)
-        ]
+        conv, recurrent = self.kv_cache
+        views = convolution_state_by_head(conv, self.conv_sections(), self.tp_size)
         return [*views, (recurrent.shape[1] * self.tp_size, recurrent[:, None])]
 
     def prepare_weights(self) -> None:

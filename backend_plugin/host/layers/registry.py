@@ -26,5 +26,7 @@ def _register_common_layers() -> None:
 @cache
 def _register_recurrent_layers() -> None:
     from backend_plugin.host.layers.recurrent import register_recurrent_layers
+    from backend_plugin.host.layers.short_conv import register_short_convolution
 
     register_recurrent_layers()
+    register_short_convolution()

@@ -5,7 +5,11 @@ from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.cache.state_kinds import StateKind, state_kind
 from tests.support.patches import forced
 
-RUNS = {"GDN_ATTN": StateKind.GATED_DELTA, "MAMBA2": StateKind.MAMBA2}
+RUNS = {
+    "GDN_ATTN": StateKind.GATED_DELTA,
+    "MAMBA2": StateKind.MAMBA2,
+    "SHORT_CONV": StateKind.SHORT_CONVOLUTION,
+}
 
 
 @pytest.mark.parametrize("member", Member, ids=lambda member: member.name)
