@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from backend_plugin.core.device import FLOATING_DTYPES
+from backend_plugin.core.device import FLOATING_DTYPES, Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import DeviceMetadata
@@ -27,6 +27,14 @@ if TYPE_CHECKING:
 INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
 _PREFERRED_BLOCK_SIZE = 64  # the keys that the CPU's attention kernel takes at a time
 _SCALE_BYTES = 8  # an int8 cache has a float32 scale for each key, and one for each value
+
+
+def refuse_head_size(size: int, device: Device) -> None:
+    if size % (multiple := device.capabilities.head_size_multiple):
+        raise UnsupportedError(
+            f"a head size of {size} on the {device.name} device",
+            f"It needs a multiple of {multiple}; BACKEND_PLUGIN_DEVICE=reference takes any.",
+        )
 
 
 class PluginAttention(ReportsCache, AttentionImpl):

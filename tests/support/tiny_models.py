@@ -178,6 +178,28 @@ FAMILIES = {
         },
     ),
     "gpt-oss": ("gpt_oss", {**_SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "mimo-v2": (
+        "mimo_v2_flash",
+        {
+            **_DEEPSEEK_EXPERTS,
+            "routed_scaling_factor": 1.0,
+            "head_dim": 48,
+            "v_head_dim": 32,
+            "sliding_window": 24,
+            "layer_types": ["full_attention", "sliding_attention"],
+            # vLLM reads the same facts from these fields, which the published config has.
+            "hybrid_layer_pattern": [0, 1],
+            "moe_layer_freq": [0, 1],
+            "layernorm_epsilon": 1e-5,
+            "partial_rotary_factor": 0.334,
+            "swa_head_dim": 48,
+            "swa_v_head_dim": 32,
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 4,
+            "sliding_window_size": 24,
+            "add_swa_attention_sink_bias": True,
+        },
+    ),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
     "deepseek-v3": (
         "deepseek_v3",

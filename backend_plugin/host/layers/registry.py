@@ -3,6 +3,7 @@
 from functools import cache
 
 from vllm.config import ModelConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
@@ -21,6 +22,10 @@ def _register_common_layers() -> None:
     register_fused_layers()
     register_experts()
     register_latent_attention()
+    register_backend(
+        AttentionBackendEnum.FLASH_ATTN_DIFFKV,
+        "backend_plugin.host.layers.unequal_heads.UnequalHeadsBackend",
+    )
 
 
 @cache

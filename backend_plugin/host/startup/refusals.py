@@ -12,7 +12,7 @@ from backend_plugin.compat.probes import has_symbol
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import INTEGER_CACHE
+from backend_plugin.host.attention import INTEGER_CACHE, refuse_head_size
 from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
 
@@ -93,11 +93,7 @@ def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device)
             raise UnsupportedError(subject, _OTHER_MODEL)
     if layer.attn_type != "decoder":
         raise UnsupportedError(f"{layer.attn_type} attention layers", _OTHER_MODEL)
-    if layer.head_size % (multiple := device.capabilities.head_size_multiple):
-        raise UnsupportedError(
-            f"a head size of {layer.head_size} on the {device.name} device",
-            f"It needs a multiple of {multiple}; BACKEND_PLUGIN_DEVICE=reference takes any.",
-        )
+    refuse_head_size(layer.head_size, device)
 
 
 def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
