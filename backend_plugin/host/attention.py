@@ -1,10 +1,12 @@
 """The attention backend: vLLM's layer calls it, and it calls the device's ops."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -127,7 +129,11 @@ class PluginAttentionBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return max(_PREFERRED_BLOCK_SIZE, current_device().capabilities.block_size_multiple)
+        size, config = _PREFERRED_BLOCK_SIZE, get_current_vllm_config_or_none()
+        if config is not None and config.model_config is not None:
+            # A chunk of local attention must consist of whole blocks.
+            size = math.gcd(size, config.model_config.attention_chunk_size or 0)
+        return max(size, current_device().capabilities.block_size_multiple)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

@@ -9,7 +9,7 @@ from vllm import ModelRegistry
 from backend_plugin.core.errors import UnsupportedError
 from tests.support.engine import inspect_in_process
 from tests.support.scenarios import small_engine
-from tests.support.tiny_models import COMMON
+from tests.support.tiny_models import COMMON, tiny_model
 
 OWN_KERNELS = "models that call GPU kernels of their own, such as {architecture}"
 # By model type: the architecture, how its config differs from the common one, and the refusal.
@@ -41,3 +41,21 @@ def test_the_engine_and_doctor_name_the_cause(model_type, tmp_path):
 
     with inspect_in_process(), pytest.raises(UnsupportedError, match=message):
         estimate_model(str(tmp_path), "float32", 256)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"block_size": 48}, "chunks of 32 tokens with blocks of 48"),
+        (
+            {"kv_transfer_config": {"kv_connector": "MooncakeConnector", "kv_role": "kv_both"}},
+            "KV transfer from a hybrid cache with chunked local attention",
+        ),
+    ],
+)
+def test_the_limits_of_chunked_attention(settings, message):
+    with (
+        pytest.raises(UnsupportedError, match=message),
+        small_engine(tiny_model("llama4"), **settings),
+    ):
+        pass

@@ -200,6 +200,17 @@ FAMILIES = {
             "add_swa_attention_sink_bias": True,
         },
     ),
+    "llama4": (
+        "llama4_text",
+        {
+            "head_dim": 16,
+            "attention_chunk_size": 32,
+            "no_rope_layer_interval": 2,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 1,
+            "intermediate_size_mlp": 128,
+        },
+    ),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
     "deepseek-v3": (
         "deepseek_v3",

@@ -13,8 +13,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, create_kv_cache_views
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import format_bytes
-from backend_plugin.core.plan import DeviceMetadata, GroupLayout, StatePlan, StepPlan
+from backend_plugin.core.plan import DeviceMetadata, GroupLayout, GroupPlan, StatePlan, StepPlan
 from backend_plugin.host.cache.layers import (
+    attention_chunk_size,
     bind_cache,
     cache_layers,
     cache_owner,
@@ -23,6 +24,11 @@ from backend_plugin.host.cache.layers import (
 )
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part, allocate_part, view_parts
 from backend_plugin.host.cache.planner import CacheGroup, read_group
+from backend_plugin.runner.chunked_attention import split_into_chunks
+
+# Names one set of attention metadata: a group's index or, for those of its layers that attend
+# within chunks, that index and the chunk size.
+MetadataKey = int | tuple[int, int]
 
 
 class KVCache:
@@ -60,6 +66,13 @@ class KVCache:
             bind_cache(layer, tensors[owner])
             self._group_of[name] = self._group_of[owner]
 
+        self._metadata_keys: dict[str, MetadataKey] = dict(self._group_of)
+        self._chunkings = set[tuple[int, int]]()
+        for name, layer in self._layers.items():
+            if size := attention_chunk_size(layer):
+                self._metadata_keys[name] = chunking = self._group_of[name], size
+                self._chunkings.add(chunking)
+
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Zero and copy the blocks that the scheduler names, before the step runs."""
         self._claim_unused_blocks(step)
@@ -77,25 +90,31 @@ class KVCache:
         indices = sorted({self._group_of[name] for name in layer_names})
         return {index: self._groups[index] for index in indices}
 
-    def plan_groups(self, step: StepPlan) -> dict[int, DeviceMetadata]:
+    def plan_groups(self, step: StepPlan) -> dict[MetadataKey, DeviceMetadata]:
         """The device's attention metadata for each of the step's cache groups.
 
         The device gets the step as the group sees it, so that it finds the group's lengths even
         if it only reads `step.seq_lens`.
         """
         ops = self._device.ops
-        return {
+        metadata: dict[MetadataKey, DeviceMetadata] = {
             index: ops.plan_recurrence(step, group)
             if isinstance(group, StatePlan)
             else ops.plan_attention(step.seen_by(group), group)
             for index, group in step.groups.items()
         }
+        for index, size in self._chunkings:
+            if isinstance(group := step.groups.get(index), GroupPlan):
+                metadata[index, size] = ops.plan_attention(*split_into_chunks(step, group, size))
+        return metadata
 
     def forward_context(
-        self, step: StepPlan, metadata: Mapping[int, DeviceMetadata]
+        self, step: StepPlan, metadata: Mapping[MetadataKey, DeviceMetadata]
     ) -> AbstractContextManager[None]:
         """vLLM's forward context, in which each layer finds its group's attention metadata."""
-        by_layer = {name: metadata[i] for name, i in self._group_of.items() if i in metadata}
+        by_layer = {
+            name: metadata[key] for name, key in self._metadata_keys.items() if key in metadata
+        }
         return set_forward_context(by_layer, self._config, num_tokens=len(step.token_ids))
 
     def _claim_unused_blocks(self, step: SchedulerOutput) -> None:

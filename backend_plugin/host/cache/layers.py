@@ -2,7 +2,7 @@
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
@@ -25,6 +25,11 @@ def cache_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
 def cache_owner(layer: Attention) -> str:
     """The name of the earlier layer whose cache `layer` reads, since it has none of its own."""
     return layer.kv_sharing_target_layer_name
+
+
+def attention_chunk_size(layer: AttentionLayerBase) -> int:
+    """0 unless the layer attends only within chunks of a fixed size."""
+    return layer.attention_chunk_size if isinstance(layer, ChunkedLocalAttention) else 0
 
 
 def is_recurrent(spec: KVCacheSpec) -> bool:
@@ -74,6 +79,6 @@ def _foreign_trait(layer: AttentionLayerBase) -> str | None:
     backend = layer.get_attn_backend()
     if not issubclass(backend, PluginAttentionBackend):
         return f"{layers} that insist on vLLM's {backend.__name__}"
-    if backend.get_builder_cls() is not UnusedBuilder:
+    if backend.get_builder_cls() is not UnusedBuilder and not attention_chunk_size(layer):
         return f"{layers}, whose attention is not plainly causal"
     return None

@@ -13,7 +13,13 @@ from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from backend_plugin.compat.patching import gate_is_open, patch_is_active
 from backend_plugin.compat.probes import call_with_accepted, find_symbol, has_symbol
-from backend_plugin.host.cache.layers import cache_layers, cache_parts, is_recurrent
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.host.cache.layers import (
+    attention_chunk_size,
+    cache_layers,
+    cache_parts,
+    is_recurrent,
+)
 from backend_plugin.host.cache.parts import Part
 from backend_plugin.host.current import current_device
 
@@ -54,6 +60,11 @@ def describe_layers(config: VllmConfig) -> dict[str, "LayerDescription"]:
     parts = {name: cache_parts(modules[name], spec) for name, spec in specs.items()}
     alignment = max((part.dtype.itemsize for own in parts.values() for part in own), default=1)
     for name, spec in specs.items():
+        if (chunk_size := attention_chunk_size(modules[name])) % spec.block_size:
+            raise UnsupportedError(
+                f"attention in chunks of {chunk_size} tokens with blocks of {spec.block_size}",
+                "Set --block-size to a divisor of the chunk size.",
+            )
         if is_recurrent(spec):
             specs[name] = _sized_for_parts(spec, parts[name], alignment)
     if current_device().capabilities.separate_state_storage:

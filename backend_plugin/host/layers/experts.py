@@ -91,7 +91,9 @@ def settings_beyond_our_op(layer: RoutedExperts) -> list[str]:
     in_use = {
         layer.activation.value: layer.activation.value not in _ACTIVATIONS,
         f"scoring_func {layer.scoring_func}": layer.scoring_func not in ("softmax", "sigmoid"),
-        "apply_router_weight_on_input": layer.apply_router_weight_on_input,
+        "apply_router_weight_on_input and several experts for a token": (
+            layer.top_k > 1 and layer.apply_router_weight_on_input
+        ),
         "hash routing": layer.moe_config.has_hash_routing,
         "swiglu_alpha": layer.swiglu_alpha is not None,
         "swiglu_beta": layer.swiglu_beta is not None,

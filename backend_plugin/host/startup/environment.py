@@ -12,6 +12,7 @@ from backend_plugin.core.log import warn_once
 # vLLM's variables that work here or only describe the build, without the prefix VLLM_. Setting any
 # other draws a warning. A test fails when vLLM adds a variable, so that someone classifies it.
 WORKING_VARIABLES = frozenset({
+    "ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE",
     "ALLOW_INSECURE_SERIALIZATION", "ALLOW_LONG_MAX_MODEL_LEN", "API_KEY", "ASSETS_CACHE",
     "ASSETS_CACHE_MODEL_CLEAN", "AUDIO_FETCH_TIMEOUT", "BATCH_INVARIANT",
     "BEAM_ALWAYS_CONSTRAIN_OUTPUT", "BUILD_COMMIT", "BUILD_PIPELINE", "BUILD_URL", "CACHE_ROOT",

@@ -101,6 +101,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         model_problems = list(_model_problems(config.model_config, device))
         yield from model_problems
         yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
+        yield from _chunked_attention_problems(config)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
@@ -162,6 +163,18 @@ def _cache_dtype_problems(
         yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
 
 
+def _chunked_attention_problems(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """KV transfer and drafters do not expect the blocks of earlier chunks to be freed."""
+    keeps_blocks = config.scheduler_config.disable_hybrid_kv_cache_manager
+    if not config.model_config.attention_chunk_size or keeps_blocks:
+        return
+    speculation, way_out = config.speculative_config, "Add --disable-hybrid-kv-cache-manager."
+    if config.kv_transfer_config is not None:
+        yield "KV transfer from a hybrid cache with chunked local attention", way_out
+    if speculation is not None and speculation.method != "ngram":
+        yield "a drafter on a hybrid cache with chunked local attention", way_out
+
+
 def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
     kinds = {
         f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
@@ -169,7 +182,9 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         "diffusion models": model.is_diffusion,
         "models with sparse attention": bool(getattr(model.hf_text_config, "index_topk", None)),
         "models that call GPU kernels of their own": _calls_gpu_kernels(model),
-        "chunked local attention": model.attention_chunk_size is not None,
+        f"chunked local attention on the {device.name} device": (
+            bool(model.attention_chunk_size) and device.capabilities.static_shapes
+        ),
     }
     for kind, applies in kinds.items():
         if applies:

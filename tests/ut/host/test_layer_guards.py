@@ -9,6 +9,7 @@ from backend_plugin.host.layers.experts import settings_beyond_our_op
 PLAIN = {
     "activation": SimpleNamespace(value="silu"),
     "scoring_func": "softmax",
+    "top_k": 2,
     "apply_router_weight_on_input": False,
     "moe_config": SimpleNamespace(has_hash_routing=False),
     "swiglu_alpha": None,
