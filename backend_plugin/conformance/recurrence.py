@@ -1,4 +1,4 @@
-"""Random problems for the three recurrent ops, to run on any device's ops."""
+"""Random problems for the recurrent ops, to run on any device's ops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,6 +81,11 @@ class RecurrentLayer:
         query, key = (part.unflatten(1, (self.key_heads, -1)) for part in (query, key))
         rate, dt_bias = -torch.logspace(-2, 1, self.heads), torch.linspace(-3, 1, self.heads)
         decay = Decay(rate.to(x.device), dt_bias.to(x.device))
+        if self.op == "general_delta_rule":
+            offsets = torch.linspace(-2, 2, self.key_size).to(x.device)
+            by_element = Decay(decay.rate[:, None], decay.dt_bias[:, None] + offsets)
+            dt = dt[..., None] * offsets.to(dt.dtype)
+            return query, key, value, dt, beta, by_element, 2.0
         if self.op == "gated_delta_rule":
             return query, key, value, dt, beta, decay
         return value, key, query, dt, decay, torch.linspace(-1, 2, self.heads).to(x.device)

@@ -22,8 +22,8 @@ _STEPS = {
 }
 
 
-def recurrent_cases() -> Iterator[Case]:
-    for op in RECURRENT_OPS:
+def recurrent_cases(ops: Sequence[str] = RECURRENT_OPS) -> Iterator[Case]:
+    for op in ops:
         for name, pieces in _STEPS.items():
             yield against_reference(op, name, partial(_advance, op, pieces))
 

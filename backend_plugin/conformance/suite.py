@@ -36,6 +36,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *attention_cases(capabilities),
         *mask_cases(capabilities),
         *recurrent_cases(),
+        *(recurrent_cases(["general_delta_rule"]) if capabilities.general_delta_rule else ()),
     ]
 
 

@@ -38,6 +38,8 @@ class Capabilities:
     # For a device that computes on the CPUs: about how many multiply-adds per second one thread
     # does in a large GEMM. The default --max-num-batched-tokens is derived from it.
     thread_speed: float = 25e9
+    # True where `Ops.general_delta_rule` works on what the device's `plan_recurrence` returns.
+    general_delta_rule: bool = False
 
 
 class Replayer(Protocol):

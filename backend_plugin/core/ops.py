@@ -183,7 +183,7 @@ class Ops(Protocol):
         """
 
     def plan_recurrence(self, step: StepPlan, group: StatePlan) -> Any:
-        """Build the attention metadata of a recurrent cache group, for the three ops below.
+        """Build the attention metadata of a recurrent cache group, for the ops below.
 
         Their `state` is a view into the cache, and its slots need not be adjacent in memory. An
         op must therefore follow the stride of the first dimension.
@@ -214,6 +214,25 @@ class Ops(Protocol):
         `query` and `key` are [tokens, key_heads, key_size], `value` is [tokens, heads, value_size],
         `dt` and `beta` are [tokens, heads], and `state` is float32
         [slots, heads, key_size, value_size].
+        """
+
+    def general_delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        beta_scale: float,
+        state: Tensor,
+        plan: Any,
+    ) -> Tensor:
+        """`gated_delta_rule` with two more freedoms, for `Capabilities.general_delta_rule`.
+
+        An update's strength is `beta_scale` * sigmoid(`beta`). And each of a key's elements may
+        decay at its own pace: `dt` is [tokens, heads, n], and both tensors of `decay` broadcast
+        to [heads, n], where n is 1 or `key_size`.
         """
 
     def mamba2_scan(

@@ -10,7 +10,7 @@ from tests.support.engine import GPT2, SMOLLM, counter, generate, greedy, runner
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted
-from tests.support.tiny_models import DENSE, FAMILIES, tiny_model
+from tests.support.tiny_models import DENSE, FAMILIES, NOT_REPLAYED, tiny_model
 
 # No multiple of a vector's length, so that the ends of torch's loops fall inside the rows.
 UNEVEN = {"intermediate_size": 136}
@@ -82,9 +82,12 @@ def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, lo
         runner.speculator, speculator.proposer = speculator, Scripted(alone)
         press(llm, PARAMS)
         assert counter(llm, "spec_decode_num_accepted_tokens") > 10
-        assert replayer.obstacle is None
-        assert len(replayer.programs) > 1
-        assert runner.calls.checked > 0
+        if name in NOT_REPLAYED:
+            assert "of the attention metadata" in replayer.obstacle
+        else:
+            assert replayer.obstacle is None
+            assert len(replayer.programs) > 1
+            assert runner.calls.checked > 0
     for out in alone:
         tokens = [*out.prompt_token_ids, *out.outputs[0].token_ids]
         for length in range(len(out.prompt_token_ids), len(tokens)):

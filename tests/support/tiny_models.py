@@ -5,7 +5,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
+
+from backend_plugin.compat.versions import VLLM, is_open
 
 COMMON = {
     "vocab_size": 512,
@@ -92,6 +95,16 @@ HYBRID = {
     "qwen3-next": (
         "qwen3_next",
         {**_GATED_DELTA, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 32},
+    ),
+    "olmo-hybrid": (
+        "olmo_hybrid",
+        {
+            **_GATED_DELTA,
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "head_dim": 16,
+            "linear_allow_neg_eigval": True,
+        },
     ),
     "granite-hybrid": (
         "granitemoehybrid",
@@ -242,6 +255,11 @@ FAMILIES = {
 
 RECIPES = {**DENSE, **FAMILIES, "deep-llama": ("llama", {"num_hidden_layers": 4})}
 
+# The first vLLM release on which a recipe runs, where that is not the oldest.
+FIRST_RELEASES = {"olmo-hybrid": "0.35"}
+# Their recurrence runs in Python on the `cpu` device, so their steps are not replayed.
+NOT_REPLAYED = ("olmo-hybrid",)
+
 
 @cache
 def _directory():
@@ -257,6 +275,8 @@ def model_folder(name):
 def tiny_config(name, **changes):
     from transformers import AutoConfig
 
+    if name in FIRST_RELEASES and is_open(VLLM.before(FIRST_RELEASES[name])):
+        pytest.skip(f"{name} runs from vLLM {FIRST_RELEASES[name]}.")
     model_type, own = RECIPES[name]
     return AutoConfig.for_model(model_type, **{**COMMON, **copy.deepcopy(own), **changes})
 

@@ -41,6 +41,7 @@ class CpuDevice(ReferenceDevice):
             shares_host_memory=True,
             integer_weights=True,
             integer_cache=True,
+            general_delta_rule=True,
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 

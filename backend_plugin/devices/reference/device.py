@@ -25,7 +25,9 @@ class ReferenceDevice:
         self.torch_device = torch_device
         self.machine = machine or Machine()
         self.capabilities = Capabilities(
-            shares_host_memory=torch_device.type == "cpu", integer_weights=True
+            shares_host_memory=torch_device.type == "cpu",
+            integer_weights=True,
+            general_delta_rule=True,
         )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()

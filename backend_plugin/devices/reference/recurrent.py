@@ -58,15 +58,38 @@ class RecurrentOps:
         state: Tensor,
         plan: RecurrentBatch,
     ) -> Tensor:
+        per_head = Decay(decay.rate[:, None], decay.dt_bias[:, None])
+        return RecurrentOps.general_delta_rule(
+            self, query, key, value, dt[..., None], beta, per_head, 1.0, state, plan
+        )
+
+    def general_delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        beta_scale: float,
+        state: Tensor,
+        plan: RecurrentBatch,
+    ) -> Tensor:
+        """The `cpu` device runs this too, so it must be batch-invariant.
+
+        That is why the gates are computed token by token: torch's activations round an element
+        differently according to where in a tensor it lies.
+        """
         heads = value.shape[1]
         queries = _per_head(unit_length(query), heads) * query.shape[2] ** -0.5
-        keys, strengths = _per_head(unit_length(key), heads), beta.float().sigmoid()
-        kept = (decay.rate * functional.softplus(dt.float() + decay.dt_bias)).exp()
+        keys = _per_head(unit_length(key), heads)
 
         def advance(memory: Tensor, token: int) -> tuple[Tensor, Tensor]:
-            memory = memory * kept[token, :, None, None]
+            kept = (decay.rate * functional.softplus(dt[token].float() + decay.dt_bias)).exp()
+            strength = beta_scale * beta[token].float().sigmoid()
+            memory = memory * kept[..., None]
             error = value[token] - (keys[token] * memory).sum(1)
-            memory = memory + keys[token] * (strengths[token, :, None] * error)[:, None]
+            memory += keys[token] * (strength[:, None] * error)[:, None]
             return memory, (queries[token] * memory).sum(1)
 
         return _scan(advance, state, plan).to(value.dtype)

@@ -15,12 +15,14 @@ from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import DeviceMetadata
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from backend_plugin.host.cache.state_kinds import StateKind
 from backend_plugin.host.cache_reports import ReportsCache
+from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.quantization.on_load import RoundOnLoad
 
@@ -99,8 +101,23 @@ class ConvolvedRecurrence(RecurrentLayer):
         return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], metadata)
 
 
+def require_general_delta_rule(subject: str) -> None:
+    device = current_device()
+    if not device.capabilities.general_delta_rule:
+        raise UnsupportedError(
+            f"{subject} on the {device.name} device", "docs/models.md lists the models that run."
+        )
+    warn_once(f"There is no kernel for {subject}. It runs in plain torch, so prefill is slow.")
+
+
 class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
     kind = StateKind.GATED_DELTA
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._beta_scale = self.beta_scale if is_open(VLLM.at_least("0.35")) else 1.0
+        if self._beta_scale != 1:
+            require_general_delta_rule("a gated delta net with linear_allow_neg_eigval")
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_v_heads // self.tp_size, self.head_k_dim, self.head_v_dim
@@ -110,8 +127,6 @@ class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
         return [keys, keys, (self.num_v_heads, self.head_v_dim)]
 
     def prepare_weights(self) -> None:
-        if is_open(VLLM.at_least("0.35")) and self.beta_scale != 1:
-            raise UnsupportedError("linear_allow_neg_eigval", "Use a model without it.")
         super().prepare_weights()
         self._decay = Decay(-self.A_log.detach().float().exp(), self.dt_bias.detach().float())
 
@@ -135,15 +150,15 @@ class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
         key_width = self.key_dim // self.tp_size
         mixed = self._convolve(mixed_qkv, metadata)
         query, key, value = mixed.tensor_split((key_width, 2 * key_width), 1)
+        query, key = (part.unflatten(1, (-1, self.head_k_dim)) for part in (query, key))
+        value, state = value.unflatten(1, (-1, self.head_v_dim)), self.kv_cache[1]
+        if self._beta_scale != 1:
+            decay = Decay(self._decay.rate[:, None], self._decay.dt_bias[:, None])
+            return self.ops.general_delta_rule(
+                query, key, value, dt[..., None], beta, decay, self._beta_scale, state, metadata
+            )
         return self.ops.gated_delta_rule(
-            query.unflatten(1, (-1, self.head_k_dim)),
-            key.unflatten(1, (-1, self.head_k_dim)),
-            value.unflatten(1, (-1, self.head_v_dim)),
-            dt.contiguous(),
-            beta.contiguous(),
-            self._decay,
-            self.kv_cache[1],
-            metadata,
+            query, key, value, dt.contiguous(), beta.contiguous(), self._decay, state, metadata
         )
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from vllm.config import ModelConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
 from backend_plugin.host.layers.latent import register_latent_attention
@@ -35,3 +36,7 @@ def _register_recurrent_layers() -> None:
 
     register_recurrent_layers()
     register_short_convolution()
+    if is_open(VLLM.at_least("0.35")):
+        from backend_plugin.host.layers.olmo_hybrid import register_olmo_hybrid
+
+        register_olmo_hybrid()

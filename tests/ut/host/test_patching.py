@@ -278,6 +278,19 @@ def test_decoder_layers_are_wrapped_only_with_their_patch(patched):
     assert layers.after_each.call_count == (2 if patched else 0)
 
 
+def test_a_saved_olmo_hybrid_needs_its_patch(monkeypatch):
+    model = tiny_model("olmo-hybrid")
+    with small_engine(model):
+        pass
+    from backend_plugin.host.layers import olmo_hybrid as ours
+
+    monkeypatch.setattr(ours.OlmoHybridModel, "load_weights", ours.original_load_weights)
+    with forced("olmo_hybrid_saved_weights", False):
+        ours.accept_saved_weights()
+    with pytest.raises(ValueError, match="attention_layer_norm"), small_engine(model):
+        pass
+
+
 def test_ungated_experts_need_their_patch():
     with (
         forced("ungated_experts", False),
