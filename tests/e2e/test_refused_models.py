@@ -20,6 +20,16 @@ REFUSED = {
         {"head_dim": 16, "num_key_value_heads": 4},
         "PrefillPrefixLMAttention layers, whose attention is not plainly causal",
     ),
+    "llama4_text": (
+        "Llama4ForCausalLM",
+        {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+        "experts with apply_router_weight_on_input and several experts for a token",
+    ),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {"num_heads": 2, "n_groups": 1, "hidden_act": "relu"},
+        "Mamba2 with relu",
+    ),
     "zaya": ("ZayaForCausalLM", {"head_dim": 16}, "ZayaCCA layers"),
 }
 

@@ -34,6 +34,12 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         return True
 
     def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        # This is checked while the model is built, which is as far as `doctor` goes.
+        if settings := settings_beyond_our_op(layer):
+            raise UnsupportedError(
+                f"experts with {' and '.join(settings)}",
+                "docs/models.md lists the models that run.",
+            )
         self._experts: Any = None
         self.checkpoint = create_checkpoint_experts(layer)
         if self.checkpoint is None:
@@ -42,11 +48,6 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self._experts is not None:
             return  # The layer was packed as soon as its tensors had arrived.
-        if settings := settings_beyond_our_op(layer):
-            raise UnsupportedError(
-                f"experts with {' and '.join(settings)}",
-                "docs/models.md lists the models that run.",
-            )
         if self.checkpoint is not None:
             unpacked = self.checkpoint.unpacked(_ACTIVATIONS[layer.activation.value])
             self._experts = self.ops.prepare_quantized_experts(unpacked)

@@ -176,6 +176,8 @@ class PluginMamba2(ConvolvedRecurrence, MambaMixer2):
                 "Lower --tensor-parallel-size, or round the unquantized one with --quantization.",
             )
         super().__init__(*args, **kwargs)
+        if self.activation not in ("silu", "swish"):
+            raise UnsupportedError(f"Mamba2 with {self.activation}", "Use a model with SiLU.")
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_heads // self.tp_size, self.ssm_state_size, self.head_dim
@@ -186,8 +188,6 @@ class PluginMamba2(ConvolvedRecurrence, MambaMixer2):
         return [(self.num_heads, self.head_dim), groups, groups]
 
     def prepare_weights(self) -> None:
-        if self.activation not in ("silu", "swish"):
-            raise UnsupportedError(f"Mamba2 with {self.activation}", "Use a model with SiLU.")
         super().prepare_weights()
         # vLLM's loader has already turned A_log into the rate.
         self._decay = Decay(self.A.detach().float(), self.dt_bias.detach().float())
