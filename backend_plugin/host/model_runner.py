@@ -189,7 +189,10 @@ class PluginModelRunner:
 
     def _trial_batch(self) -> list[Work]:
         blocks = [[SPARE_BLOCK]] * self.cache.group_count
-        return [Work(Request("warm-up", [0], 1, SamplingSettings(), blocks), 1)]
+        # Special tokens lie at the ends of a vocabulary. The padding token's embedding is often
+        # all zeros, and Gemma 3n divides by its length.
+        token = self.config.model_config.get_vocab_size() // 2
+        return [Work(Request("warm-up", [token], 1, SamplingSettings(), blocks), 1)]
 
     def _end_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> ModelRunnerOutput:
         """Every step ends here, once, on every rank."""

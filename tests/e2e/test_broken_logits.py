@@ -37,6 +37,11 @@ def test_warm_up_refuses_a_damaged_model(tmp_path):
         pass
 
 
+def test_warm_up_does_not_judge_a_model_by_its_padding_token(tmp_path):
+    with small_engine(with_nan(tmp_path, "model.embed_tokens.weight", 0)) as llm:
+        assert_matches_transformers(tiny_model("llama"), generate(llm, PROMPTS))
+
+
 def test_by_default_the_request_fails_alone(poisoned):
     with small_engine(poisoned, num_gpu_blocks_override=5, max_model_len=32) as llm:
         broken, sound = generate(llm, PROMPTS)
