@@ -30,6 +30,7 @@ REFUSED = {
         {"num_heads": 2, "n_groups": 1, "hidden_act": "relu"},
         "Mamba2 with relu",
     ),
+    "mimo_v2_flash": ("MiMoV2FlashForCausalLM", {}, "a MiMo-V2 config without rope_theta"),
     "zaya": ("ZayaForCausalLM", {"head_dim": 16}, "ZayaCCA layers"),
 }
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from backend_plugin.compat.versions import VLLM, is_open
+from tests.support.truth import ASSEMBLED
 
 COMMON = {
     "vocab_size": 512,
@@ -209,7 +210,8 @@ FAMILIES = {
             "swa_v_head_dim": 32,
             "swa_num_attention_heads": 4,
             "swa_num_key_value_heads": 4,
-            "sliding_window_size": 24,
+            "rope_theta": 5e6,
+            "swa_rope_theta": 1e4,
             "add_swa_attention_sink_bias": True,
         },
     ),
@@ -301,5 +303,9 @@ def tiny_model(name, seed=0, **changes):
     config = tiny_config(name, **changes)
     model = roughen(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
     folder = model_folder("-".join(map(str, [name, seed, *changes, *changes.values()])))
+    if name == "mimo-v2":
+        # transformers would widen the window by one on reading this field, and vLLM does not.
+        model.config.sliding_window_size = config.sliding_window
+        ASSEMBLED[str(folder)] = model
     model.save_pretrained(folder)
     return str(folder)

@@ -189,11 +189,22 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
     for kind, applies in kinds.items():
         if applies:
             yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
+    if model.hf_text_config.model_type == "mimo_v2_flash":
+        yield from _mimo_problems(model)
     if model.dtype not in device.capabilities.dtypes:
         names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
         yield (
             f"--dtype {str(model.dtype).removeprefix('torch.')}",
             f"Use one of: {', '.join(names)}.",
+        )
+
+
+def _mimo_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
+    """vLLM ignores this model's `rope_parameters`, and would quietly use a base of its own."""
+    if "rope_theta" not in model.hf_text_config.to_dict():
+        yield (
+            "a MiMo-V2 config without rope_theta",
+            "Add rope_theta and swa_rope_theta to config.json, as the published config has them.",
         )
 
 
