@@ -84,6 +84,10 @@ def test_mamba2_states_with_a_shared_group_from_two_ranks_to_one(lab):
     lab(give_one_engines_answers, tiny_model("granite-hybrid"), [TP2], [])
 
 
+def test_short_convolution_states_from_one_rank_to_two(lab):
+    lab(give_one_engines_answers, tiny_model("lfm2-moe"), [], [TP2])
+
+
 def test_sliding_windows_from_two_stages_to_one(lab):
     lab(give_one_engines_answers, tiny_model("gemma3"), [PP2, "--block-size=32"], [])
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from backend_plugin.core.errors import UnsupportedError
 from tests.support import drafters
 from tests.support.engine import (
     SMOLLM,
@@ -79,12 +80,24 @@ def test_drafts_equal_a_plain_rendering(lazy, build):
             assert logits.max() - logits[token] < 1e-3, (len(known), index)
 
 
-@pytest.mark.parametrize("name", ["granite-hybrid", "deepseek-v3", "gpt-oss"])
+@pytest.mark.parametrize("name", ["granite-hybrid", "deepseek-v3", "gpt-oss", "lfm2-moe"])
 def test_mamba2_latent_attention_sinks_and_experts(name):
     model = tiny_model(name)
     with small_engine(model, additional_config=FEW_BUCKETS, enforce_eager=True) as llm:
         fill_cache_with_nan(llm)
         assert_matches_transformers(model, generate_staggered(llm, PROMPTS[:3], greedy(6)))
+
+
+@pytest.mark.parametrize(
+    ("name", "subject"),
+    [("llama4", "chunked local attention"), ("olmo-hybrid", "linear_allow_neg_eigval")],
+)
+def test_families_that_are_refused(name, subject):
+    with (
+        pytest.raises(UnsupportedError, match=f"{subject} on the hpu device"),
+        small_engine(tiny_model(name)),
+    ):
+        pass
 
 
 def test_five_requests_padded_to_eight_leave_every_other_state_alone(lazy):
