@@ -8,10 +8,17 @@ from tests.support.scenarios import PROMPTS, press, run_under_pressure, small_en
 from tests.support.tiny_models import FAMILIES, tiny_model
 from tests.support.truth import assert_matches_transformers
 
+NAMES = [*FAMILIES, "step3.5"]
+# On the reference device, these would run no code that the other cases leave out.
+NO_NEW_REFERENCE_OP = ("lfm2-moe", "llama4", "longcat", "mimo-v2", "olmo-hybrid")
 
-@pytest.mark.parametrize("name", [*FAMILIES, "step3.5"])
+
 @pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.version_sensitive), "reference"]
+    ("device", "name"),
+    [
+        *(pytest.param("cpu", name, marks=pytest.mark.version_sensitive) for name in NAMES),
+        *(("reference", name) for name in NAMES if name not in NO_NEW_REFERENCE_OP),
+    ],
 )
 def test_family_agrees_with_transformers(device, name):
     model = tiny_step().folder if name == "step3.5" else tiny_model(name)

@@ -90,7 +90,11 @@ def test_mamba2_latent_attention_sinks_and_experts(name):
 
 @pytest.mark.parametrize(
     ("name", "subject"),
-    [("llama4", "chunked local attention"), ("olmo-hybrid", "linear_allow_neg_eigval")],
+    [
+        ("llama4", "chunked local attention"),
+        ("longcat", "zero experts"),
+        ("olmo-hybrid", "linear_allow_neg_eigval"),
+    ],
 )
 def test_families_that_are_refused(name, subject):
     with (

@@ -275,11 +275,13 @@ def model_folder(name):
 
 
 def tiny_config(name, **changes):
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     if name in FIRST_RELEASES and is_open(VLLM.before(FIRST_RELEASES[name])):
         pytest.skip(f"{name} runs from vLLM {FIRST_RELEASES[name]}.")
     model_type, own = RECIPES[name]
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"This release of transformers has no {model_type}.")
     return AutoConfig.for_model(model_type, **{**COMMON, **copy.deepcopy(own), **changes})
 
 

@@ -185,6 +185,11 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         f"chunked local attention on the {device.name} device": (
             bool(model.attention_chunk_size) and device.capabilities.static_shapes
         ),
+        # Their output leaves the experts' op as a side effect, which a compiled graph would miss.
+        f"zero experts on the {device.name} device": (
+            bool(getattr(model.hf_text_config, "zero_expert_num", 0))
+            and device.capabilities.static_shapes
+        ),
     }
     for kind, applies in kinds.items():
         if applies:
