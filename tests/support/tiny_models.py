@@ -257,8 +257,9 @@ FAMILIES = {
 
 RECIPES = {**DENSE, **FAMILIES, "deep-llama": ("llama", {"num_hidden_layers": 4})}
 
-# The first vLLM release on which a recipe runs, where that is not the oldest.
-FIRST_RELEASES = {"olmo-hybrid": "0.35"}
+# The first vLLM release on which a recipe runs, where that is not the oldest. The transformers that
+# comes with the oldest cannot run LFM2-MoE, and saves weights for LongCat's zero experts.
+FIRST_RELEASES = {"lfm2-moe": "0.35", "longcat": "0.35", "olmo-hybrid": "0.35"}
 # Their recurrence runs in Python on the `cpu` device, so their steps are not replayed.
 NOT_REPLAYED = ("olmo-hybrid",)
 
@@ -278,7 +279,7 @@ def tiny_config(name, **changes):
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if name in FIRST_RELEASES and is_open(VLLM.before(FIRST_RELEASES[name])):
-        pytest.skip(f"{name} runs from vLLM {FIRST_RELEASES[name]}.")
+        pytest.skip(f"The recipe {name} runs from vLLM {FIRST_RELEASES[name]}.")
     model_type, own = RECIPES[name]
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"This release of transformers has no {model_type}.")
