@@ -98,14 +98,6 @@ class PluginAttention(ReportsCache, AttentionImpl):
         return output
 
 
-class UnusedBuilder(AttentionMetadataBuilder):
-    """Only vLLM's model runners create a builder. Ours asks the device for attention metadata.
-
-    Some of vLLM's layers change their mask by deriving a builder from this one. That would have no
-    effect here, so `refuse_foreign_layers` looks for such layers.
-    """
-
-
 class PluginAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOATING_DTYPES)
 
@@ -118,8 +110,13 @@ class PluginAttentionBackend(AttentionBackend):
         return PluginAttention
 
     @staticmethod
-    def get_builder_cls() -> type[UnusedBuilder]:
-        return UnusedBuilder
+    def get_builder_cls() -> type[AttentionMetadataBuilder]:
+        """The abstract class will do, because our runner asks the device for attention metadata.
+
+        Some of vLLM's layers change their mask by deriving a builder from this one. That would
+        have no effect here, so `refuse_foreign_layers` looks for such layers.
+        """
+        return AttentionMetadataBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(

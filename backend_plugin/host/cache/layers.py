@@ -5,10 +5,11 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import PluginAttentionBackend, UnusedBuilder
+from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.state_kinds import state_kind
 from backend_plugin.host.current import current_device
@@ -79,6 +80,8 @@ def _foreign_trait(layer: AttentionLayerBase) -> str | None:
     backend = layer.get_attn_backend()
     if not issubclass(backend, PluginAttentionBackend):
         return f"{layers} that insist on vLLM's {backend.__name__}"
-    if backend.get_builder_cls() is not UnusedBuilder and not attention_chunk_size(layer):
+    if backend.get_builder_cls() is not AttentionMetadataBuilder and not attention_chunk_size(
+        layer
+    ):
         return f"{layers}, whose attention is not plainly causal"
     return None
