@@ -23,7 +23,7 @@ def running_server(
         port = probe.getsockname()[1]
     command = [str(VLLM), "serve", str(model), "--host=127.0.0.1", f"--port={port}", *flags]
     variables = {**os.environ, **variables, "VLLM_LOGGING_LEVEL": "WARNING"}
-    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(command, env=variables, stdout=sys.stderr) as server:
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _answers(port):
