@@ -81,6 +81,17 @@ def test_ngram_keeps_stops_grammars_and_logprobs():
     assert re.fullmatch(pattern, constrained.outputs[0].text)
 
 
+@pytest.mark.version_sensitive
+def test_each_request_keeps_its_own_grammar_when_it_has_fewer_drafts_than_the_most():
+    patterns = [r"[a-z ]{12}", r"[0-9]{6}", r"[A-Z]{8}"]
+    grammars = [StructuredOutputsParams(regex=pattern) for pattern in patterns]
+    params = [greedy(16, structured_outputs=grammar, ignore_eos=False) for grammar in grammars]
+    with engine(SMOLLM, speculative_config={**NGRAM, "num_speculative_tokens": 4}) as llm:
+        outputs = generate(llm, ["red green blue, " * 4] * 3, params)
+    for pattern, output in zip(patterns, outputs, strict=True):
+        assert re.fullmatch(pattern, output.outputs[0].text)
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
 def test_placeholder_drafts_are_always_rejected(name):
     model = tiny_model(name)

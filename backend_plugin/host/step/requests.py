@@ -75,9 +75,13 @@ def grammar_masks(grammar: GrammarOutput, step: SchedulerOutput) -> dict[str, ND
     # After a draft that breaks the grammar, some releases send masks that allow every token. They
     # say where that begins, and those rows must not be sampled from.
     acceptable = getattr(grammar, "num_acceptable_drafts", [sys.maxsize] * len(ids))
-    for index, request_id in enumerate(ids):
-        drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+    counts = [len(step.scheduled_spec_decode_tokens.get(request_id, ())) for request_id in ids]
+    # Older releases send just the rows that each request needs. From 0.33, every request gets
+    # enough rows for the most drafts that the config allows.
+    rows = len(grammar.grammar_bitmask)
+    is_packed = rows == sum(counts) + len(ids)
+    for index, (request_id, drafts) in enumerate(zip(ids, counts, strict=True)):
         usable = 0 if acceptable is None else min(drafts, acceptable[index])
         masks[request_id] = grammar.grammar_bitmask[first : first + usable + 1]
-        first += drafts + 1
+        first += drafts + 1 if is_packed else rows // len(ids)
     return masks
