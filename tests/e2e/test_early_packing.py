@@ -36,9 +36,9 @@ def answer(model, **settings):
         ),
     ],
 )
-def test_the_bits_are_those_of_rounding_after_loading(monkeypatch, capsys, name, settings):
+def test_the_bits_are_those_of_rounding_after_loading(monkeypatch, capfd, name, settings):
     early = answer(tiny_model(name), **settings)
-    assert "Packing quantized layers: 100%" in capsys.readouterr().err
+    assert "Packing quantized layers: 100%" in capfd.readouterr().err
     monkeypatch.setattr(early_packing, "layers_packed_early", lambda model, config: [])
     assert_same(early, answer(tiny_model(name), **settings), tolerance=0)
 
