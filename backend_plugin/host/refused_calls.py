@@ -41,7 +41,7 @@ class RefusedCalls:
     checkpoint_prepare = checkpoint_restore = _unsupported(
         "process checkpoints", "Start the server anew."
     )
-    elastic_ep_execute = handle_ft_command = _unsupported(
+    elastic_ep_execute = reinitialize_distributed = handle_ft_command = _unsupported(
         "elastic scaling or fault tolerance", "Restart the server."
     )
     save_sharded_state = save_tensorized_model = compute_weight_checksums = _unsupported(

@@ -176,12 +176,14 @@ def _chunked_attention_problems(config: VllmConfig) -> Iterator[tuple[str, str]]
 
 
 def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
+    is_sparse = bool(getattr(model.hf_text_config, "index_topk", None))
     kinds = {
         f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
-        "models with sparse attention": bool(getattr(model.hf_text_config, "index_topk", None)),
-        "models that call GPU kernels of their own": _calls_gpu_kernels(model),
+        "models with sparse attention": is_sparse,
+        # Sparse attention is always such a kernel, and is the more exact reason.
+        "models that call GPU kernels of their own": not is_sparse and _calls_gpu_kernels(model),
         f"chunked local attention on the {device.name} device": (
             bool(model.attention_chunk_size) and device.capabilities.static_shapes
         ),

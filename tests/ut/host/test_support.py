@@ -7,7 +7,7 @@ import vllm
 from backend_plugin.compat import support
 from backend_plugin.compat.probes import call_with_accepted, find_symbol, has_parameter, has_symbol
 from backend_plugin.compat.support import require_usable_vllm
-from backend_plugin.compat.versions import version_is
+from backend_plugin.compat.versions import VLLM, is_open, version_is
 from backend_plugin.core.errors import PluginError
 
 
@@ -31,6 +31,10 @@ def test_too_old_is_one_message_with_the_range(version, text):
         require_usable_vllm()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not is_open(VLLM.at_least("0.35")), reason="older releases lack names that newer ones must have"
+)
 def test_a_newer_release_that_has_everything_runs_with_one_warning(version, plugin_warnings):
     version("0.99.0.dev5")
     require_usable_vllm()
@@ -38,6 +42,7 @@ def test_a_newer_release_that_has_everything_runs_with_one_warning(version, plug
     assert "untested" in plugin_warnings[0]
 
 
+@pytest.mark.slow
 def test_a_newer_release_that_lacks_something_names_it(version, monkeypatch, tmp_path):
     copy = tmp_path / "vllm"
     for source in (root := Path(vllm.__file__).parent).rglob("*.py"):

@@ -150,4 +150,6 @@ def test_every_call_to_a_worker_is_answered_or_refused_by_name():
         for name in vars(owner)
     }
     inherited = INHERITED_CALLS & vars(WorkerBase).keys()
-    assert calls - ours - inherited - vars(WorkerWrapperBase).keys() == set()
+    # vLLM's wrappers answer some calls themselves. Older releases have one more wrapper for Ray.
+    of_ray_wrapper = {"adjust_rank"} if sources_with("def adjust_rank(") else set()
+    assert calls - ours - inherited - vars(WorkerWrapperBase).keys() - of_ray_wrapper == set()
