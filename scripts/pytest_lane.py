@@ -1,6 +1,7 @@
 """A pytest plugin that checks what a lane is about to test, and selects its tests."""
 
 import sysconfig
+from collections import Counter
 from collections.abc import Collection
 from importlib import metadata, util
 from pathlib import Path, PurePath
@@ -9,22 +10,30 @@ import pytest
 
 from scripts.lanes import Lanes
 
+# These depend on the version of torch, but not on that of vLLM.
+_SAME_FOR_ONE_TORCH = ("tests/ut/conformance", "tests/ut/core", "tests/ut/ops", "tests/ut/runner")
 _SAME_ON_EVERY_RELEASE = (
     "tests/ut/cli/test_broken_stack.py",
     "tests/ut/cli/test_missing_stacks.py",
-    "tests/ut/conformance",
-    "tests/ut/core",
-    "tests/ut/ops",
+    "tests/ut/drift/test_command.py",
+    "tests/ut/drift/test_conventions.py",
     "tests/ut/proxy",
-    "tests/ut/runner",
     "tests/ut/system",
+    "tests/ut/test_lanes.py",
+    "tests/ut/test_links.py",
     "tests/ut/test_namespaces.py",
+    "tests/ut/test_quick.py",
+    "tests/ut/test_workflows.py",
     "tests/ut/transfer",
 )
+# Each case of a `version_sensitive` test starts an engine, so a quick run takes only one in three.
+_CASES_PER_QUICK_CASE = 3
 
 
-def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, wheel: bool) -> bool:
-    """Whether a lane runs the test at `path`, which is relative to the repository."""
+def runs(
+    lane: str, path: PurePath, marks: Collection[str], *, quick: bool, wheel: bool, case: int = 0
+) -> bool:
+    """Whether a lane runs a test. `path` is relative to the repository. `case` counts from 0."""
     lanes = Lanes.read()
     if "packaging" in marks and wheel:
         return False  # it builds the source tree, which a wheel's run leaves out
@@ -37,8 +46,11 @@ def runs(lane: str, path: PurePath, marks: Collection[str], *, quick: bool, whee
     if not quick:
         return True
     if path.is_relative_to("tests/e2e"):
-        return "smoke" in marks or ("version_sensitive" in marks and lane == lanes.releases[0])
-    return lane in lanes.one_per_torch or not any(map(path.is_relative_to, _SAME_ON_EVERY_RELEASE))
+        is_sampled = "version_sensitive" in marks and case % _CASES_PER_QUICK_CASE == 0
+        return "smoke" in marks or (is_sampled and lane == lanes.releases[0])
+    if "slow" in marks or any(map(path.is_relative_to, _SAME_ON_EVERY_RELEASE)):
+        return False
+    return lane in lanes.one_per_torch or not any(map(path.is_relative_to, _SAME_FOR_ONE_TORCH))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -60,10 +72,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     _check_versions(lane)
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
+    cases = Counter[str]()
     for item in items:
         path = item.path.relative_to(config.rootpath)
         marks = {mark.name for mark in item.iter_markers()}
-        (kept if runs(lane, path, marks, quick=quick, wheel=wheel) else dropped).append(item)
+        test = item.nodeid.partition("[")[0]
+        is_kept = runs(lane, path, marks, quick=quick, wheel=wheel, case=cases[test])
+        cases[test] += "version_sensitive" in marks
+        (kept if is_kept else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 

@@ -39,14 +39,25 @@ def test_no_script_or_workflow_names_a_release():
         assert not [line for line in lines for release in RELEASES if release in line], path
 
 
-def lanes_running(path, *marks, quick=True, wheel=False):
-    return [r for r in RELEASES if runs(r, PurePath(path), marks, quick=quick, wheel=wheel)]
+def lanes_running(path, *marks, quick=True, wheel=False, case=0):
+    settings = {"quick": quick, "wheel": wheel, "case": case}
+    return [r for r in RELEASES if runs(r, PurePath(path), marks, **settings)]
+
+
+def test_only_a_quick_run_samples_the_cases_of_a_version_sensitive_test():
+    def lanes_of(case, **settings):
+        return lanes_running("tests/e2e/test_x.py", "version_sensitive", case=case, **settings)
+
+    assert [lanes_of(case) for case in (1, 2, 3)] == [[NEWEST], [NEWEST], [OLDEST, NEWEST]]
+    assert lanes_of(1, quick=False) == RELEASES
 
 
 @pytest.mark.parametrize(
     ("path", "marks", "expected"),
     [
         ("tests/ut/host/test_x.py", [], RELEASES),
+        ("tests/ut/host/test_x.py", ["slow"], [NEWEST]),
+        ("tests/ut/proxy/test_x.py", [], [NEWEST]),
         ("tests/ut/ops/test_x.py", ["native"], [NEWEST]),
         ("tests/e2e/test_x.py", [], [NEWEST]),
         ("tests/e2e/test_x.py", ["packaging"], [NEWEST]),
