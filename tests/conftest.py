@@ -31,6 +31,16 @@ def threads_for_the_tests_own_arithmetic(request):
         torch.set_num_threads(2 if request.path.parent.name in ("ops", "conformance") else 1)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def forget_the_variables_that_vllm_sets():
+    """It sets some for certain models, and a later test's server would take them for a user's."""
+    before = set(os.environ)
+    yield
+    for name in os.environ.keys() - before:
+        if name.startswith("VLLM_"):
+            del os.environ[name]
+
+
 @pytest.fixture
 def plugin_warnings():
     """The messages that the plugin warns of during the test."""

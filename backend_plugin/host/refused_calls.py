@@ -38,6 +38,7 @@ class RefusedCalls:
     add_lora = remove_lora = pin_lora = _unsupported("LoRA", "Merge the adapter into the model.")
     profile = _unsupported("vLLM's profiler", "Use a sampling profiler, such as perf or py-spy.")
     get_encoder_timing_stats = _unsupported("timing the encoder", "Time whole requests.")
+    get_simple_cpu_offload_num_cpu_blocks = _unsupported("KV offloading", "Serve without it.")
     checkpoint_prepare = checkpoint_restore = _unsupported(
         "process checkpoints", "Start the server anew."
     )

@@ -17,16 +17,13 @@ import sys
 sys.modules[{module!r}] = None
 """
 
-# Copied before any test has run, because vLLM sets variables of its own for some models.
-ENVIRONMENT = dict(os.environ)
-
 
 def run(command, tmp_path, broken_module=None, **variables):
     if broken_module:
         (tmp_path / "sitecustomize.py").write_text(BREAK_IMPORT.format(module=broken_module))
         inherited = os.environ.get("PYTHONPATH", "")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), inherited]))
-    env = {**ENVIRONMENT, **variables}
+    env = {**os.environ, **variables}
     return subprocess.run(
         command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300
     )

@@ -26,7 +26,8 @@ def route(layer: RoutedExperts, x: Tensor, router_logits: Tensor) -> tuple[Tenso
             renormalize=layer.renormalize,
         )
     weights, chosen = weights.float(), chosen.long()
-    if router_logits.shape[1] > layer.global_num_experts:
+    # With a routing function of its own, the Transformers backend passes no real logits.
+    if layer.custom_routing_function is None and router_logits.shape[1] > layer.global_num_experts:
         weights, chosen = _take_out_zero_experts(layer, x, weights, chosen)
     if layer.apply_router_weight_on_input:  # `settings_beyond_our_op` ensures one expert a token
         x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
