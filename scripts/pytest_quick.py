@@ -1,7 +1,8 @@
 """The pytest plugin behind `make test-quick`: it selects the quick tests, and keeps them quick.
 
-A test is quick if it is under tests/ut, outside the folders below, and marked neither `slow` nor
-`native`. While the tests run, nothing can be downloaded, and starting a server fails the test.
+A test is quick if it is under tests/ut, outside the folders below, and not marked `slow`,
+`native` or `packaging`. While the tests run, nothing can be downloaded, and starting a server fails
+the test.
 """
 
 import os
@@ -21,7 +22,7 @@ _SLOW_FOLDERS = (
     "tests/ut/proxy",  # servers
     "tests/ut/transfer",  # servers
 )
-_SLOW_MARKS = {"native", "slow"}
+_SLOW_MARKS = {"native", "packaging", "slow"}
 # These download a tokenizer.
 _SLOW_TESTS = {
     "test_a_token_beyond_the_embedding_fails_only_its_request",
@@ -29,6 +30,7 @@ _SLOW_TESTS = {
 }
 _SERVER_COMMANDS = {("vllm", "serve"), ("backend-plugin", "proxy"), ("ray", "start")}
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
+_CACHES = ("HF_HOME", "HF_HUB_CACHE", "UV_CACHE_DIR")
 
 
 def is_quick(path: PurePath, marks: Collection[str] = ()) -> bool:
@@ -42,9 +44,9 @@ def is_quick(path: PurePath, marks: Collection[str] = ()) -> bool:
 
 def pytest_configure(config: pytest.Config) -> None:
     # With an empty cache, a test that needs a download fails on every machine, not only new ones.
-    cache = tempfile.TemporaryDirectory(prefix="empty-hub-")
+    cache = tempfile.TemporaryDirectory(prefix="empty-cache-")
     config.add_cleanup(cache.cleanup)
-    os.environ.update(_OFFLINE, HF_HOME=cache.name, HF_HUB_CACHE=cache.name)
+    os.environ.update(_OFFLINE, **dict.fromkeys(_CACHES, cache.name))
     # Sockets that native code opens are not seen, such as those of a lone rank's gloo groups.
     socket.socket.listen = _refuse_to_listen  # type: ignore[method-assign]
     sys.addaudithook(_refuse_connections_and_servers)
