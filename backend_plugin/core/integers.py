@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from backend_plugin.core.quantized import Encoding, Grouping, QuantizedWeight, WeightFormat
+from backend_plugin.core.quantized import (
+    Encoding,
+    Grouping,
+    QuantizedWeight,
+    WeightFormat,
+    spread_groups,
+)
 
 # The number of inputs that share a scale is always a multiple of this.
 GROUP_MULTIPLE = 32
@@ -81,7 +87,7 @@ class IntegerWeight(QuantizedWeight):
 
     def dense(self) -> Tensor:
         def spread(per_group: Tensor) -> Tensor:
-            return per_group.float().repeat_interleave(self.group_size, 1)[:, : self.codes.shape[1]]
+            return spread_groups(per_group, self.group_size, self.codes.shape[1])
 
         values, scales = self.codes.float(), self.scales[:, None]
         if self.levels is not None:

@@ -14,6 +14,9 @@ class Encoding(Enum):
 
     INT8 = auto()  # a signed 8-bit integer
     INT4 = auto()  # a 4-bit index into `WeightFormat.levels`
+    UINT4 = auto()  # an unsigned 4-bit integer
+    FLOAT8 = auto()  # an E4M3 float, with a float32 scale for each group
+    FLOAT4 = auto()  # an E2M1 float
 
 
 class Grouping(IntEnum):
@@ -23,6 +26,9 @@ class Grouping(IntEnum):
     INT8_SCALES = 1
     FLOAT16_SCALES = 2
     FLOAT16_SCALES_AND_ZEROS = 3
+    POWERS_OF_TWO = 4
+    FLOAT8_SCALES = 5
+    SCALES_AND_MINIMUMS = 6
 
 
 @dataclass(frozen=True)
@@ -56,3 +62,13 @@ class QuantizedWeight(ABC):
     @abstractmethod
     def dense(self) -> Tensor:
         """Dequantize the weight to `dtype`. This defines the values that a kernel must use."""
+
+
+def spread_groups(per_group: Tensor, group_size: int, inputs: int) -> Tensor:
+    """Repeat a table of [outputs, groups] to float32 [outputs, inputs]."""
+    return per_group.float().repeat_interleave(group_size, 1)[:, :inputs]
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    """Unpack rows of uint8 to twice as many 4-bit codes, the low bits of each byte first."""
+    return torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)

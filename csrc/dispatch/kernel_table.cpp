@@ -14,10 +14,19 @@ namespace backend_plugin::ISA {
 
 template <typename T>
 constexpr Kernels kKernels = {
-    attend<T>,         merge_attention<T>,     rms_norm_row<T>,
-    rotate_head<T>,    activation_row<T>,      gated_activation_row<T>,
-    multiply_block<T>, activate_expert_row<T>, mix_rows<T>,
-    convolve<T>,       scan<T, true>,          scan<T, false>,
+    attend<T>,
+    merge_attention<T>,
+    rms_norm_row<T>,
+    rotate_head<T>,
+    activation_row<T>,
+    gated_activation_row<T>,
+    multiply_block<T>,
+    dequantize_float8_row<T>,
+    activate_expert_row<T>,
+    mix_rows<T>,
+    convolve<T>,
+    scan<T, true>,
+    scan<T, false>,
 };
 
 extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};

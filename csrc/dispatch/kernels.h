@@ -23,6 +23,7 @@ struct Kernels {
   void (*activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
+  void (*dequantize_float8_row)(void* out, const char* panel, int output, const MatrixShape&);
   void (*activate_expert_row)(void* row, int64_t size, ExpertActivation);
   void (*mix_rows)(void* out, const void* rows, const float* weights, int64_t row_count,
                    int64_t size);

@@ -16,26 +16,26 @@ constexpr int kIntegerPanels = 2;
 
 // Quantizes one row of activations. Its blocks are stored `stride` apart, between those of the
 // other rows in its group.
-template <typename T>
-[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock* block, int stride, const T* x,
+template <typename T, int kInputs>
+[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock<kInputs>* block, int stride, const T* x,
                                                int inputs) {
   const auto round = [&](const T* source) {
-    const Rounding rounding = round_to_bytes(block->codes, source, kBlockInputs);
+    const Rounding rounding = round_to_bytes(block->codes, source, kInputs);
     block->scale = rounding.scale;
     block->offset = -128 * rounding.sum;
   };
-  for (; inputs >= kBlockInputs; inputs -= kBlockInputs, x += kBlockInputs, block += stride)
-    round(x);
+  for (; inputs >= kInputs; inputs -= kInputs, x += kInputs, block += stride) round(x);
   if (inputs > 0) {
-    T padded[kBlockInputs] = {};
+    T padded[kInputs] = {};
     __builtin_memcpy(padded, x, inputs * sizeof(T));
     round(padded);
   }
 }
 
-template <typename T, int kBits, int kPanels>
-void multiply_strips(const MatrixShape& shape, const Product& product, const RoundedBlock* rounded,
-                     int first_panel, int end_panel) {
+template <typename T, typename Variant, int kPanels>
+void multiply_strips(const MatrixShape& shape, const Product& product,
+                     const RoundedBlock<Variant::kInputs>* rounded, int first_panel,
+                     int end_panel) {
   constexpr int kMostRows = lesser(kIntegerGroupRows, kQuadSums / kPanelVectors / kPanels);
   const IntegerLayout& layout = shape.integers;
   const int rows = static_cast<int>(product.rows), groups = ceil_div(rows, kIntegerGroupRows);
@@ -53,7 +53,7 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
     for_each_group(rows, kIntegerGroupRows, [&](int row, int count) {
       strips.template fetch_outputs<T>(product, index, row, row + count);
       with_constant<kMostRows>(count, [&](auto constant) {
-        IntegerTile<kBits, decltype(constant)::value, kPanels>::multiply(
+        IntegerTile<Variant, decltype(constant)::value, kPanels>::multiply(
             sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead);
       });
       strips.template write<T>(shape, product, index, sums, row, row + count, &strip);
@@ -62,12 +62,13 @@ void multiply_strips(const MatrixShape& shape, const Product& product, const Rou
   }
 }
 
-template <typename T>
-void multiply_integer_block(const MatrixShape& shape, const Product& product, int first_panel,
-                            int end_panel) {
+template <typename T, typename Variant>
+void round_and_multiply(const MatrixShape& shape, const Product& product, int first_panel,
+                        int end_panel) {
+  using Block = RoundedBlock<Variant::kInputs>;
   const int64_t blocks = shape.integers.blocks;
-  auto* rounded = static_cast<RoundedBlock*>(
-      thread_scratch(Scratch::kKernel, product.rows * blocks * sizeof(RoundedBlock)));
+  auto* rounded =
+      static_cast<Block*>(thread_scratch(Scratch::kKernel, product.rows * blocks * sizeof(Block)));
   for_each_group(static_cast<int>(product.rows), kIntegerGroupRows, [&](int first, int count) {
     for (int row = 0; row < count; ++row) {
       round_row(rounded + first * blocks + row, count,
@@ -76,9 +77,15 @@ void multiply_integer_block(const MatrixShape& shape, const Product& product, in
   });
   with_constant<kIntegerGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
     constexpr int kPanels = lesser(kIntegerPanels, strip_panels(kQuadSums, decltype(rows)::value));
-    const auto multiply =
-        shape.integers.bits == 8 ? multiply_strips<T, 8, kPanels> : multiply_strips<T, 4, kPanels>;
-    multiply(shape, product, rounded, first_panel, end_panel);
+    multiply_strips<T, Variant, kPanels>(shape, product, rounded, first_panel, end_panel);
+  });
+}
+
+template <typename T>
+void multiply_integer_block(const MatrixShape& shape, const Product& product, int first_panel,
+                            int end_panel) {
+  with_variant(shape.integers, [&](auto variant) {
+    round_and_multiply<T, decltype(variant)>(shape, product, first_panel, end_panel);
   });
 }
 

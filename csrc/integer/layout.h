@@ -1,12 +1,14 @@
 // The layout of a weight of 8-bit or 4-bit integers, which docs/ops.md draws.
 //
 //   weight[output][input] =
-//       scale[output] * group_scale[output][group] * (level - zero[output][group])
+//       scale[output] * (group_scale[output][group] * (level - zero[output][group])
+//                        - minimum[output][group])
 //
 // A matrix is a run of panels of 16 outputs. A panel holds, in this order:
 //
 //   scales   float32 [16]
-//   groups   for each group, group_scale [16] and then int8 zero [16], if `Grouping` has them
+//   groups   for each group, the arrays of 16 that its `Grouping` lists
+//   factors  for each superblock, two float16 [16], with kScalesAndMinimums only
 //   padding  up to a multiple of 64 bytes
 //   codes    [blocks][k-steps][16][4] bytes
 //
@@ -25,27 +27,43 @@ namespace backend_plugin {
 
 // This is the smallest group size in common use, so a block never straddles two groups.
 constexpr int kBlockInputs = 32;
+// NVFP4 has smaller groups, so kFloat8Scales has smaller blocks.
+constexpr int kShortBlockInputs = 16;
+// A superblock of 256 inputs has a float16 factor for its groups' scales, and one for their
+// minimums.
+constexpr int kSuperblockBlocks = 8;
+constexpr int kSuperblockBytes = 2 * 16 * 2;
 constexpr int kNibbleLevels = 16;
 
 // What is stored for each group of inputs. The values are those of Python's
 // core.quantized.Grouping.
-enum class Grouping : int32_t { kNone, kInt8Scales, kFloat16Scales, kFloat16ScalesAndZeros };
-constexpr int kGroupings = 4;
+enum class Grouping : int32_t {
+  kNone,
+  kInt8Scales,
+  kFloat16Scales,
+  kFloat16ScalesAndZeros,  // the zero points are int8
+  // The rest are for 4-bit codes only, and a group is one block.
+  kPowersOfTwo,        // MXFP4: a scale is 2^(byte - 127)
+  kFloat8Scales,       // NVFP4: a scale is an E4M3 value divided by 256
+  kScalesAndMinimums,  // GGUF's Q4_K: two int8, each times its superblock's factor
+};
 
 struct IntegerLayout {
   int bits;
   Grouping grouping;
-  int blocks;            // in a row
-  int group_blocks;      // in a group
-  int group_bytes;       // of one group's scales and zero points in a panel
-  int64_t codes_offset;  // from the panel's start
+  int blocks;              // in a row
+  int group_blocks;        // in a group
+  int group_bytes;         // of one group's scales and zero points in a panel
+  int64_t factors_offset;  // from the panel's start
+  int64_t codes_offset;    // the same
   int64_t panel_bytes;
   int8_t levels[kNibbleLevels];
 };
 
 // One block of a row of activations, quantized to 8 bits.
+template <int kInputs>
 struct RoundedBlock {
-  int8_t codes[kBlockInputs];
+  int8_t codes[kInputs];
   float scale;
   int32_t offset;  // -128 times the codes' sum, which cancels the 128 in the weights' codes
 };

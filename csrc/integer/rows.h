@@ -109,24 +109,25 @@ template <typename T>
   return round_to_bytes(codes, static_cast<const T*>(head), size).scale;
 }
 
-template <typename T>
-[[gnu::flatten]] void dequantize_row(void* out, const char* panel, int output,
-                                     const MatrixShape& shape) {
+template <typename T, typename Variant>
+SIMD_INLINE void dequantize_blocks(T* out, const char* panel, int output,
+                                   const MatrixShape& shape) {
   const IntegerLayout& layout = shape.integers;
-  for (int first = 0; first < shape.inputs; first += kBlockInputs) {
-    const char* group = panel + kScalesBytes +
-                        int64_t{first} / kBlockInputs / layout.group_blocks * layout.group_bytes;
-    float scale = load_bits<float>(panel + output * sizeof(float)), zero = 0;
-    if (layout.grouping == Grouping::kInt8Scales) {
-      scale *= load_bits<int8_t>(group + output);
-    } else if (layout.grouping != Grouping::kNone) {
-      scale *= load(reinterpret_cast<const Float16*>(group) + output, 1)[0];
+  const float row_scale = load_bits<float>(panel + output * sizeof(float));
+  const int lane = output % kLanes;
+  for (int block = 0; block < layout.blocks; ++block) {
+    const int64_t group = kScalesBytes + int64_t{block} / layout.group_blocks * layout.group_bytes;
+    const GroupPlace place{panel, group, output - lane};
+    const float scale = row_scale * Variant::scale(place, layout, block)[lane];
+    float zero = 0, minimum = 0;
+    if constexpr (Variant::kMayHaveZeros) {
+      if (layout.grouping == Grouping::kFloat16ScalesAndZeros) zero = Variant::zero(place)[lane];
+    } else if constexpr (Variant::kHasMinimums) {
+      minimum = row_scale * Variant::minimum(place, layout, block)[lane];
     }
-    if (layout.grouping == Grouping::kFloat16ScalesAndZeros) {
-      zero = load_bits<int8_t>(group + kPanelOutputs * sizeof(Float16) + output);
-    }
-    int8_t levels[kBlockInputs];
-    for (int index = 0; index < kBlockInputs; ++index) {
+    const int first = block * Variant::kInputs;
+    int8_t levels[Variant::kInputs];
+    for (int index = 0; index < Variant::kInputs; ++index) {
       const int64_t step = (first + index) / kQuadInputs;
       const auto code =
           load_bits<uint8_t>(panel + layout.codes_offset + step * layout.bits / 8 * kStepBytes +
@@ -134,10 +135,18 @@ template <typename T>
       levels[index] = layout.bits == 8 ? static_cast<int8_t>(code - 128)
                                        : layout.levels[code >> step % 2 * 4 & 15];
     }
-    for_each_vector(lesser(kBlockInputs, shape.inputs - first), [&](int64_t at, int count) {
-      store(static_cast<T*>(out) + first + at, (load(levels + at) - zero) * scale, count);
+    for_each_vector(lesser(Variant::kInputs, shape.inputs - first), [&](int64_t at, int count) {
+      store(out + first + at, (load(levels + at) - zero) * scale - minimum, count);
     });
   }
+}
+
+template <typename T>
+[[gnu::flatten]] void dequantize_row(void* out, const char* panel, int output,
+                                     const MatrixShape& shape) {
+  with_variant(shape.integers, [&](auto variant) {
+    dequantize_blocks<T, decltype(variant)>(static_cast<T*>(out), panel, output, shape);
+  });
 }
 
 }  // namespace backend_plugin::ISA

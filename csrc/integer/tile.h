@@ -1,7 +1,7 @@
 // The GEMM micro-kernel for integer weights: one group of quantized rows times one strip.
 #pragma once
 
-#include "linear/strip.h"
+#include "integer/variants.h"
 #include "simd/tile.h"
 
 namespace backend_plugin::ISA {
@@ -9,12 +9,13 @@ namespace backend_plugin::ISA {
 // A quad is the four bytes that a dot instruction multiplies and adds into each 32-bit lane.
 constexpr int kQuadInputs = 4;
 constexpr int kStepBytes = kPanelOutputs * kQuadInputs;
-constexpr int kScalesBytes = kPanelOutputs * sizeof(float);
 
-template <int kBits, int kRows, int kPanels>
+template <typename Variant, int kRows, int kPanels>
 class IntegerTile {
+  using Block = RoundedBlock<Variant::kInputs>;
+  static constexpr int kBits = Variant::kBits;
   static constexpr int kVectors = kPanels * kPanelVectors;
-  static constexpr int kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
+  static constexpr int kBlockBytes = Variant::kInputs * kPanelOutputs * kBits / 8;
   // Whether the integer sums and the float32 totals together need more registers than there are.
   // The totals then stay in memory.
   static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
@@ -23,8 +24,8 @@ class IntegerTile {
  public:
   // Sets sums[row][panel][16], without each output's own scale, which the epilogue applies. `rows`
   // is laid out as [block][row].
-  [[gnu::noinline, gnu::flatten]] static void multiply(float* __restrict sums,
-                                                       const RoundedBlock* rows, const Strip& strip,
+  [[gnu::noinline, gnu::flatten]] static void multiply(float* __restrict sums, const Block* rows,
+                                                       const Strip& strip,
                                                        const IntegerLayout& layout,
                                                        const Lookahead& ahead) {
     const Words levels = byte_table(layout.levels) ^ (kSignedQuads ? 0 : 0x80808080);
@@ -42,7 +43,7 @@ class IntegerTile {
       }
       IntegerTile tile(rows + block * kRows);
       tile.add_block(own, codes, levels);
-      tile.add_scaled(totals, own, group, layout.grouping);
+      tile.add_scaled(totals, own, group, layout, block);
       if (--left == 0) left = layout.group_blocks, group += layout.group_bytes;
     }
     for_each([&](int row, int vector) {
@@ -51,7 +52,7 @@ class IntegerTile {
   }
 
  private:
-  SIMD_INLINE explicit IntegerTile(const RoundedBlock* rows) : rows_(rows) {
+  SIMD_INLINE explicit IntegerTile(const Block* rows) : rows_(rows) {
     for_each([&](int row, int vector) {
       dots_[row][vector] = Ints{} + (kSignedQuads ? 0 : rows_[row].offset);
     });
@@ -69,7 +70,7 @@ class IntegerTile {
   }
 
   SIMD_INLINE void add_block(const Strip& strip, int64_t codes, Words levels) {
-    SIMD_UNROLL for (int step = 0; step < kBlockInputs / kQuadInputs; ++step) {
+    SIMD_UNROLL for (int step = 0; step < Variant::kInputs / kQuadInputs; ++step) {
       Words columns[kVectors];
       SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         const int64_t at = codes + step * kBits / 8 * kStepBytes;
@@ -92,28 +93,23 @@ class IntegerTile {
 
   // Scales the block's integer sums and adds them to the totals. The branches on the grouping only
   // choose operands, because the compiler would spill totals that each branch updated by itself.
-  SIMD_INLINE void add_scaled(Sums& totals, const Strip& strip, int64_t group, Grouping grouping) {
+  SIMD_INLINE void add_scaled(Sums& totals, const Strip& strip, int64_t group,
+                              const IntegerLayout& layout, int block) {
     SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      Vec dots[kRows], scale = splat(1);
+      const GroupPlace place{strip.panels[vector / kPanelVectors], group,
+                             vector % kPanelVectors * kLanes};
+      Vec dots[kRows];
       SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
         dots[row] = __builtin_convertvector(dots_[row][vector], Vec);
       }
-      if (grouping == Grouping::kInt8Scales) {
-        scale = load(lanes_at<int8_t>(strip, vector, group));
-      } else if (grouping != Grouping::kNone) {
-        scale = load(lanes_at<Float16>(strip, vector, group));
-      }
-      if (grouping == Grouping::kFloat16ScalesAndZeros) {
-        // `offset` is -128 times the sum of the row's codes, so zero / 128 * offset subtracts the
-        // zero point from every weight.
-        const int64_t zeros = group + kPanelOutputs * sizeof(Float16);
-        const Vec zero = load(lanes_at<int8_t>(strip, vector, zeros)) * 0x1p-7f;
-        const RoundedBlock* rows = rows_;
-        // Without the empty asm, every grouping would keep the offsets in scalar registers.
-        asm("" : "+r"(rows));
-        SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-          dots[row] = fma(zero, splat(static_cast<float>(rows[row].offset)), dots[row]);
-        }
+      Vec scale = Variant::scale(place, layout, block);
+      if constexpr (Variant::kMayHaveZeros) {
+        if (layout.grouping == Grouping::kFloat16ScalesAndZeros)
+          subtract(dots, Variant::zero(place));
+      } else if constexpr (Variant::kHasMinimums) {
+        SIMD_UNROLL for (int row = 0; row < kRows; ++row) dots[row] *= scale;
+        subtract(dots, Variant::minimum(place, layout, block));
+        scale = splat(1);
       }
       SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
         totals[row][vector] = fma(dots[row], scale * rows_[row].scale, totals[row][vector]);
@@ -121,7 +117,18 @@ class IntegerTile {
     }
   }
 
-  const RoundedBlock* const rows_;
+  // Changes the sums as if `amount` were subtracted from every weight of the block. A row's
+  // `offset` is -128 times the sum of its codes.
+  SIMD_INLINE void subtract(Vec (&dots)[kRows], Vec amount) const {
+    const Block* rows = rows_;
+    // Without the empty asm, every grouping would keep the offsets in scalar registers.
+    asm("" : "+r"(rows));
+    SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+      dots[row] = fma(amount * 0x1p-7f, splat(static_cast<float>(rows[row].offset)), dots[row]);
+    }
+  }
+
+  const Block* const rows_;
   Ints dots_[kRows][kVectors];
 };
 

@@ -13,6 +13,7 @@ enum class FormatTag : int32_t {
   kCompact,  // bfloat16 in 12 bits; see compact/layout.h
   kInt8,     // see integer/layout.h
   kInt4,     // the same
+  kFloat8,   // see float8/layout.h
 };
 
 // An op receives the bytes of this struct as an int8 tensor. Unlike a torch custom class, a tensor

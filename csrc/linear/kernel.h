@@ -13,22 +13,26 @@
 
 #include "common/scratch.h"
 #include "compact/kernel.h"
+#include "float8/dot.h"
 #include "linear/tile.h"
 
 namespace backend_plugin::ISA {
 
-template <typename T, int kPanels>
+// The activations are T. `Stored` is the type of the weights, which is T or a Float8.
+template <typename T, typename Stored, int kPanels>
 class BlockProduct {
   using RowElement = typename Dot<T>::RowElement;
+  // Each chunk of a weight of 8-bit floats is one group, and starts with its scales.
+  static constexpr bool kScaled = sizeof(Stored) == 1;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
   // This is half of a 512 KiB L2 cache. The rest is left to the weights and the partial sums.
   static constexpr int kSlabBytes = 256 * 1024;
   // Without bfloat16 instructions, the micro-kernel converts 16-bit weights to float32 for every
   // row group. From this many rows, which are eight groups, it pays to convert each chunk once
-  // instead.
-  static constexpr int kRowsToWiden = 48;
+  // instead. For 8-bit weights, which take longer to convert, it pays from two groups.
+  static constexpr int kRowsToWiden = kScaled ? kGroupRows + 1 : 48;
   static constexpr bool kCanWiden =
-      sizeof(T) < sizeof(RowElement) && kPanels == strip_panels(kSumRegisters, kGroupRows);
+      sizeof(Stored) < sizeof(RowElement) && kPanels == strip_panels(kSumRegisters, kGroupRows);
 
  public:
   BlockProduct(const MatrixShape& shape, const Product& product, int first_panel, int end_panel)
@@ -38,7 +42,8 @@ class BlockProduct {
         strips_(first_panel, end_panel, streaming()),
         groups_(ceil_div(rows_, kGroupRows)),
         // The chunks are made about equal. A multiple of 16 splits no pair and no compact unit.
-        chunk_depth_(round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
+        chunk_depth_(kScaled ? shape.float8.group_size
+                             : round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
     const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
     const int fitting = greater<int>(1, kSlabBytes / (row_elements * sizeof(RowElement)));
     const int slab_chunks = lesser(chunks, fitting);
@@ -86,6 +91,12 @@ class BlockProduct {
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
   Strip strip_at(Place place) const {
+    if constexpr (kScaled) {
+      const Float8Layout& layout = shape_.float8;
+      const int64_t group = int64_t{place.input / layout.group_size} * layout.group_bytes;
+      return strips_.at(place.strip, static_cast<const char*>(product_.weight) + group,
+                        layout.panel_bytes);
+    }
     if (shape_.format == FormatTag::kCompact) {
       Strip strip{};
       for (int index = 0; index < kPanels; ++index) {
@@ -127,27 +138,32 @@ class BlockProduct {
 
   void multiply_groups(const RowElement* rows, Place here, Place next) {
     Strip strip = shape_.format == FormatTag::kCompact ? expand(here) : strip_at(here);
+    if constexpr (kScaled) {
+      for (int index = 0; index < kPanels; ++index) strip.panels[index] += kScalesBytes;
+    }
     if constexpr (kCanWiden) {
       if (rows_ >= kRowsToWiden) {
         for (int index = 0; index < kPanels; ++index) {
           float* target = widened_ + index * kChunk * kPanelOutputs;
-          widen_chunk(target, reinterpret_cast<const T*>(strip.panels[index]),
+          widen_chunk(target, reinterpret_cast<const Stored*>(strip.panels[index]),
                       depth_at(here.input));
           strip.panels[index] = reinterpret_cast<const char*>(target);
         }
-        return multiply_groups_as<float>(rows, strip, here, next);
+        return multiply_groups_as<RowElement>(rows, strip, here, next);
       }
     }
-    multiply_groups_as<T>(rows, strip, here, next);
+    multiply_groups_as<Stored>(rows, strip, here, next);
   }
 
   template <typename Weight>
   void multiply_groups_as(const RowElement* rows, const Strip& strip, Place here, Place next) {
     constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
-    constexpr int kStepBytes = Dot<T>::kPack * kPanelOutputs * sizeof(T);
+    // One more byte in each step lets the prefetches cover a group's scales as well.
+    constexpr int kStepBytes = Dot<Stored>::kPack * kPanelOutputs * sizeof(Stored) + kScaled;
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
     // Each row group prefetches an equal share of the next chunk, which keeps memory evenly busy.
-    const int share = depth_at(next.input) * kPanelOutputs * sizeof(T) / groups_;
+    const int share =
+        (depth_at(next.input) * kPanelOutputs * sizeof(Stored) + kScaled * kScalesBytes) / groups_;
     const Strip next_strip = strip_at(next);
     Lookahead ahead = streaming() ? Lookahead{strip, kStreamLeadBytes, kStepBytes}
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
@@ -155,10 +171,20 @@ class BlockProduct {
     for_each_group(rows_, kGroupRows, [&](int row, int count) {
       if (here.input + depth == shape_.depth)
         strips_.template fetch_outputs<T>(product_, here.strip, row, row + count);
-      with_constant<kMostRows>(count, [&](auto constant) {
-        multiply_chunk<Weight, decltype(constant)::value, kPanels>(
-            sums + row * kStripOutputs, here.input == 0, rows + row * kChunk, strip, depth, ahead);
-      });
+      const auto multiply_into = [&](float* target, bool fresh) {
+        with_constant<kMostRows>(count, [&](auto constant) {
+          multiply_chunk<Weight, decltype(constant)::value, kPanels>(
+              target, fresh, rows + row * kChunk, strip, depth, ahead);
+        });
+      };
+      if constexpr (kScaled) {
+        alignas(kCacheLineBytes) float unscaled[kMostRows * kStripOutputs];
+        multiply_into(unscaled, true);
+        add_group<kPanels>(sums + row * kStripOutputs, here.input == 0, unscaled, count,
+                           strip_at(here));
+      } else {
+        multiply_into(sums + row * kStripOutputs, here.input == 0);
+      }
       if (here.input + depth == shape_.depth) {
         strips_.template write<T>(shape_, product_, here.strip, sums + row * kStripOutputs, row,
                                   row + count);
@@ -189,7 +215,11 @@ void multiply_block(const MatrixShape& shape, const Product& product, int first_
   }
   with_constant<kGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
     constexpr int kPanels = strip_panels(kSumRegisters, decltype(rows)::value);
-    BlockProduct<T, kPanels>(shape, product, first_panel, end_panel).run();
+    if (shape.format == FormatTag::kFloat8) {
+      using Stored = Float8<typename Dot<T>::RowElement>;
+      return BlockProduct<T, Stored, kPanels>(shape, product, first_panel, end_panel).run();
+    }
+    BlockProduct<T, T, kPanels>(shape, product, first_panel, end_panel).run();
   });
 }
 

@@ -28,33 +28,71 @@ constexpr int64_t kMinParallelWork = 1 << 16;
 
 bool is_integer(FormatTag tag) { return tag == FormatTag::kInt8 || tag == FormatTag::kInt4; }
 
+// The bytes that a grouping stores for each output of each group.
+int bytes_per_group(Grouping grouping) {
+  switch (grouping) {
+    case Grouping::kNone:
+      return 0;
+    case Grouping::kInt8Scales:
+    case Grouping::kPowersOfTwo:
+    case Grouping::kFloat8Scales:
+      return 1;
+    case Grouping::kFloat16Scales:
+    case Grouping::kScalesAndMinimums:
+      return 2;
+    case Grouping::kFloat16ScalesAndZeros:
+      return 3;
+  }
+  fail("unknown grouping ", static_cast<int>(grouping));
+}
+
 IntegerLayout describe_integers(const WeightFormat& format, int64_t inputs) {
-  const int bits = format.tag == FormatTag::kInt4 ? 4 : 8;
-  const int grouping = static_cast<int>(format.grouping), group_size = format.group_size;
-  require(grouping >= 0 && grouping < kGroupings, "unknown grouping ", grouping);
-  require(group_size > 0 && group_size % kBlockInputs == 0, "a group must be a multiple of ",
-          kBlockInputs, " inputs, not ", group_size);
   IntegerLayout layout{};
-  layout.bits = bits;
+  layout.bits = format.tag == FormatTag::kInt4 ? 4 : 8;
   layout.grouping = format.grouping;
-  layout.blocks = static_cast<int>(ceil_div(inputs, kBlockInputs));
-  layout.group_blocks = group_size / kBlockInputs;
-  // The groupings are numbered by the bytes that they store for each output: 0, 1, 2 and 2 + 1.
-  layout.group_bytes = grouping * kPanelOutputs;
-  const int64_t header =
-      kPanelOutputs * sizeof(float) + ceil_div(inputs, group_size) * layout.group_bytes;
+  layout.group_bytes = bytes_per_group(format.grouping) * kPanelOutputs;
+  const int block = format.grouping == Grouping::kFloat8Scales ? kShortBlockInputs : kBlockInputs;
+  const int group_size = format.group_size;
+  require(group_size > 0 && group_size % block == 0, "a group must be a multiple of ", block,
+          " inputs, not ", group_size);
+  require(format.grouping < Grouping::kPowersOfTwo || (layout.bits == 4 && group_size == block),
+          "grouping ", static_cast<int>(format.grouping), " needs 4 bits and groups of ", block);
+  layout.blocks = static_cast<int>(ceil_div(inputs, block));
+  layout.group_blocks = group_size / block;
+  layout.factors_offset = kScalesBytes + ceil_div(inputs, group_size) * layout.group_bytes;
+  const bool has_factors = format.grouping == Grouping::kScalesAndMinimums;
+  const int64_t superblocks = has_factors ? ceil_div(layout.blocks, kSuperblockBlocks) : 0;
+  const int64_t header = layout.factors_offset + superblocks * kSuperblockBytes;
   layout.codes_offset = ceil_div(header, kCacheLineBytes) * kCacheLineBytes;
   layout.panel_bytes =
-      layout.codes_offset + int64_t{layout.blocks} * kBlockInputs * kPanelOutputs * bits / 8;
+      layout.codes_offset + int64_t{layout.blocks} * block * kPanelOutputs * layout.bits / 8;
   std::copy_n(format.levels, kNibbleLevels, layout.levels);
   return layout;
 }
 
+Float8Layout describe_float8(const WeightFormat& format, int64_t inputs) {
+  const int size = format.group_size;
+  require(size > 0 && size % kBlockInputs == 0 && size <= kMaxFloat8Group,
+          "a group of 8-bit floats must be a multiple of ", kBlockInputs, " inputs, up to ",
+          kMaxFloat8Group, ", not ", size);
+  const int bytes = kScalesBytes + size * kPanelOutputs;
+  return {size, bytes, ceil_div(inputs, size) * bytes};
+}
+
+void require_panels(const char* name, const Tensor& packed, int64_t matrices, int64_t panels,
+                    int64_t panel_bytes) {
+  require_tensor(name, packed, DType::kInt8, {matrices, panels, panel_bytes});
+  require(panels <= 1 || packed.strides[1] == panel_bytes, name,
+          " must be contiguous in its last two dimensions");
+}
+
 int64_t most_block_rows(const MatrixShape& shape) {
   if (!is_integer(shape.format)) return kMaxBlockProductRows;
-  const int64_t fitting = kRoundedRowsBytes / (shape.integers.blocks * sizeof(RoundedBlock));
-  return std::clamp<int64_t>(fitting / kMaxGroupRows * kMaxGroupRows, 4 * kMaxGroupRows,
-                             kMaxBlockProductRows);
+  const int64_t row_bytes = shape.integers.grouping == Grouping::kFloat8Scales
+                                ? shape.integers.blocks * sizeof(RoundedBlock<kShortBlockInputs>)
+                                : shape.integers.blocks * sizeof(RoundedBlock<kBlockInputs>);
+  return std::clamp<int64_t>(kRoundedRowsBytes / row_bytes / kMaxGroupRows * kMaxGroupRows,
+                             4 * kMaxGroupRows, kMaxBlockProductRows);
 }
 
 // Cuts the rows of each product into blocks of about equal size, at the edges of row groups.
@@ -100,6 +138,7 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
                     static_cast<int>(panels),
                     static_cast<int>(depth),
                     format.tag,
+                    {},
                     {}};
   switch (format.tag) {
     case FormatTag::kPlain:
@@ -114,9 +153,11 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
     case FormatTag::kInt8:
     case FormatTag::kInt4:
       shape.integers = describe_integers(format, inputs);
-      require_tensor(name, packed, DType::kInt8, {matrices, panels, shape.integers.panel_bytes});
-      require(panels <= 1 || packed.strides[1] == shape.integers.panel_bytes, name,
-              " must be contiguous in its last two dimensions");
+      require_panels(name, packed, matrices, panels, shape.integers.panel_bytes);
+      return shape;
+    case FormatTag::kFloat8:
+      shape.float8 = describe_float8(format, inputs);
+      require_panels(name, packed, matrices, panels, shape.float8.panel_bytes);
       return shape;
   }
   fail(name, " has the unknown format tag ", static_cast<int>(format.tag));

@@ -14,9 +14,9 @@ WeightFormat read_format(const OptionalTensor& format, const Tensor& packed);
 
 // Checks that `packed` is a weight of these sizes in `format`, which gives it this shape:
 //
-//   kPlain        [matrices, panels, depth, 16] of `dtype`
-//   kCompact      [matrices, bytes] of int8
-//   kInt8, kInt4  [matrices, panels, bytes] of int8
+//   kPlain      [matrices, panels, depth, 16] of `dtype`
+//   kCompact    [matrices, bytes] of int8
+//   the others  [matrices, panels, bytes] of int8
 MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype, int64_t matrices,
                             int64_t outputs, int64_t inputs, const WeightFormat& format);
 

@@ -89,6 +89,9 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& index_te
       case FormatTag::kInt4:
         return integer_kernels_for(out.dtype).dequantize_row(
             out.row(row), packed.at(panel * shape.integers.panel_bytes), within, shape);
+      case FormatTag::kFloat8:
+        return kernels_for(out.dtype).dequantize_float8_row(
+            out.row(row), packed.at(panel * shape.float8.panel_bytes), within, shape);
     }
   });
 }

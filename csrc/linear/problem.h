@@ -4,14 +4,15 @@
 // [outputs, inputs] is stored as a run of panels. A panel holds 16 outputs, laid out as [depth /
 // pack][16][pack], so that the micro-kernel reads it from start to end. `depth` is `inputs` rounded
 // up to an even number. `pack` is 2 for bfloat16, whose dot instruction takes pairs, and 1
-// otherwise. The padding is zeros. compact/layout.h and integer/layout.h describe the other
-// formats, and docs/ops.md draws all three.
+// otherwise. The padding is zeros. The files layout.h in compact/, integer/ and float8/
+// describe the other formats, and docs/ops.md draws them all.
 //
 // Each output adds its products in the order of the inputs, and then its bias. No blocking, batch
 // or thread count changes that order, which gives batch invariance.
 #pragma once
 
 #include "common/dtype.h"
+#include "float8/layout.h"
 #include "linear/format.h"
 
 namespace backend_plugin {
@@ -19,6 +20,8 @@ namespace backend_plugin {
 // Sixteen float32 sums fill one AVX-512 vector, and a whole number of vectors on every other
 // instruction set. One k-step of a bfloat16 panel is then exactly one cache line.
 constexpr int kPanelOutputs = 16;
+// The size of a float32 scale for each output of a panel.
+constexpr int kScalesBytes = kPanelOutputs * sizeof(float);
 // The largest register tile is 6 rows by 4 panels. Its sums take 24 of AVX-512's 32 registers, and
 // leave the rest for the operands.
 constexpr int kMaxStripPanels = 4;
@@ -31,6 +34,7 @@ struct MatrixShape {
   int depth;
   FormatTag format;
   IntegerLayout integers;  // only for kInt8 and kInt4
+  Float8Layout float8;     // only for kFloat8
 };
 
 // One GEMM: out[row] = weight . x[row] + bias. Rows are given by their addresses, so that an expert

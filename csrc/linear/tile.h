@@ -47,15 +47,16 @@ template <typename T, int kRows, int kPanels>
   tile.for_each([&](int row, int vector) { store(sum_at(row, vector), tile.sums[row][vector]); });
 }
 
-// Converts one chunk of a 16-bit panel into the layout of a float32 panel.
+// Converts one chunk of a panel into the layout of a panel of Dot<T>::RowElement.
 template <typename T>
 SIMD_INLINE void widen_chunk(float* target, const T* source, int depth) {
-  constexpr int kPack = Dot<T>::kPack;
-  for (int at = 0; at < depth * kPanelOutputs; at += kPack * kPanelOutputs) {
+  constexpr int kPack = Dot<T>::kPack, kParts = Dot<T>::kParts;
+  for (int at = 0; at < depth * kPanelOutputs;
+       at += kPack * kPanelOutputs, target += kParts * kPanelOutputs) {
     SIMD_UNROLL for (int lane = 0; lane < kPanelOutputs; lane += kLanes) {
       const auto column = Dot<T>::load_column(source + at + lane * kPack);
-      SIMD_UNROLL for (int part = 0; part < kPack; ++part) {
-        store(target + at + part * kPanelOutputs + lane, Dot<T>::part(column, part));
+      SIMD_UNROLL for (int part = 0; part < kParts; ++part) {
+        store_bits(target + part * kPanelOutputs + lane, Dot<T>::part(column, part));
       }
     }
   }

@@ -10,15 +10,18 @@ from torch import Tensor
 from backend_plugin.core.integers import GROUP_MULTIPLE, NORMAL_LEVELS, IntegerWeight
 from backend_plugin.core.ops import ExpertActivation, Experts, QuantizedExperts
 from backend_plugin.core.quantized import Encoding, QuantizedWeight
-from backend_plugin.devices.cpu import integer_packing
+from backend_plugin.devices.cpu import packing
 from backend_plugin.devices.cpu.huge_pages import HugePages
-from backend_plugin.devices.cpu.integer_packing import PANEL_OUTPUTS
+from backend_plugin.devices.cpu.packing import PANEL_OUTPUTS
 from backend_plugin.devices.cpu.weight_format import FormatTag, format_argument
 
 # For each encoding, the layout that its kernel reads and the function that produces it.
 _PACKERS: dict[Encoding, tuple[FormatTag, Callable[[Any], list[Tensor]]]] = {
-    Encoding.INT8: (FormatTag.INT8, integer_packing.panel_parts),
-    Encoding.INT4: (FormatTag.INT4, integer_packing.panel_parts),
+    Encoding.INT8: (FormatTag.INT8, packing.pack_integers),
+    Encoding.INT4: (FormatTag.INT4, packing.pack_integers),
+    Encoding.UINT4: (FormatTag.INT4, packing.pack_superblocks),
+    Encoding.FLOAT4: (FormatTag.INT4, packing.pack_float4),
+    Encoding.FLOAT8: (FormatTag.FLOAT8, packing.pack_float8),
 }
 
 # These follow csrc/compact/layout.h: kUnitInputs, kUnitsPerWord, and CompactHeader in int64s.

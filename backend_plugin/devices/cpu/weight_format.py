@@ -16,6 +16,7 @@ class FormatTag(IntEnum):
     COMPACT = 1
     INT8 = 2
     INT4 = 3
+    FLOAT8 = 4
 
 
 class _WeightFormat(ctypes.Structure):

@@ -65,7 +65,10 @@ def test_untagged_calls_give_the_bits_of_tagged_ones(native, ops, tag):
     ("wrong", "message"),
     [
         (torch.tensor([5, 1, 32, *[0] * 16], dtype=torch.int32), "4 or 8 bits, not 5"),
-        (torch.tensor([8, 4, 32, *[0] * 16], dtype=torch.int32), "unknown grouping 4"),
+        (torch.tensor([8, 7, 32, *[0] * 16], dtype=torch.int32), "unknown grouping 7"),
+        (torch.tensor([8, 4, 32, *[0] * 16], dtype=torch.int32), "grouping 4 needs 4 bits"),
+        (torch.tensor([4, 5, 32, *[0] * 16], dtype=torch.int32), "and groups of 16"),
+        (format_argument(FormatTag.FLOAT8), "a multiple of 32 inputs, up to 256, not 0"),
         (torch.tensor([8, 1, 32], dtype=torch.int32), r"format must be int32 \[19\]"),
         (format_argument(FormatTag.COMPACT)[:-1], r"format must be int8 \[28\]"),
         (format_argument(FormatTag.PLAIN), "packed must be bfloat16"),

@@ -1,0 +1,16 @@
+// Decodes 8-bit floats (E4M3) with the instruction that converts float16.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace backend_plugin::ISA {
+
+// Returns the value of each lane's upper byte, divided by 256. E4M3 has one exponent bit fewer than
+// float16, so all but the sign move down by one. That is exact for subnormals too. E4M3's NaN would
+// decode as a number, so no weight may hold one.
+SIMD_INLINE Vec from_high_float8(Halves x) {
+  typedef int16_t SignedHalves __attribute__((vector_size(sizeof(Halves))));
+  return from_float16((Halves)((SignedHalves)x >> 1) & 0xbf80);
+}
+
+}  // namespace backend_plugin::ISA
