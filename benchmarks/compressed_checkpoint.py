@@ -11,7 +11,7 @@ from compressed_tensors.quantization import (
     apply_quantization_config,
     fake_quantize,
 )
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers import AutoModelForCausalLM
 
 W8A8 = {
@@ -59,12 +59,17 @@ def write_compressed(
 @torch.no_grad()
 def _calibrate(layer: Any) -> torch.Tensor:
     """Sets the scales, and returns the weight as they round it."""
-    shape = layer.weight_scale.shape
-    low, high = layer.weight.reshape(*shape, -1).aminmax(dim=-1)
-    scales, zeros = calculate_qparams(low, high, layer.quantization_scheme.weights)
+    shape, settings, whole = layer.weight_scale.shape, layer.quantization_scheme.weights, None
+    groups = layer.weight
+    if settings.block_structure:
+        groups = groups.view(shape[0], -1, shape[1], settings.block_structure[1]).transpose(1, 2)
+    if hasattr(layer, "weight_global_scale"):
+        whole = layer.weight_global_scale.copy_(generate_gparam(*layer.weight.aminmax()))
+    scales, zeros = calculate_qparams(*groups.reshape(*shape, -1).aminmax(dim=-1), settings, whole)
     layer.weight_scale.copy_(scales)
     if hasattr(layer, "weight_zero_point"):
         layer.weight_zero_point.copy_(zeros)
-    if hasattr(layer, "input_scale"):
-        layer.input_scale.fill_(1)
-    return fake_quantize(layer.weight, scales, zeros, layer.quantization_scheme.weights)
+    for name in ("input_scale", "input_global_scale"):
+        if hasattr(layer, name):
+            getattr(layer, name).fill_(1)
+    return fake_quantize(layer.weight, scales, zeros, settings, global_scale=whole)

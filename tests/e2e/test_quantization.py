@@ -170,7 +170,7 @@ def test_a_drafter_has_a_quantization_of_its_own():
         ("gptq-4", {"group_size": 16}, "groups of 16"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "in the marlin format"),
         ("awq-4", {"version": "gemv"}, "version gemv"),
-        ("w8a8", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("w8a8", {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
 )
 def test_other_variants_are_refused(name, changes, message):
@@ -327,9 +327,18 @@ def test_a_first_version_zero_point_of_0_leaves_its_neighbour_alone():
     assert unpacked.zeros.flatten().tolist() == list(range(-8, 0))
 
 
+@pytest.mark.version_sensitive
+def test_an_fp8_cache_is_the_8_bit_cache():
+    fp8, int8, exact = (
+        score("cpu", tiny_model("llama"), PROMPTS[2], kv_cache_dtype=name).prompt_logprobs
+        for name in ("fp8", "int8_per_token_head", "auto")
+    )
+    assert fp8 == int8 != exact
+
+
 def test_a_latent_cache_is_not_rounded():
     with (
-        pytest.raises(PluginError, match="int8_per_token_head with latent attention"),
+        pytest.raises(PluginError, match="int8_per_token_head or fp8 with latent attention"),
         small_engine(tiny_model("deepseek-v3"), kv_cache_dtype="int8_per_token_head"),
     ):
         pass
@@ -340,6 +349,7 @@ def test_a_latent_cache_is_not_rounded():
     [
         ({"quantization": "int8"}, "int8 quantization on the cpu device"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "--kv-cache-dtype int8_per_token_head"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
     ],
 )
 def test_a_device_without_integers_refuses_them(monkeypatch, settings, message):

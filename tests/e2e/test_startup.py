@@ -42,7 +42,7 @@ def device():
         ({"enable_lora": True}, "LoRA"),
         ({"runner": "pooling"}, "pooling models"),
         ({"quantization": "fp8"}, "fp8 quantization"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "fp8_ds_mla"}, "--kv-cache-dtype fp8_ds_mla"),
         ({"block_size": 24}, "--block-size 24. Use a multiple of 16"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),

@@ -1,5 +1,6 @@
 """Mixture-of-experts layers. vLLM keeps the router's projection and any shared expert."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.core.ops import ExpertActivation, Experts, QuantizedExperts
+from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.layers.activation_order import mix_reordered_experts
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
@@ -67,6 +69,14 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
             self._experts = self.ops.prepare_experts(experts)
         release(layer.w13_weight)
         release(layer.w2_weight)
+
+    def use_quantized(
+        self, layer: RoutedExperts, up: Iterable[QuantizedWeight], down: Iterable[QuantizedWeight]
+    ) -> None:
+        """For a loader that reads the experts itself, and not into the layer's parameters."""
+        count, activation = self.moe.num_local_experts, _ACTIVATIONS[layer.activation.value]
+        experts = QuantizedExperts(count, up, down, None, None, activation)
+        self._experts = self.ops.prepare_quantized_experts(experts)
 
     def apply_monolithic(
         self,

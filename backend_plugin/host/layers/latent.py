@@ -87,7 +87,7 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
             )
         if cache_config is not None and cache_config.cache_dtype == INTEGER_CACHE:
             raise UnsupportedError(
-                f"--kv-cache-dtype {INTEGER_CACHE} with latent attention",
+                f"--kv-cache-dtype {INTEGER_CACHE} or fp8 with latent attention",
                 "Leave it out: a latent cache is already small.",
             )
         self.ops = current_device().ops

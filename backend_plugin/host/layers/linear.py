@@ -1,7 +1,9 @@
 """Hands linear layers and the output head to the device, which keeps the only copy of a weight."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -9,7 +11,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.ops import Ops
+from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.method import CheckpointMethod
 from backend_plugin.host.quantization.on_load import bits_on_load
 
@@ -17,11 +22,12 @@ from backend_plugin.host.quantization.on_load import bits_on_load
 class PreparedMethod(UnquantizedLinearMethod):
     """Replaces a layer's `quant_method`. The layer's own code still shards and reduces."""
 
-    def __init__(
-        self, ops: Ops, prepared: Any, *, has_bias: bool, order: Tensor | None = None
-    ) -> None:
-        """`order` lists the inputs as the weight has them, if it is in activation order."""
-        self._ops, self._prepared, self._has_bias, self._order = ops, prepared, has_bias, order
+    def __init__(self, ops: Ops, *parts: Any, has_bias: bool, order: Tensor | None = None) -> None:
+        """`parts` are the prepared weights. A fused layer has several only if their formats differ.
+
+        `order` lists the inputs as the weight has them, if it is in activation order.
+        """
+        self._ops, self._parts, self._has_bias, self._order = ops, parts, has_bias, order
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """vLLM calls this for a layer that was rounded as it loaded. It is already packed."""
@@ -29,11 +35,13 @@ class PreparedMethod(UnquantizedLinearMethod):
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._order is not None:
             x = x.index_select(-1, self._order)
-        out = self._ops.linear(x if x.stride(-1) == 1 else x.contiguous(), self._prepared)
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        outs = [self._ops.linear(x, part) for part in self._parts]
+        out = outs[0] if len(outs) == 1 else torch.cat(outs, -1)
         return out if bias is None or self._has_bias else out.add_(bias)
 
     def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
-        return self._ops.weight_rows(self._prepared, input_)
+        return self._ops.weight_rows(self._parts[0], input_)
 
 
 def release(weight: Tensor) -> None:
@@ -63,13 +71,25 @@ def prepare_linear_layers(
     for layer in model.modules():
         if isinstance(layer, LinearBase):
             prepare_linear_layer(layer, ops)
+    _prepare_quantized_heads(model, ops, with_head)
     if with_head:
         _prepare_heads(model, ops, head_bits)
 
 
 def is_rounded(layer: LinearBase) -> bool:
     """Whether `--quantization` will round the layer, which has not been handed over yet."""
-    return bits_on_load(layer) is not None and _has_floats(layer) and _has_plain_forward(layer)
+    return bits_on_load(layer) is not None and can_be_replaced(layer)
+
+
+def can_be_replaced(layer: LinearBase) -> bool:
+    """Whether the layer has a weight of floats that nothing but its `quant_method` reads."""
+    return _has_floats(layer) and _has_plain_forward(layer)
+
+
+def fused_bias(layer: LinearBase) -> Tensor | None:
+    """Under tensor parallelism, vLLM decides in each call whether this rank adds the bias."""
+    adds_bias = not layer.skip_bias_add and layer.tp_size == 1
+    return layer.bias.data if adds_bias and layer.bias is not None else None
 
 
 def _has_floats(layer: LinearBase) -> bool:
@@ -84,22 +104,44 @@ def _has_plain_forward(layer: LinearBase) -> bool:
 
 def prepare_linear_layer(layer: LinearBase, ops: Ops) -> None:
     """Hand over the layer's weight, unless that has been done."""
-    # Under tensor parallelism, vLLM decides in each call whether this rank adds the bias.
-    adds_bias = not layer.skip_bias_add and layer.tp_size == 1
-    bias = layer.bias.data if adds_bias and layer.bias is not None else None
-    order = None
-    if isinstance(layer.quant_method, CheckpointMethod):
-        prepared = ops.prepare_integer_linear(layer.quant_method.take_weight(layer), bias)
-        order = layer.quant_method.order
-    elif not _has_floats(layer):
+    bias = fused_bias(layer)
+    if isinstance(method := layer.quant_method, CheckpointMethod):
+        layer.quant_method = prepared_from([method.take_weight(layer)], bias, ops, method.order)
         return
-    elif _has_plain_forward(layer):
+    if not _has_floats(layer):
+        return
+    if _has_plain_forward(layer):
         prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
         release(layer.weight)
     else:
         # A subclass with a `forward` of its own, such as a router's, may read the weight too.
         prepared = ops.prepare_linear(layer.weight.data, bias)
-    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None, order=order)
+    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+
+
+def prepared_from(
+    weights: Sequence[QuantizedWeight], bias: Tensor | None, ops: Ops, order: Tensor | None = None
+) -> PreparedMethod:
+    """Each weight computes the outputs that follow those of the one before it."""
+    sizes = [weight.shape[0] for weight in weights]
+    biases = [None] * len(weights) if bias is None else bias.split(sizes)
+    parts = [
+        ops.prepare_integer_linear(weight, own)
+        if isinstance(weight, IntegerWeight)
+        else ops.prepare_quantized_linear(weight, own)
+        for weight, own in zip(weights, biases, strict=True)
+    ]
+    return PreparedMethod(ops, *parts, has_bias=bias is not None, order=order)
+
+
+def _prepare_quantized_heads(model: nn.Module, ops: Ops, with_head: bool) -> None:
+    for head in output_heads(model):
+        if isinstance(method := head.quant_method, CheckpointMethod):
+            if not with_head:
+                raise UnsupportedError(
+                    "head_dtype for a checkpoint whose output head is quantized", "Leave it out."
+                )
+            head.quant_method = prepared_from([method.take_weight(head)], None, ops)
 
 
 def output_heads(model: nn.Module) -> list[VocabParallelEmbedding]:

@@ -1,102 +1,45 @@
-"""Our configs for GPTQ, AWQ, AutoRound and compressed-tensors checkpoints.
+"""Our configs for GPTQ, AWQ and AutoRound checkpoints.
 
 Each subclasses vLLM's config, which knows which layers are quantized, and gives those layers our
 method in place of vLLM's GPU kernels.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsConfig,
-)
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import (
     flatten_list,
     is_layer_gptq_quantized,
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from backend_plugin.core.device import FLOATING_DTYPES
-from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.host.cache.layers import DRAFT_PREFIX
+from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.quantization.auto_round_fields import (
     AWQ_PACKING,
     quantized_blocks,
     read_auto_round,
 )
-from backend_plugin.host.quantization.compressed_fields import read_compressed, reorders
-from backend_plugin.host.quantization.expert_rules import formats_of_experts
-from backend_plugin.host.quantization.experts import ExpertFormats, StoresExperts
+from backend_plugin.host.quantization.base import OnOurKernels, as_object
 from backend_plugin.host.quantization.fields import (
     AUTO_ROUND_NAME,
     AWQ_NAMES,
     GPTQ_NAMES,
     ROUND_INSTEAD,
-    layer_matcher,
 )
-from backend_plugin.host.quantization.formats import Awq, CompressedTensors, Format, Gptq
+from backend_plugin.host.quantization.formats import Awq, Format, Gptq
 from backend_plugin.host.quantization.gptq_fields import Scheme, Settings, read_awq, read_gptq
 from backend_plugin.host.quantization.layer_names import LayerNames, runs_of
-from backend_plugin.host.quantization.method import CheckpointMethod
-
-
-class OnOurKernels(StoresExperts):
-    """A mixin that comes before one of vLLM's configs among the base classes."""
-
-    names: LayerNames
-
-    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
-        """How the checkpoint stores the layer, or None if it stores floats."""
-        raise NotImplementedError
-
-    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
-        """Like `format_of`, for each projection of the experts in the layer called `prefix`."""
-        raise NotImplementedError
-
-    def expert_formats(self, layer: RoutedExperts) -> ExpertFormats | None:
-        prefix = layer.layer_name.removeprefix(f"{DRAFT_PREFIX}.")
-        return formats_of_experts(layer, prefix, self.names, self.projection_formats(prefix))
-
-    def fixed_zeros(self, layer_name: str) -> int | None:
-        """The int32 that replaces every element of a layer's `qzeros`, or None to keep them.
-
-        `layer_name` is the layer's name in the checkpoint.
-        """
-        return None
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return list(FLOATING_DTYPES)
-
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        # We put this prefix on a draft model's layers, so its checkpoint does not have it.
-        prefix = prefix.removeprefix(f"{DRAFT_PREFIX}.")
-        if isinstance(layer, VocabParallelEmbedding) and self.format_of(layer, prefix):
-            raise UnsupportedError(f"a checkpoint whose {prefix} is quantized", ROUND_INSTEAD)
-        if not isinstance(layer, LinearBase):
-            return None  # Our method for experts asks for `expert_formats` itself.
-        # Routers are not linear layers in transformers, so a config need not exclude them.
-        if isinstance(layer, GateLinear) and self.names.holds_floats(prefix):
-            return UnquantizedLinearMethod()
-        found = self.format_of(layer, prefix)
-        return CheckpointMethod(found, prefix) if found else UnquantizedLinearMethod()
 
 
 class WithLayerRules(OnOurKernels):
@@ -117,7 +60,7 @@ class WithLayerRules(OnOurKernels):
         for name in side_files:
             found = get_hf_file_to_dict(name, model, revision)
             if found is not None:
-                self.settings = type(self).read(self.given, _as_object(found, name))
+                self.settings = type(self).read(self.given, as_object(found, name))
                 break
         self.names = LayerNames(get_safetensors_params_metadata(model, revision=revision))
 
@@ -177,7 +120,7 @@ class GptqConfig(WithLayerRules, AutoGPTQConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        settings = read_gptq(_as_object(config, "quantization_config"))
+        settings = read_gptq(as_object(config, "quantization_config"))
         # vLLM would refuse zero points and parse the rules again, so it is told of neither.
         own = super().from_config(
             {
@@ -218,7 +161,7 @@ class AwqConfig(WithLayerRules, AutoAWQConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        settings = read_awq(_as_object(config, "quantization_config"))
+        settings = read_awq(as_object(config, "quantization_config"))
         skipped = config.get("modules_to_not_convert")
         own = super().from_config(
             {**_basics(settings, config), "zero_point": True, "modules_to_not_convert": skipped}
@@ -262,7 +205,7 @@ class AutoRoundConfig(WithLayerRules, INCConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        settings = read_auto_round(_as_object(config, "quantization_config"))
+        settings = read_auto_round(as_object(config, "quantization_config"))
         own = cls(settings.default.bits, settings.default.group_size or -1)
         own.settings, own.given, own.names = settings, config, LayerNames()
         return own
@@ -285,7 +228,7 @@ class AutoRoundConfig(WithLayerRules, INCConfig):
         parts = [self.names.in_vllm(name) for name in self.schemes_by_part(prefix)]
         if all(map(self.names.holds_floats, parts)):
             return None
-        if not self.names.holds_integers(parts[0]):
+        if not self.names.is_quantized(parts[0]):
             is_listed = self.names.in_checkpoint(prefix) in self.settings.named
             if not (is_listed or (isinstance(layer, LinearBase) and self._is_in_blocks(prefix))):
                 return None
@@ -302,94 +245,6 @@ class AutoRoundConfig(WithLayerRules, INCConfig):
         return not blocks or any(f"{block}." in prefix for block in blocks)
 
 
-class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        fields = read_compressed(_as_object(config, "quantization_config"))
-        reordered = []
-        for group in fields["config_groups"].values():
-            if reorders(group["weights"].get("actorder")):
-                # vLLM and newer releases of the library refuse it, so they are not told.
-                del group["weights"]["actorder"]
-                reordered += group["targets"]
-            if group["format"] == "int-quantized" and not group.get("input_activations"):
-                # vLLM asserts that this format quantizes its activations. We always do so.
-                group["input_activations"] = {"strategy": "token", "dynamic": True}
-        try:
-            own = super().from_config(fields)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise PluginError(
-                f"The compressed-tensors library rejects this checkpoint's config_groups: {error}"
-            ) from error
-        for target in reordered:
-            own.target_scheme_map[target]["reorders"] = True
-        own.names = LayerNames()
-        return own
-
-    def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
-    ) -> None:
-        self.names = LayerNames(get_safetensors_params_metadata(model_name, revision=revision))
-        super().maybe_update_config(model_name, hf_config, revision)
-
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
-        self.names.rename(hf_to_vllm_mapper)
-        super().apply_vllm_mapper(hf_to_vllm_mapper)
-
-    def format_of(self, layer: nn.Module, prefix: str) -> Format | None:
-        return self._format(self.get_scheme_dict(layer, prefix))
-
-    def projection_formats(self, prefix: str) -> Callable[[str], Format | None]:
-        ignored, targeted = _target_finder(self.ignore), _target_finder(self.target_scheme_map)
-
-        def format_of(name: str) -> Format | None:
-            names = (name, self.names.in_checkpoint(name), prefix)
-            # The library saw each projection as a Linear. vLLM has had two names for the layer.
-            target = targeted(*names, "Linear", "RoutedExperts", "FusedMoE")
-            return None if ignored(*names) else self._format(self.target_scheme_map.get(target))
-
-        return format_of
-
-    def _format(self, scheme: dict[str, Any] | None) -> Format | None:
-        if not scheme:
-            return None
-        weights, rows = scheme["weights"], scheme["input_activations"]
-        unused: tuple[str, ...] = ()
-        if rows is not None and not rows.dynamic:
-            unused = ("input_scale",) if rows.symmetric else ("input_scale", "input_zero_point")
-        return CompressedTensors(
-            weights.num_bits,
-            weights.group_size if weights.strategy == "group" else 0,
-            scheme["format"] == "pack-quantized",
-            not weights.symmetric,
-            weights.strategy == "tensor",
-            unused,
-            reorders=scheme.get("reorders", False) and weights.strategy == "group",
-        )
-
-
-def _target_finder(targets: Collection[str]) -> Callable[..., str | None]:
-    """A function from a layer's names to the first target that one of them matches.
-
-    vLLM's own search would take minutes for thousands of experts and a list that names them all.
-    """
-    exact = set(targets)
-    patterns = {x: layer_matcher(x.removeprefix("re:")) for x in targets if x.startswith("re:")}
-
-    @cache
-    def target_of(name: str) -> str | None:
-        matching = (target for target, pattern in patterns.items() if pattern.match(name))
-        return name if name in exact else next(matching, None)
-
-    return lambda *names: next(filter(None, map(target_of, names)), None)
-
-
-def _as_object(config: Any, name: str) -> dict[str, Any]:
-    if not isinstance(config, dict):
-        raise PluginError(f"The checkpoint's {name} must be a JSON object.")
-    return config
-
-
 def _basics(settings: Settings, config: dict[str, Any]) -> dict[str, Any]:
     bits, group_size, *_ = settings.default
     return {"bits": bits, "group_size": group_size or -1, "lm_head": bool(config.get("lm_head"))}
@@ -402,4 +257,3 @@ def register_checkpoint_formats() -> None:
     for name in AWQ_NAMES:
         register_quantization_config(name)(AwqConfig)
     register_quantization_config(AUTO_ROUND_NAME)(AutoRoundConfig)
-    register_quantization_config("compressed-tensors")(CompressedConfig)

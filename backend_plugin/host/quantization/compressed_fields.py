@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from backend_plugin.core.small_floats import MXFP4_GROUP, NVFP4_GROUP
 from backend_plugin.host.quantization.fields import (
     BITS,
+    BLOCK,
     FLAG,
     GROUP_SIZE,
     HARMLESS,
@@ -14,7 +16,6 @@ from backend_plugin.host.quantization.fields import (
     Field,
     field_problems,
     given_fields,
-    is_flag,
     is_names,
     one_of,
     pattern_problems,
@@ -23,6 +24,11 @@ from backend_plugin.host.quantization.fields import (
 )
 
 _FLOATS = ("float16", "bfloat16", "float32")
+
+
+def _exactly(number: int) -> Field:
+    return Field(lambda value: type(value) is int and value == number)
+
 
 _CONFIG_FIELDS = {
     "config_groups": MAPPING,
@@ -33,7 +39,8 @@ _CONFIG_FIELDS = {
     "sparsity_config": Field(
         lambda value: not value or (isinstance(value, dict) and value.get("format") == "dense")
     ),
-    **dict.fromkeys(("kv_cache_scheme", "moe_sparsity_config", "transform_config"), OFF),
+    **dict.fromkeys(("moe_sparsity_config", "transform_config"), OFF),
+    "kv_cache_scheme": HARMLESS,  # The KV cache is rounded only if the user asks for that.
     # These are the library's own records. What the tensors hold is checked as they load.
     **dict.fromkeys(("global_compression_ratio", "quantization_status", "version"), HARMLESS),
     # AutoRound signs the checkpoints that it exports.
@@ -50,7 +57,7 @@ _GROUP_FIELDS = {
     "targets": NAMES,
     "weights": MAPPING,
 }
-_WEIGHT_FIELDS = {
+_INTEGER_FIELDS = {
     # "weight" and "static" reorder only while calibrating.
     "actorder": Field(
         lambda value: value is False or one_of("weight", "static")(value) or reorders(value),
@@ -66,13 +73,40 @@ _WEIGHT_FIELDS = {
     "type": Field(one_of("int")),
     **dict.fromkeys(("observer", "observer_kwargs", "zp_dtype"), HARMLESS),
 }
-# We quantize activations in our own way, so these only tell us which other tensors to expect.
-_INPUT_FIELDS = {
-    **dict.fromkeys(_WEIGHT_FIELDS, HARMLESS),
-    "dynamic": Field(is_flag),
-    "strategy": Field(one_of("tensor", "token", "group")),
-    "symmetric": FLAG,
+_FLOAT_FIELDS = {
+    **_INTEGER_FIELDS,
+    "actorder": Field(lambda value: value is False or one_of("weight", "static")(value)),
+    "symmetric": Field(lambda value: value is True),
+    "type": Field(one_of("float")),
 }
+_FLOAT8_FIELDS = {
+    **_FLOAT_FIELDS,
+    "block_structure": BLOCK,
+    "num_bits": _exactly(8),
+    "strategy": Field(one_of("tensor", "channel", "group", "block")),
+}
+
+
+def _float4_fields(strategy: str, group_size: int, scale_dtype: str) -> dict[str, Field]:
+    return _FLOAT_FIELDS | {
+        "group_size": _exactly(group_size),
+        "num_bits": _exactly(4),
+        "scale_dtype": Field(one_of(scale_dtype, f"torch.{scale_dtype}")),
+        "strategy": Field(one_of(strategy)),
+    }
+
+
+# The fields of the weights in each format that runs.
+_WEIGHT_FIELDS = {
+    "int-quantized": _INTEGER_FIELDS,
+    "pack-quantized": _INTEGER_FIELDS,
+    "float-quantized": _FLOAT8_FIELDS,
+    "naive-quantized": _FLOAT8_FIELDS,
+    "mxfp4-pack-quantized": _float4_fields("group", MXFP4_GROUP, "uint8"),
+    "nvfp4-pack-quantized": _float4_fields("tensor_group", NVFP4_GROUP, "float8_e4m3fn"),
+}
+# We quantize activations in our own way, or not at all.
+_INPUT_FIELDS = dict.fromkeys(_INTEGER_FIELDS, HARMLESS)
 
 
 def reorders(actorder: Any) -> bool:
@@ -117,10 +151,15 @@ def _group_problems(group: Mapping[str, Any], path: str) -> Iterator[str]:
     yield from _target_problems(group.get("targets"), f"{path}.targets")
     if isinstance(rows := group.get("input_activations"), dict):
         yield from field_problems(rows, _INPUT_FIELDS, f"{path}.input_activations.")
-    if (kind := group["format"]) not in ("pack-quantized", "int-quantized"):
+    if (known := _WEIGHT_FIELDS.get(kind := str(group["format"]))) is None:
         yield f"weights in the {shown(kind)} format (format of {path})"
+        known = _INTEGER_FIELDS
     if isinstance(weights := group.get("weights"), dict):
-        yield from field_problems(weights, _WEIGHT_FIELDS, f"{path}.weights.")
+        yield from field_problems(weights, known, f"{path}.weights.")
+        if known is not _INTEGER_FIELDS:
+            # The library's defaults for these describe 8-bit integers.
+            needed = {"type"} if known is _FLOAT8_FIELDS else {"type", "num_bits", "strategy"}
+            yield from (f"no {path}.weights.{x}" for x in sorted(needed - {*given_fields(weights)}))
         strategy = weights.get("strategy") or (weights.get("group_size") is None and "tensor")
         has_zeros = weights.get("symmetric") in (False, 0)
         if has_zeros and (kind == "int-quantized" or one_of("tensor")(strategy)):

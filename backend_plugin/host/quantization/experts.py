@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.ops import ExpertActivation, QuantizedExperts
+from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.formats import Format, Stored, Unpacked
-from backend_plugin.host.quantization.method import refuse_split_inputs
+from backend_plugin.host.quantization.method import refuse_split_inputs, refuse_split_outputs
 
 
 class ExpertFormats(NamedTuple):
@@ -29,8 +29,8 @@ class StoresExperts:
     """A quantization config whose checkpoint may have quantized experts."""
 
     @abstractmethod
-    def expert_formats(self, layer: RoutedExperts) -> ExpertFormats | None:
-        """How the checkpoint stores the layer, or None if it stores floats."""
+    def create_experts(self, layer: RoutedExperts) -> "CheckpointExperts | None":
+        """Give the layer the checkpoint's parameters, or return None if it stores floats."""
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Projection:
     tensors: dict[str, nn.Parameter]
     # [experts, inputs]: each expert's inputs sorted by group, if they are in activation order.
     orders: Tensor | None = None
+    bias: nn.Parameter | None = None  # [experts, parts, outputs]
 
     def unpack(self, expert: int) -> Unpacked:
         parts = [
@@ -55,25 +56,28 @@ class Projection:
             )
             for part in range(self.parts)
         ]
-        values = torch.cat([part.values for part in parts])
-        zeros = [part.zeros for part in parts if part.zeros is not None]
-        return Unpacked(
-            values if self.orders is None else values[:, self.orders[expert]],
-            torch.cat([part.scales for part in parts]),
-            torch.cat(zeros) if self.format.may_have_zeros else None,
-        )
+        tables = zip(*parts, strict=True)
+        joined = Unpacked._make(None if x[0] is None else torch.cat(x) for x in tables)
+        if self.orders is not None:
+            joined = joined._replace(values=joined.values[:, self.orders[expert]])
+        return joined if self.format.may_have_zeros else joined._replace(zeros=None)
 
 
 class CheckpointExperts:
     """Holds a layer's experts as the checkpoint stores them, until the device has packed them."""
 
-    def __init__(self, layer: RoutedExperts, formats: ExpertFormats) -> None:
+    def __init__(
+        self, layer: RoutedExperts, formats: ExpertFormats, *, interleaved: bool = False
+    ) -> None:
+        """If `interleaved`, the checkpoint has the gate and up projections in one matrix."""
         moe = layer.moe_config
         self.count, self._dtype = moe.num_local_experts, layer.params_dtype
         self._layer_name, self._rank = layer.layer_name, moe.tp_rank
         hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
         self.whole_inner = inner * moe.tp_size
-        self.up = Projection(formats.up, 2 if moe.is_act_and_mul else 1, inner, hidden, {})
+        parts = 2 if moe.is_act_and_mul else 1
+        sizes = (1, parts * inner) if interleaved else (parts, inner)
+        self.up = Projection(formats.up, *sizes, hidden, {})
         self.down = Projection(formats.down, 1, hidden, inner, {})
         self.refuse_split(moe.tp_size)
         self._add_parameters(layer, "w13", self.up, self.whole_inner, hidden)
@@ -82,6 +86,8 @@ class CheckpointExperts:
     def refuse_split(self, ranks: int) -> None:
         """Ranks divide the outputs of `up` and the inputs of `down`."""
         refuse_split_inputs(self._layer_name, self.down.format, self.whole_inner, ranks)
+        refuse_split_inputs(self._layer_name, self.up.format, self.up.inputs, 1)
+        refuse_split_outputs(self._layer_name, self.up.format, [self.whole_inner // ranks], ranks)
 
     def parameters(self) -> list[nn.Parameter]:
         return [*self.up.tensors.values(), *self.down.tensors.values()]
@@ -89,26 +95,23 @@ class CheckpointExperts:
     def unpacked(self, activation: ExpertActivation) -> QuantizedExperts:
         """Each matrix is unpacked only when the device asks for it."""
         up, down = self._weights(self.up, self.down.orders), self._weights(self.down, None)
-        return QuantizedExperts(self.count, up, down, None, None, activation)
+        up_bias, down_bias = (
+            None if x.bias is None else x.bias.data.flatten(1) for x in (self.up, self.down)
+        )
+        return QuantizedExperts(self.count, up, down, up_bias, down_bias, activation)
 
     def _weights(
         self, projection: Projection, output_orders: Tensor | None
-    ) -> Iterator[IntegerWeight]:
+    ) -> Iterator[QuantizedWeight]:
         """Sorting the outputs of `up` hands `down` its inputs in the order that it needs."""
-        stored = projection.format
         for expert in range(self.count):
-            values, scales, zeros = projection.unpack(expert)
+            unpacked = projection.unpack(expert)
             if output_orders is not None:
                 order = output_orders[expert]
                 rows = torch.cat([order + part * len(order) for part in range(projection.parts)])
-                values, scales = values[rows], scales[rows]
-                zeros = None if zeros is None else zeros[rows]
-            if stored.bits == 4 and "weight" in projection.tensors:
-                values.clamp_(-8, 7)  # Only --load-format dummy gets here with larger ones.
+                unpacked = Unpacked._make(x if x is None else x[rows] for x in unpacked)
             # All experts must have one format, even those whose zero points are all 0.
-            yield IntegerWeight.evenly_spaced(
-                self._dtype, stored.bits, values, scales, zeros, stored.group_size, keep_zeros=True
-            )
+            yield projection.format.weight(self._dtype, unpacked, keep_zeros=True)
 
     def _add_parameters(
         self, layer: RoutedExperts, stem: str, projection: Projection, outputs: int, inputs: int
@@ -119,7 +122,7 @@ class CheckpointExperts:
         for kind, stored in own.items():
             data = torch.empty(self.count, projection.parts, *stored.shape, dtype=stored.dtype)
             parameter = projection.tensors[kind] = nn.Parameter(data, requires_grad=False)
-            check = partial(_check, kind, whole[kind], projection.format.bits, [outputs, inputs])
+            check = partial(_check, kind, whole[kind], projection.format, [outputs, inputs])
             vars(parameter).update(
                 weight_loader=_Loader(check, whole[kind].shape, self._rank),
                 checkpoint_shape=whole[kind].shape,
@@ -155,22 +158,19 @@ class _Loader:
         return True
 
 
-def _check(kind: str, expected: Stored, bits: int, sizes: list[int], tensor: Tensor) -> None:
+def _check(kind: str, expected: Stored, stored: Format, sizes: list[int], tensor: Tensor) -> None:
     """Checkpoint accounting adds the tensor's name to these errors."""
     if (tensor.shape or (1,)) != expected.shape:
         raise RuntimeError(f"the model expects the shape {list(expected.shape)}")
-    if tensor.dim() > 1 and not expected.dtype.is_floating_point and tensor.dtype != expected.dtype:
+    if tensor.dim() > 1 and expected.dtype != torch.float32 and tensor.dtype != expected.dtype:
         raise RuntimeError(f"it holds {tensor.dtype}, where the model expects {expected.dtype}")
-    if tensor.is_floating_point() and not tensor.isfinite().all():
-        raise RuntimeError("it holds a scale that is infinite or not a number")
+    if flaw := stored.flaw(kind, tensor):
+        raise RuntimeError(f"it {flaw}")
     if kind == "weight_shape" and tensor.tolist() != sizes:
         raise RuntimeError(f"it gives the shape {tensor.tolist()}, but the model expects {sizes}")
-    if kind == "weight" and bits == 4 and (tensor.min() < -8 or tensor.max() > 7):
-        raise RuntimeError("it holds values of more than 4 bits, but num_bits is 4")
 
 
 def create_checkpoint_experts(layer: RoutedExperts) -> CheckpointExperts | None:
     """Give the layer its parameters if the checkpoint's experts are quantized."""
     config = layer.quant_config
-    formats = config.expert_formats(layer) if isinstance(config, StoresExperts) else None
-    return formats and CheckpointExperts(layer, formats)
+    return config.create_experts(layer) if isinstance(config, StoresExperts) else None

@@ -17,6 +17,8 @@ GPTQ_NAMES = ("auto_gptq", "gptq", "gptq_marlin")
 AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 # vLLM gives this name to a checkpoint whose quant_method is auto-round.
 AUTO_ROUND_NAME = "inc"
+# And this one to gpt-oss, whose quant_method is mxfp4.
+GPT_OSS_NAME = "gpt_oss_mxfp4"
 
 ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."
 
@@ -50,6 +52,12 @@ def is_group_size(value: Any) -> bool:
     return type(value) is int and (value == -1 or (value > 0 and value % GROUP_MULTIPLE == 0))
 
 
+def is_block(value: Any) -> bool:
+    """Whether it gives the outputs and the inputs that share a scale."""
+    is_pair = isinstance(value, list) and len(value) == 2
+    return is_pair and all(type(x) is int and x > 0 for x in value) and is_group_size(value[1])
+
+
 def is_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
@@ -65,6 +73,7 @@ NAMES = Field(is_names)
 MAPPING = Field(lambda value: isinstance(value, dict))
 BITS = Field(lambda value: type(value) is int and value in (4, 8), "{value}-bit weights ({name})")
 GROUP_SIZE = Field(is_group_size, "groups of {value} ({name})")
+BLOCK = Field(is_block, "blocks of {value} ({name})")
 
 
 def shown(value: Any) -> str:

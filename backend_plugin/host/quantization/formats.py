@@ -1,4 +1,4 @@
-"""How each checkpoint format stores one linear layer."""
+"""How a checkpoint stores one linear layer, and the formats for integers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from backend_plugin.core.integers import IntegerWeight
+from backend_plugin.core.quantized import QuantizedWeight, split_nibbles
+
+# Each output of a packed weight has a float32 scale.
+SCALE_BYTES = 4
 
 
 class Stored(NamedTuple):
@@ -17,12 +23,16 @@ class Stored(NamedTuple):
     output_dim: int | None = None
     input_dim: int | None = None
     packed_dim: int | None = None  # the dimension along which each int32 holds several codes
+    is_blocked: bool = False  # whether several outputs share each row
 
 
 class Unpacked(NamedTuple):
-    values: Tensor  # signed, int8 [outputs, inputs]
+    """A layer's tensors with a row for each output, so that rows can be joined or reordered."""
+
+    values: Tensor  # for integers, signed: int8 [outputs, inputs]
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None  # signed, int8 [outputs, groups]
+    row_scales: Tensor | None = None  # [outputs], in a format that has two levels of scales
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,38 @@ class Format(ABC):
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         pass
 
+    def weight(
+        self, dtype: torch.dtype, unpacked: Unpacked, *, keep_zeros: bool = False
+    ) -> QuantizedWeight:
+        values, scales, zeros, _ = unpacked
+        return IntegerWeight.evenly_spaced(
+            dtype, self.bits, values, scales, zeros, self.group_size, keep_zeros=keep_zeros
+        )
+
+    def flaw(self, kind: str, tensor: Tensor) -> str | None:
+        """What is wrong with the values of one of the `stored` tensors, if anything."""
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            return "holds a scale that is infinite or not a number"
+        return None
+
+    def row_bytes(self, inputs: int) -> int:
+        """The packed size of one output. A group has a float16 scale, and perhaps a zero point."""
+        groups = -(-inputs // (self.group_size or inputs))
+        return inputs * self.bits // 8 + groups * (2 + self.may_have_zeros) + SCALE_BYTES
+
     @property
     def may_have_zeros(self) -> bool:
         return True
+
+    @property
+    def input_multiple(self) -> int:
+        """Even a layer that is not split must have a multiple of this many inputs."""
+        return 1
+
+    @property
+    def output_multiple(self) -> int:
+        """A layer can be cut, or fused with another, only after a multiple of this many outputs."""
+        return 1
 
     @property
     def codes_per_word(self) -> int:
@@ -67,11 +106,15 @@ class Format(ABC):
             output_dim if packed else None,
         )
 
+    @staticmethod
+    def _for_each_output(per_part: Tensor, parts: Sequence[int]) -> Tensor:
+        return per_part.repeat_interleave(torch.tensor(parts, device=per_part.device))
+
     def _signed(self, words: Tensor) -> Tensor:
         """Unpack each row's codes, lowest bits first, and subtract the middle code from them."""
         codes = words.contiguous().view(torch.uint8)
         if self.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+            codes = split_nibbles(codes)
         return (codes - 2 ** (self.bits - 1)).view(torch.int8)
 
 
@@ -134,17 +177,21 @@ class CompressedTensors(Format):
     packed: bool  # "pack-quantized", or else "int-quantized": a byte for each weight
     has_zeros: bool
     one_scale: bool  # whether the whole layer has a single scale
-    # The names of the static activation scales. They must load, but we compute our own.
-    unused: tuple[str, ...]
 
     @property
     def may_have_zeros(self) -> bool:
         return self.has_zeros
 
+    def flaw(self, kind: str, tensor: Tensor) -> str | None:
+        """The shape of 4-bit weights that are stored a byte each cannot show their width."""
+        if kind == "weight" and self.bits == 4 and (tensor.min() < -8 or tensor.max() > 7):
+            return "holds values of more than 4 bits, but num_bits is 4"
+        return super().flaw(kind, tensor)
+
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
         outputs, per_part = sum(parts), Stored((len(parts),), torch.float32)
         scales = per_part if self.one_scale else self._per_group(outputs, inputs, 0)
-        tensors = {"weight_scale": scales, **dict.fromkeys(self.unused, per_part)}
+        tensors = {"weight_scale": scales}
         if not self.packed:
             return {**tensors, "weight": Stored((outputs, inputs), torch.int8, 0, 1)}
         if self.has_zeros:
@@ -155,7 +202,7 @@ class CompressedTensors(Format):
     def unpack(self, tensors: Mapping[str, Tensor], parts: Sequence[int], inputs: int) -> Unpacked:
         scales, zeros = tensors["weight_scale"], None
         if self.one_scale:
-            scales = scales.repeat_interleave(torch.tensor(parts, device=scales.device))[:, None]
+            scales = self._for_each_output(scales, parts)[:, None]
         if not self.packed:
             return Unpacked(tensors["weight"], scales, None)
         if self.has_zeros:

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from vllm.model_executor.models.utils import WeightsMapper
 
 # A layer that has any of these tensors is quantized.
-_QUANTIZED_KINDS = (".qweight", ".scales", ".weight_packed", ".weight_scale")
+_QUANTIZED_KINDS = (
+    ".qweight",
+    ".scales",
+    ".weight_packed",
+    ".weight_scale",
+    "_scale_inv",
+    "_proj_scale",
+)
 
 
 class LayerNames:
@@ -36,7 +43,7 @@ class LayerNames:
         origin = self._to_checkpoint.get(vllm_name)
         return origin is not None and origin not in self._quantized
 
-    def holds_integers(self, vllm_name: str) -> bool:
+    def is_quantized(self, vllm_name: str) -> bool:
         return self._to_checkpoint.get(vllm_name) in self._quantized
 
     def experts_in(self, vllm_name: str) -> list[str]:

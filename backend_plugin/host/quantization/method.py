@@ -1,5 +1,7 @@
 """Gives a linear layer the parameters of a checkpoint format, for vLLM's loaders to fill."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,16 +10,23 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
+    QKVParallelLinear,
     register_weight_loader_v2_supported_method,
 )
 
 from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.core.integers import IntegerWeight
+from backend_plugin.core.quantized import QuantizedWeight
+from backend_plugin.host.quantization.fields import ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Format, Stored
 
 
 def refuse_split_inputs(layer_name: str, stored: Format, inputs: int, ranks: int) -> None:
     """Raise unless each of the ranks would get whole groups of a layer's inputs."""
+    if inputs % stored.input_multiple:
+        raise UnsupportedError(
+            f"{layer_name} with {inputs} inputs in this format",
+            f"It needs a multiple of {stored.input_multiple}. {ROUND_INSTEAD}",
+        )
     if ranks == 1:
         return
     if stored.reorders:
@@ -30,6 +39,21 @@ def refuse_split_inputs(layer_name: str, stored: Format, inputs: int, ranks: int
         raise UnsupportedError(
             f"a split of {layer_name} into {inputs // ranks} inputs for each rank",
             f"The checkpoint groups them by {multiple}: lower --tensor-parallel-size.",
+        )
+
+
+def refuse_split_outputs(layer_name: str, stored: Format, parts: Sequence[int], ranks: int) -> None:
+    """Raise if a block of outputs that share their scales would be cut. `parts` are one rank's."""
+    multiple = stored.output_multiple
+    if ranks > 1 and any(size % multiple for size in parts):
+        raise UnsupportedError(
+            f"a split of {layer_name} into {' + '.join(map(str, parts))} outputs for each rank",
+            f"The checkpoint groups them by {multiple}: lower --tensor-parallel-size.",
+        )
+    if any(size % multiple for size in parts[:-1]):
+        raise UnsupportedError(
+            f"blocks of {multiple} outputs in {layer_name}, whose parts have {list(parts)} outputs",
+            f"vLLM fuses those parts into one layer. {ROUND_INSTEAD}",
         )
 
 
@@ -56,6 +80,11 @@ class CheckpointMethod(LinearMethodBase):
         self._dtype = params_dtype
         self._whole_inputs = input_size
         self.refuse_split(input_size // self._inputs)
+        refuse_split_outputs(
+            self._layer_name, self.format, self._parts, output_size // sum(self._parts)
+        )
+        # vLLM's loaders read this to find each part's rows in a table of blocks.
+        vars(layer)["weight_block_size"] = [self.format.output_multiple, self.format.group_size]
         self._stored = self.format.stored(self._parts, self._inputs)
         self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         for name, stored in self._stored.items():
@@ -65,37 +94,35 @@ class CheckpointMethod(LinearMethodBase):
     def refuse_split(self, ranks: int) -> None:
         refuse_split_inputs(self._layer_name, self.format, self._whole_inputs, ranks)
 
+    def refuse_column_split(self, layer: nn.Module, ranks: int) -> None:
+        """For a layer that was built on one rank. Ranks may share a KV head, but never cut one."""
+        least = layer.head_size if isinstance(layer, QKVParallelLinear) else 1
+        parts = [max(size // ranks, least) for size in self._parts]
+        refuse_split_outputs(self._layer_name, self.format, parts, ranks)
+
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"{self._layer_name} was called before its weight was packed")
 
-    def take_weight(self, layer: nn.Module) -> IntegerWeight:
-        """Remove the layer's tensors, and return them as one weight.
-
-        Its inputs are in `order`, if there is one. The layer keeps an empty `weight`, because
-        models may read its dtype and device.
-        """
-        tensors = {name: getattr(layer, name).data for name in self._stored}
-        values, scales, zeros = self.format.unpack(tensors, self._parts, self._inputs)
-        if self.format.bits == 4 and "weight" in tensors:
-            values = self._within_four_bits(values)
+    def take_weight(self, layer: nn.Module) -> QuantizedWeight:
+        """Remove the layer's tensors. The weight's inputs are in `order`, if there is one."""
+        tensors = self._take_tensors(layer)
+        for kind, tensor in tensors.items():
+            if not self._is_dummy and (flaw := self.format.flaw(kind, tensor)):
+                raise PluginError(f"The checkpoint's tensor for {self._layer_name}.{kind} {flaw}.")
+        unpacked = self.format.unpack(tensors, self._parts, self._inputs)
         if self.order is not None:
-            self.order = self.order.to(values.device)
-            values = values[:, self.order]
+            self.order = self.order.to(unpacked.values.device)
+            unpacked = unpacked._replace(values=unpacked.values[:, self.order])
+        return self.format.weight(self._dtype, unpacked)
+
+    def _take_tensors(self, layer: nn.Module) -> dict[str, Tensor]:
+        """The layer keeps an empty `weight`, because models may read its dtype and device."""
+        tensors = {name: getattr(layer, name).data for name in self._stored}
         for name in tensors:
             delattr(layer, name)
-        layer.weight = nn.Parameter(values.new_empty(0, dtype=self._dtype), False)
-        return IntegerWeight.evenly_spaced(
-            self._dtype, self.format.bits, values, scales, zeros, self.format.group_size
-        )
-
-    def _within_four_bits(self, values: Tensor) -> Tensor:
-        """Check 4-bit weights that are stored a byte each, whose shape cannot show their width."""
-        if not self._is_dummy and (values.min() < -8 or values.max() > 7):
-            raise PluginError(
-                f"{self._layer_name}.weight holds values of more than 4 bits, but the "
-                "checkpoint's num_bits is 4. Correct its quantization_config."
-            )
-        return values.clamp_(-8, 7)
+        empty = next(iter(tensors.values())).new_empty(0, dtype=self._dtype)
+        layer.weight = nn.Parameter(empty, False)
+        return tensors
 
     def _parameter(self, stored: Stored, weight_loader: Any) -> Any:
         data = torch.empty(stored.shape, dtype=stored.dtype)
@@ -111,6 +138,34 @@ class CheckpointMethod(LinearMethodBase):
             if stored.packed_dim is None:
                 return parameter.ChannelQuantScaleParameter(**settings)
             return parameter.PackedColumnParameter(**settings)
+        if stored.is_blocked:
+            return parameter.BlockQuantScaleParameter(input_dim=stored.input_dim, **settings)
         if stored.packed_dim is None:
             return parameter.ModelWeightParameter(input_dim=stored.input_dim, **settings)
         return parameter.PackedvLLMParameter(input_dim=stored.input_dim, **settings)
+
+
+class HeadMethod(CheckpointMethod):
+    """The same for an output head, whose vocabulary vLLM pads."""
+
+    def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        kwargs["weight_loader"] = partial(_load_into_head, layer)
+        super().create_weights(layer, *args, **kwargs)
+
+    def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
+        raise UnsupportedError(
+            f"a quantized {self._layer_name} that is tied to the embedding",
+            "If the checkpoint has the tensors of both, set tie_word_embeddings to false.",
+        )
+
+
+def _load_into_head(head: Any, param: Any, loaded_weight: Tensor) -> None:
+    """vLLM's own loader can pad only the first dimension, where GPTQ and AWQ need the second."""
+    if (dim := getattr(param, "output_dim", None)) is None:
+        param.data.copy_(loaded_weight)
+        return
+    packing = param.packed_factor if getattr(param, "packed_dim", None) == dim else 1
+    shard = head.shard_indices
+    first, end = shard.org_vocab_start_index // packing, -(-shard.org_vocab_end_index // packing)
+    param.data.narrow(dim, 0, end - first).copy_(loaded_weight.narrow(dim, first, end - first))
+    param.data.narrow(dim, end - first, param.shape[dim] - (end - first)).zero_()

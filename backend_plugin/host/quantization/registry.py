@@ -2,27 +2,42 @@
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.quantization.fields import AUTO_ROUND_NAME, AWQ_NAMES, GPTQ_NAMES
+from backend_plugin.host.quantization.fields import (
+    AUTO_ROUND_NAME,
+    AWQ_NAMES,
+    GPT_OSS_NAME,
+    GPTQ_NAMES,
+)
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 
-_CHECKPOINT_FORMATS = (*GPTQ_NAMES, *AWQ_NAMES, AUTO_ROUND_NAME, "compressed-tensors")
+FLOAT_FORMATS = ("fp8", "modelopt", "modelopt_fp4", GPT_OSS_NAME)
+ROUND_OR_LEAVE_OUT = (
+    "Use --quantization int8 or int4 on an unquantized checkpoint. docs/quantization.md lists the "
+    "quantized checkpoints that run, which need no flag."
+)
 
 
 def admit_quantization(method: str, device: Device) -> None:
-    """Call this before vLLM builds the method's config."""
+    """Call this before vLLM builds the method's config.
+
+    The imports are late because they load vLLM's own configs, which takes seconds.
+    """
     if not device.capabilities.integer_weights:
         raise UnsupportedError(
             f"{method} quantization on the {device.name} device",
             "Use an unquantized checkpoint, without --quantization.",
         )
-    if method in _CHECKPOINT_FORMATS:
-        # This import is late because it loads vLLM's own configs, which takes seconds.
+    if method in (*GPTQ_NAMES, *AWQ_NAMES, AUTO_ROUND_NAME):
         from backend_plugin.host.quantization.checkpoints import register_checkpoint_formats
 
         register_checkpoint_formats()
+    elif method == "compressed-tensors":
+        from backend_plugin.host.quantization.compressed import register_compressed_tensors
+
+        register_compressed_tensors()
+    elif method in FLOAT_FORMATS:
+        from backend_plugin.host.quantization.float_checkpoints import register_float_formats
+
+        register_float_formats()
     elif method not in ROUNDINGS:
-        raise UnsupportedError(
-            f"{method} quantization",
-            "Use --quantization int8 or int4 on an unquantized checkpoint, or leave the flag out "
-            "for a GPTQ, AWQ, AutoRound or compressed-tensors checkpoint of integers.",
-        )
+        raise UnsupportedError(f"{method} quantization", ROUND_OR_LEAVE_OUT)

@@ -25,6 +25,7 @@ def choose_eager_execution(config: VllmConfig) -> None:
 
 
 def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None:
+    _keep_cache_exact(config)
     with gathering_problems():
         with reporting():
             _check_options(config, device)
@@ -49,6 +50,19 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
             cache.mamba_ssm_cache_dtype,
         )
     cache.mamba_ssm_cache_dtype = "float32"
+
+
+def _keep_cache_exact(config: VllmConfig) -> None:
+    """vLLM takes the cache's type from a ModelOpt checkpoint, whose weights do not depend on it."""
+    model, cache = config.model_config, config.cache_config
+    is_modelopt = model is not None and (model.quantization or "").startswith("modelopt")
+    if is_modelopt and cache.cache_dtype.startswith(("fp8", "nvfp4")):
+        logger.info(
+            "The checkpoint suggests a KV cache in %s, but the cache keeps the model's dtype. "
+            "Pass --kv-cache-dtype fp8 to halve its size.",
+            cache.cache_dtype,
+        )
+        cache.cache_dtype = "auto"
 
 
 def _check_options(config: VllmConfig, device: Device) -> None:

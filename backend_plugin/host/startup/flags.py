@@ -14,7 +14,7 @@ from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from backend_plugin.core.device import FLOATING_DTYPES, Device
-from backend_plugin.core.log import warn_once
+from backend_plugin.core.log import logger, warn_once
 from backend_plugin.host.attention import INTEGER_CACHE
 from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
 from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, WORKING_FLAGS
@@ -37,6 +37,8 @@ _REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[object, ...]]] = {
     "profiler_config": {"profiler": (None,)},
 }
 _CACHE_DTYPES = ("auto", *(str(dtype).removeprefix("torch.") for dtype in FLOATING_DTYPES))
+# Deployments for GPUs carry these, to ask for a cache of half the size.
+_FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head")
 
 
 def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
@@ -57,13 +59,22 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
     problems = [problem for found in refused.values() for problem in found]
     report_unsupported([*problems, *entry_point_problems()])
     warn_of_idle_variables(device)
-    if not problems:
-        return arguments
-    trimmed = copy.copy(arguments)
-    for name, found in refused.items():
+    usable = copy.copy(arguments) if problems or _asks_for_fp8_cache(arguments) else arguments
+    if _asks_for_fp8_cache(arguments) and device.capabilities.integer_cache:
+        logger.info(
+            "--kv-cache-dtype %s gives this backend's 8-bit cache, %s.",
+            arguments.kv_cache_dtype,
+            INTEGER_CACHE,
+        )
+        usable.kv_cache_dtype = INTEGER_CACHE
+    for name, found in refused.items() if problems else ():
         if found or name in IDLE_FLAGS:
-            setattr(trimmed, name, defaults[name])
-    return trimmed
+            setattr(usable, name, defaults[name])
+    return usable
+
+
+def _asks_for_fp8_cache(arguments: EngineArgs) -> bool:
+    return arguments.kv_cache_dtype in _FP8_CACHES
 
 
 def _defaults() -> dict[str, Any]:
@@ -85,7 +96,7 @@ def _is_set(value: object, default: object) -> bool:
 def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]]:
     flag = "--" + name.replace("_", "-")
     if name == "kv_cache_dtype":
-        integers = [INTEGER_CACHE] if device.capabilities.integer_cache else []
+        integers = [INTEGER_CACHE, *_FP8_CACHES] if device.capabilities.integer_cache else []
         if value not in (*_CACHE_DTYPES, *integers):
             yield f"{flag} {value}", cache_dtype_advice(device)
     elif name in _IDLE_IN_SECTIONS:

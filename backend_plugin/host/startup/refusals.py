@@ -13,6 +13,7 @@ from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import INTEGER_CACHE, refuse_head_size
+from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
 
@@ -100,6 +101,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     if config.model_config is not None:
         model_problems = list(_model_problems(config.model_config, device))
         yield from model_problems
+        yield from _rounding_problems(config.model_config)
         yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
         yield from _chunked_attention_problems(config)
     if config.speculative_config is not None:
@@ -206,6 +208,12 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         )
 
 
+def _rounding_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
+    """On a GPU, these flags also round an unquantized checkpoint."""
+    if model.quantization in FLOAT_FORMATS and model.model_arch_config.quantization_config is None:
+        yield f"{model.quantization} quantization of an unquantized checkpoint", ROUND_OR_LEAVE_OUT
+
+
 def _mimo_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
     """vLLM ignores this model's `rope_parameters`, and would quietly use a base of its own."""
     if "rope_theta" not in model.hf_text_config.to_dict():
@@ -256,5 +264,7 @@ def _speculation_problems(
             f"quantization in --speculative-config with {speculation.method}",
             "Use --quantization.",
         )
+    if speculation.method not in ("mtp", "ngram"):
+        yield from _rounding_problems(speculation.draft_model_config)
     if speculation.method == "draft_model":
         yield from _model_problems(speculation.draft_model_config, device)

@@ -49,7 +49,7 @@ def config_only(folder, model_type, architecture, **settings):
 def test_a_gpu_chart_gets_one_message_with_every_flag(configure):
     chart = [
         "--enable-lora", "--enable-sleep-mode", "--enable-expert-parallel", "--enable-eplb",
-        "--kv-cache-dtype=fp8", "--quantization=fp8", "--attention-backend=FLASHINFER",
+        "--kv-cache-dtype=nvfp4", "--quantization=fp8", "--attention-backend=FLASHINFER",
         "--cpu-offload-gb=4", "--data-parallel-size=2", "--moe-backend=triton", "--block-size=24",
         "--gdn-prefill-backend=triton", "--compilation-config.mode=3",
         "--attention-config.use_trtllm_attention=true", "--load-format=fastsafetensors",

@@ -163,11 +163,13 @@ def _writes_a_constant(func: Any, args: Any) -> bool:
 
 
 def _refuse_lossy_copy(written: Tensor, given: Tensor) -> None:
-    """torch would repeat a tensor that is too small, and turn quantized codes into floats."""
+    """torch would repeat a tensor that is too small, and would convert quantized codes."""
     found, expected = ([size for size in x.shape if size != 1] for x in (given, written))
     if given.dim() and found != expected:
         raise RuntimeError(f"a part of shape {found} cannot fill one of {expected}")
-    if given.dim() > 1 and given.is_floating_point() != written.is_floating_point():
+    is_other_kind = given.is_floating_point() != written.is_floating_point()
+    holds_codes = written.element_size() == 1 and written.dtype != torch.bool
+    if given.dim() > 1 and (is_other_kind or (holds_codes and given.dtype != written.dtype)):
         raise RuntimeError(f"it holds {given.dtype}, where the model expects {written.dtype}")
 
 

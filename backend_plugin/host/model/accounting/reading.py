@@ -21,7 +21,8 @@ class CheckpointAccount:
     """What one rank has loaded from one model's checkpoint, and what is missing or misshapen."""
 
     def __init__(self, load_config: LoadConfig, model_config: ModelConfig) -> None:
-        self._load_config, self._checkpoint = load_config, model_config.model
+        self._load_config = load_config
+        self._checkpoint = model_config.model_weights or model_config.model
         self.unfilled: list[Target] = []
         self._misfits: list[str] = []
         self._ledger: Ledger | None = None

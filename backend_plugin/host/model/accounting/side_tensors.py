@@ -9,10 +9,17 @@ from torch import Tensor, nn
 from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.model.accounting.ledger import Ledger, Source, Target
 from backend_plugin.host.quantization.experts import CheckpointExperts
-from backend_plugin.host.quantization.formats import Format
+from backend_plugin.host.quantization.formats import CompressedTensors, Format
 from backend_plugin.host.quantization.method import CheckpointMethod
 
 _GROUP_INDICES = ("g_idx", "weight_g_idx")
+# These tell a GPU's kernels how to round activations and the KV cache. We keep those exact, or
+# compute finer scales for them as we run.
+_ROUNDING_HINTS = {
+    *("activation_scale", "input_global_scale", "input_scale", "input_zero_point", "qscale_act"),
+    *("kv_scale", "output_scale", "prob_output_scale", "prob_scale"),
+    *(f"{part}_{kind}" for part in "qkv" for kind in ("scale", "zero_point")),
+}
 
 
 class _Matrix(NamedTuple):
@@ -27,8 +34,13 @@ class SideTensors:
     """Sets aside tensors such as `g_idx` while loading, and then checks them against the layers."""
 
     def __init__(self, model: nn.Module) -> None:
-        configs = (layer.quant_config for layer in model.modules() if _is_quantized(layer))
+        layers = (x for x in model.modules() if _is_quantized(x) and hasattr(x, "quant_config"))
+        configs = (layer.quant_config for layer in layers)
         self._config: Any = next(configs, None)
+        # A model may have a parameter of its own with such a name.
+        self._dropped = _ROUNDING_HINTS - {
+            x.rpartition(".")[2] for x, _ in model.named_parameters()
+        }
         self._held: dict[str, Tensor] = {}
         self._distinct: dict[tuple[torch.Size, bytes], Tensor] = {}
         self._problems: list[str] = []
@@ -46,7 +58,7 @@ class SideTensors:
                 self._held[name] = self._distinct.setdefault(key, values)
             if kind == "qzeros" and (word := self._config.fixed_zeros(layer_name)) is not None:
                 yield name, torch.full(tensor.shape, word, dtype=torch.int32, device=tensor.device)
-            elif kind not in _GROUP_INDICES:
+            elif kind not in _GROUP_INDICES and kind not in self._dropped:
                 yield name, tensor
 
     def apply(self, ledger: Ledger) -> list[str]:
@@ -63,7 +75,7 @@ class SideTensors:
         method, inputs = target.layer.quant_method, target.layer.input_size
         sources = {source for source, _ in target.origins}
         method.order = self._order_of(_Matrix(method.format, inputs, sources))
-        if target.name.endswith("weight_packed"):
+        if target.name.endswith("weight_packed") and isinstance(method.format, CompressedTensors):
             for source in sources:
                 name = f"{source.name.rpartition('.')[0]}.weight_shape"
                 self._problems += self._shape_problems(name, [source.stored_shape[0], inputs])
