@@ -21,11 +21,12 @@ def _check_first(create: Callable[..., "VllmConfig"]) -> Callable[..., "VllmConf
         from backend_plugin.host.current import current_device
         from backend_plugin.host.sizing.threads import check_threads
         from backend_plugin.host.startup.flags import check_flags
+        from backend_plugin.host.startup.gguf_arguments import with_gguf_opened
         from backend_plugin.host.startup.problems import gathering_problems
 
         device = current_device()
         with gathering_problems():
-            config = create(check_flags(self, device), usage_context, headless)
+            config = create(with_gguf_opened(check_flags(self, device)), usage_context, headless)
             check_threads(config, device)
             return config
 
@@ -36,7 +37,7 @@ PATCH = Patch(
     name="flags_checked_first",
     reason=(
         "A platform sees the config only after vLLM's model hooks have changed it, and after vLLM "
-        "has stopped at the first flag that needs a GPU."
+        "has stopped at the first flag that needs a GPU, or at a model that is a GGUF file."
     ),
     remove_when="a platform is shown the engine arguments before vLLM changes them.",
     upstream="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/engine/arg_utils.py",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import GroupCoordinator
-from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
 from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
@@ -18,6 +18,7 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.cache.layers import refuse_foreign_layers
+from backend_plugin.host.gguf.loader import gguf_loader
 from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import prepare_linear_layers
@@ -37,11 +38,14 @@ def refuse_split_groups(model: nn.Module, ranks: int) -> None:
         if experts := checkpoint_experts_of(layer):
             experts.refuse_split(ranks)
         elif (
-            isinstance(layer, RowParallelLinear)
+            isinstance(layer, RowParallelLinear | ColumnParallelLinear)
             and not layer.disable_tp
-            and isinstance(layer.quant_method, CheckpointMethod)
+            and isinstance(method := layer.quant_method, CheckpointMethod)
         ):
-            layer.quant_method.refuse_split(ranks)
+            if isinstance(layer, RowParallelLinear):
+                method.refuse_split(ranks)
+            else:
+                method.refuse_column_split(layer, ranks)
 
 
 def load_model(
@@ -82,7 +86,8 @@ def _load(
 ) -> Any:
     register_layers(model_config)
     memory = device.memory()
-    loader = get_model_loader(config.load_config)
+    gguf = gguf_loader(config, model_config, device)
+    loader = gguf or get_model_loader(config.load_config)
     read_weights, is_built = loader.load_weights, False
 
     # Linux grants any allocation, and kills the process when it touches memory that is not there.
@@ -92,19 +97,24 @@ def _load(
         is_built = True
         refuse_foreign_layers(config)
         _refuse_serialized_model(loader)
-        needed = weight_sizes(model, model_config, config.load_config).loading
+        if gguf:
+            gguf.take_over_layers(model)
+        needed = weight_sizes(model, model_config, config.load_config, gguf).loading
         sizes, pooled = pool_needs(needed, memory, device, group)
         require_room_for_weights(sum(sizes), pooled)
         prefer_huge_pages(model.parameters())
         packing = EarlyPacking(model, device.ops, config.load_config)
         if config.load_config.load_format == "dummy":
-            packing.fill_one_by_one(lambda layer: read_weights(layer, model_config))
-            read_weights(model, model_config)
+            fill = partial(_fill_with_dummies, read_weights, model_config)
+            packing.fill_one_by_one(fill)
+            fill(model)
         else:
             read = partial(read_weights, model, model_config)
             account.read(model, read, group, packing.while_reading)
             packing.finish()
         after_reading(model)
+        if gguf:
+            gguf.pack_layers()
 
     try:
         with rebound("checked_weight_loading", loader, load_weights=check_and_read):
@@ -116,6 +126,16 @@ def _load(
             f"vLLM could not build {model_config.architecture} for the {device.name} device: "
             f"{error!r}. Some of its models need a GPU; docs/models.md lists those that run."
         ) from error
+
+
+def _fill_with_dummies(
+    fill_floats: Callable[[nn.Module, ModelConfig], None], config: ModelConfig, module: nn.Module
+) -> None:
+    """vLLM leaves bytes as they happen to be, but not every byte is a valid code or scale."""
+    fill_floats(module, config)
+    for weight in module.parameters():
+        if weight.dtype in (torch.int8, torch.uint8):
+            weight.data.zero_()
 
 
 def _refuse_serialized_model(loader: BaseModelLoader) -> None:

@@ -6,14 +6,13 @@ from torch import nn
 from vllm.config import LoadConfig, ModelConfig
 
 from backend_plugin.core.integers import GROUP_MULTIPLE
+from backend_plugin.host.gguf.loader import GgufLoader
 from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import output_heads
 from backend_plugin.host.model.early_packing import layers_packed_early, weights_of
 from backend_plugin.host.quantization.experts import Projection
+from backend_plugin.host.quantization.formats import SCALE_BYTES
 from backend_plugin.host.quantization.on_load import bits_on_load, head_bits_on_load
-
-# Each output of an integer weight has a float32 scale.
-_SCALE_BYTES = 4
 
 
 class WeightSizes(NamedTuple):
@@ -21,8 +20,12 @@ class WeightSizes(NamedTuple):
     loading: int  # the most that they take at any time
 
 
-def weight_sizes(model: nn.Module, config: ModelConfig, load_config: LoadConfig) -> WeightSizes:
-    total, largest = sum(weight.nbytes for weight in model.parameters()), 0
+def weight_sizes(
+    model: nn.Module, config: ModelConfig, load_config: LoadConfig, gguf: GgufLoader | None
+) -> WeightSizes:
+    """If there is a GGUF file, its loader must have taken over the layers that it packs."""
+    total, largest = (gguf.packed_bytes, gguf.scratch_bytes) if gguf else (0, 0)
+    total += sum(weight.nbytes for weight in model.parameters())
     for layer in layers_packed_early(model, load_config):
         unpacked = sum(weight.nbytes for weight in weights_of(layer))
         total += _packed_bytes(layer) - unpacked
@@ -48,12 +51,8 @@ def _packed_bytes(layer: nn.Module) -> int:
 def _rounded_bytes(weight: nn.Parameter, bits: int) -> int:
     """Each block of inputs has its codes and an int8 scale."""
     blocks = -(-weight.shape[-1] // GROUP_MULTIPLE)
-    return weight.shape[:-1].numel() * (blocks * (GROUP_MULTIPLE * bits // 8 + 1) + _SCALE_BYTES)
+    return weight.shape[:-1].numel() * (blocks * (GROUP_MULTIPLE * bits // 8 + 1) + SCALE_BYTES)
 
 
 def _matrix_bytes(projection: Projection) -> int:
-    """Each group has a float16 scale, and perhaps an int8 zero point."""
-    stored, inputs = projection.format, projection.inputs
-    groups = -(-inputs // (stored.group_size or inputs))
-    row = inputs * stored.bits // 8 + groups * (2 + stored.may_have_zeros) + _SCALE_BYTES
-    return projection.parts * projection.outputs * row
+    return projection.parts * projection.outputs * projection.format.row_bytes(projection.inputs)

@@ -24,6 +24,7 @@ from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.cache.layers import refuse_foreign_layers
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.current import current_device
+from backend_plugin.host.gguf.loader import gguf_loader
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.loading import refuse_split_groups
 from backend_plugin.host.model.weight_sizes import WeightSizes, weight_sizes
@@ -139,5 +140,7 @@ def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheD
     layouts = [layout.name for layout in PluginAttentionBackend.supported_kv_cache_layouts()]
     resolve_kv_cache_layout(config, [layouts], list(layers.values()))
     costs = cache_costs(config, layers)
-    weights = weight_sizes(model, model_config, config.load_config)
+    if gguf := gguf_loader(config, model_config, current_device()):
+        gguf.take_over_layers(model)
+    weights = weight_sizes(model, model_config, config.load_config, gguf)
     return weights, cache_demand(config, model, costs), costs

@@ -1,0 +1,1 @@
+"""Serves a GGUF file as if it were a Hugging Face checkpoint."""
