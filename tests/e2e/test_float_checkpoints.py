@@ -64,6 +64,12 @@ def test_each_value_is_loaded_exactly(name, kind):
     assert_equals_its_twin(*twins(name, kind))
 
 
+def test_the_fp8_flag_is_accepted_for_a_checkpoint_in_fp8():
+    checkpoint, twin = twins("qwen3-moe", "fp8")
+    output = score("cpu", checkpoint, PROMPT, quantization="fp8")
+    assert error_against(true_logprobs(twin, PROMPT), output) < 1e-4
+
+
 def test_a_block_may_be_larger_than_what_is_left_of_a_layer():
     assert_equals_its_twin(*in_small_floats(floats("llama"), "fp8-128", "o_proj|down_proj"))
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, cast
 
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -16,7 +17,12 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.gguf.checkpoint import GgufCheckpoint
-from backend_plugin.host.gguf.plan import Planned, plan_layers, refuse_extra_tensors, tensors_of_this_stage
+from backend_plugin.host.gguf.plan import (
+    Planned,
+    plan_layers,
+    refuse_extra_tensors,
+    tensors_of_this_stage,
+)
 from backend_plugin.host.gguf.shares import Matrix
 from backend_plugin.host.layers.linear import fused_bias, prepared_from, release
 from backend_plugin.system.load_pages import return_freed_memory
@@ -70,7 +76,7 @@ class GgufLoader(BaseModelLoader):
         return max((x.weights for x in self._matrices()), default=0) * _UNPACKED_BYTES_PER_WEIGHT
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        model.load_weights(self._floats(model))
+        cast(Any, model).load_weights(self._floats(model))
 
     def pack_layers(self) -> None:
         """Call this after `load_weights`, because a bias is packed with its weight."""

@@ -77,7 +77,8 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> None:
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     given = _section(metadata, "tokenizer.ggml.")
-    endings = {given.get(f"{name}_token_id") for name in ("eos", "eot", "eom")} - {None}
+    keys = ("eos_token_id", "eot_token_id", "eom_token_id")
+    endings = {given[key] for key in keys if key in given}
     endings |= {index for index, x in enumerate(given.get("tokens", ())) if x in _ENDING_TOKENS}
     sampling = _section(metadata, "general.sampling.")
     config = {name: sampling[key] for key, name in _SAMPLING_NAMES.items() if key in sampling}

@@ -19,7 +19,7 @@ from backend_plugin.host.attention import INTEGER_CACHE
 from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
 from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, WORKING_FLAGS
 from backend_plugin.host.startup.problems import report_unsupported
-from backend_plugin.host.startup.refusals import cache_dtype_advice, refusal_of
+from backend_plugin.host.startup.refusals import cache_dtype_advice, refusal_of, rounding_problems
 
 # Flags that hold a section of settings, with the settings in it that only draw a warning.
 _IDLE_IN_SECTIONS = {
@@ -70,6 +70,17 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
     for name, found in refused.items() if problems else ():
         if found or name in IDLE_FLAGS:
             setattr(usable, name, defaults[name])
+    return usable
+
+
+def check_fp8_flag(arguments: EngineArgs) -> EngineArgs:
+    """For an unquantized model, vLLM would set up rounding of its own, and may fail at that."""
+    if arguments.quantization != "fp8":
+        return arguments
+    problems = list(rounding_problems(copy.copy(arguments).create_model_config()))
+    report_unsupported(problems)
+    usable = copy.copy(arguments)
+    usable.quantization = None if problems else "fp8"
     return usable
 
 

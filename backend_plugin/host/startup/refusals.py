@@ -101,7 +101,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     if config.model_config is not None:
         model_problems = list(_model_problems(config.model_config, device))
         yield from model_problems
-        yield from _rounding_problems(config.model_config)
+        yield from rounding_problems(config.model_config)
         yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
         yield from _chunked_attention_problems(config)
     if config.speculative_config is not None:
@@ -208,7 +208,7 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         )
 
 
-def _rounding_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
+def rounding_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
     """On a GPU, these flags also round an unquantized checkpoint."""
     if model.quantization in FLOAT_FORMATS and model.model_arch_config.quantization_config is None:
         yield f"{model.quantization} quantization of an unquantized checkpoint", ROUND_OR_LEAVE_OUT
@@ -265,6 +265,6 @@ def _speculation_problems(
             "Use --quantization.",
         )
     if speculation.method not in ("mtp", "ngram"):
-        yield from _rounding_problems(speculation.draft_model_config)
+        yield from rounding_problems(speculation.draft_model_config)
     if speculation.method == "draft_model":
         yield from _model_problems(speculation.draft_model_config, device)

@@ -12,12 +12,8 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.quantization import compressed_fields, gptq_fields
-from backend_plugin.host.quantization.checkpoints import (
-    AutoRoundConfig,
-    AwqConfig,
-    CompressedConfig,
-    GptqConfig,
-)
+from backend_plugin.host.quantization.checkpoints import AutoRoundConfig, AwqConfig, GptqConfig
+from backend_plugin.host.quantization.compressed import CompressedConfig
 from backend_plugin.host.quantization.gptq_fields import Scheme, read_gptq
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
@@ -101,7 +97,10 @@ def test_every_field_of_the_installed_libraries_is_known():
         (inspect.signature(AwqConfig).parameters, gptq_fields._AWQ_FIELDS),
         (quantization.QuantizationConfig.model_fields, compressed_fields._CONFIG_FIELDS),
         (quantization.QuantizationScheme.model_fields, compressed_fields._GROUP_FIELDS),
-        (quantization.QuantizationArgs.model_fields, compressed_fields._WEIGHT_FIELDS),
+        *(
+            (quantization.QuantizationArgs.model_fields, fields)
+            for fields in compressed_fields._WEIGHT_FIELDS.values()
+        ),
     ]:
         assert set(theirs) - set(ours) <= {"kwargs"}
 
