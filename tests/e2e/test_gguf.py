@@ -11,8 +11,9 @@ from backend_plugin.host.startup.dry_run import estimate_model
 from tests.data.write_gguf import FOLDER, MODELS, PROMPT
 from tests.e2e.test_quantization import SCORED, error_against, score
 from tests.support.checkpoints import refusal
-from tests.support.engine import SMOLLM, generate, greedy, runner_of
+from tests.support.engine import generate, greedy, runner_of
 from tests.support.gguf_files import changed, from_published_llama, stored
+from tests.support.hub import SMOLLM, downloaded
 from tests.support.ranks import ranks
 from tests.support.scenarios import small_engine
 from tests.support.server import serve
@@ -144,5 +145,5 @@ def test_a_file_alone_is_enough_to_serve_a_chat(tmp_path):
         tokens = post("/tokenize", prompt=text)["tokens"]
     assert "Paris" in answer["choices"][0]["message"]["content"]
     assert answer["choices"][0]["finish_reason"] == "stop"
-    assert tokens == AutoTokenizer.from_pretrained(SMOLLM).encode(text)
+    assert tokens == AutoTokenizer.from_pretrained(downloaded(SMOLLM)).encode(text)
     assert "'temperature': 0.25" in server.log.read_text()

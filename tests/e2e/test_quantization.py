@@ -23,16 +23,8 @@ from tests.support.checkpoints import (
     reloading,
     tiny_model_for_one_test,
 )
-from tests.support.engine import (
-    SMOLLM,
-    assert_same,
-    counter,
-    engine,
-    generate,
-    greedy,
-    on_device,
-    run_once,
-)
+from tests.support.engine import assert_same, counter, engine, generate, greedy, on_device, run_once
+from tests.support.hub import SMOLLM
 from tests.support.ranks import ranks
 from tests.support.scenarios import PROMPTS, small_engine, speculating_engine
 from tests.support.tiny_models import model_folder, tiny_model

@@ -1,16 +1,8 @@
 import pytest
 
 from backend_plugin.devices.cpu.extension import load_extension
-from tests.support.engine import (
-    GPT2,
-    SMOLLM,
-    assert_same,
-    engine,
-    generate,
-    greedy,
-    on_device,
-    run_once,
-)
+from tests.support.engine import assert_same, engine, generate, greedy, on_device, run_once
+from tests.support.hub import GPT2, SMOLLM
 from tests.support.tools import lack
 from tests.support.truth import assert_matches_transformers
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from backend_plugin.runner.sampler import Sampler
-from tests.support.engine import GPT2, SMOLLM, counter, generate, greedy, runner_of
+from tests.support.engine import counter, generate, greedy, runner_of
+from tests.support.hub import GPT2, SMOLLM
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted

@@ -8,7 +8,8 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
-from tests.support.engine import SMOLLM, engine, generate, greedy
+from tests.support.engine import engine, generate, greedy
+from tests.support.hub import SMOLLM
 from tests.support.truth import true_logits, true_logprobs
 
 pytestmark = pytest.mark.version_sensitive

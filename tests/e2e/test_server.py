@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from backend_plugin.compat.probes import has_symbol
-from tests.support.engine import SMOLLM
+from tests.support.hub import SMOLLM, downloaded
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import random_prompts
@@ -18,14 +18,14 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def client(tmp_path_factory):
     """No flags and no variables, as on a user's first try."""
     log = tmp_path_factory.mktemp("server") / "log"
-    with serve(SMOLLM, log=log) as server:
+    with serve(downloaded(SMOLLM), log=log) as server:
         assert "Serving on the cpu device" in log.read_text()
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
 def chat(client, **settings):
     defaults = {"messages": QUESTION, "temperature": 0, "max_tokens": 12}
-    return client.chat.completions.create(model=SMOLLM, **{**defaults, **settings})
+    return client.chat.completions.create(model=downloaded(SMOLLM), **{**defaults, **settings})
 
 
 @pytest.mark.version_sensitive
@@ -42,7 +42,11 @@ def test_chat_streams_what_it_returns(client):
 @pytest.mark.version_sensitive
 def test_completion_echoes_a_scored_prompt(client):
     answer = client.completions.create(
-        model=SMOLLM, prompt="The capital of France is", max_tokens=0, echo=True, logprobs=1
+        model=downloaded(SMOLLM),
+        prompt="The capital of France is",
+        max_tokens=0,
+        echo=True,
+        logprobs=1,
     )
     first, *scores = answer.choices[0].logprobs.token_logprobs
     assert first is None

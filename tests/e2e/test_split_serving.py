@@ -11,17 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.support import drafters, scenarios
-from tests.support.engine import SMOLLM
+from tests.support.hub import SMOLLM, SMOLVLM, downloaded
 from tests.support.lab import laboratory
 from tests.support.server import wait_until
 from tests.support.split import TINY, alone, assert_same_answer, cluster, complete, post
 from tests.support.tiny_models import tiny_model
 from tests.support.tools import lack
 from tests.support.truth import random_prompts
-from tests.support.vision import SMOLVLM, disc, png_bytes
+from tests.support.vision import disc, png_bytes
 
 # All but the last token are sent: less than a tile, whole blocks, and several chunks.
 # The tiny draft head was trained on the last.
@@ -33,10 +32,6 @@ TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 def lab():
     with laboratory() as call:
         yield call
-
-
-def downloaded(model):
-    return snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
 
 
 def speculating(speculation):

@@ -14,7 +14,8 @@ from backend_plugin.system import contention
 from backend_plugin.system.affinity import confine_threads
 from backend_plugin.system.machine import Machine
 from tests.support.cgroups import MIB, write_cgroup, write_numa_nodes
-from tests.support.engine import SMOLLM, engine, generate, greedy, runner_of
+from tests.support.engine import engine, generate, greedy, runner_of
+from tests.support.hub import SMOLLM
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers, random_prompts
 

@@ -9,7 +9,6 @@ from vllm.sampling_params import StructuredOutputsParams
 from backend_plugin.compat.probes import has_symbol
 from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
 from tests.support.engine import (
-    SMOLLM,
     assert_same,
     counter,
     engine,
@@ -18,6 +17,7 @@ from tests.support.engine import (
     greedy,
     runner_of,
 )
+from tests.support.hub import SMOLLM
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted, sampled
 from tests.support.tiny_models import tiny_model

@@ -6,11 +6,11 @@ import pytest
 from backend_plugin.compat.probes import has_symbol
 from backend_plugin.core.errors import PluginError
 from tests.support.engine import assert_same, engine, on_device
+from tests.support.hub import SMOLVLM
 from tests.support.server import serve
 from tests.support.vision import (
     NAN_PIXELS,
     QWEN_IMAGE,
-    SMOLVLM,
     assert_true,
     disc,
     png_bytes,

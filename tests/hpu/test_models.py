@@ -7,15 +7,8 @@ import torch
 
 from backend_plugin.core.errors import UnsupportedError
 from tests.support import drafters
-from tests.support.engine import (
-    SMOLLM,
-    counter,
-    engine,
-    generate,
-    generate_staggered,
-    greedy,
-    runner_of,
-)
+from tests.support.engine import counter, engine, generate, generate_staggered, greedy, runner_of
+from tests.support.hub import SMOLLM
 from tests.support.scenarios import PROMPTS, press, record_drafts, small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers

@@ -7,7 +7,6 @@ import pytest
 from tests.npu.serving import LENIENT_CANN, NEW_CANN, OLD_CANN, ascend, reference
 from tests.support import drafters
 from tests.support.engine import (
-    SMOLLM,
     assert_same,
     counter,
     engine,
@@ -16,6 +15,7 @@ from tests.support.engine import (
     greedy,
     runner_of,
 )
+from tests.support.hub import SMOLLM, downloaded
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import random_prompts
 
@@ -51,7 +51,7 @@ def prompts_for(model):
     from transformers import AutoTokenizer
 
     texts = ["It was a cold morning, and the harbour was empty. " * 6, "The capital of France is"]
-    return AutoTokenizer.from_pretrained(model)(texts).input_ids
+    return AutoTokenizer.from_pretrained(downloaded(model))(texts).input_ids
 
 
 # Only a lenient CANN fuses SmolLM2's heads of 64.

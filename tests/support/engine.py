@@ -11,10 +11,9 @@ from unittest import mock
 import psutil
 import torch
 
-_COLLECT_ABOVE_BYTES = 4 * 2**30
+from tests.support.hub import loadable
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT2 = "openai-community/gpt2"
+_COLLECT_ABOVE_BYTES = 4 * 2**30
 
 
 @contextmanager
@@ -28,7 +27,7 @@ def engine(model, **settings):
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), inspect_in_process():
         gc.freeze()  # vLLM collects several times as it starts, half a second each without this
         try:
-            llm = LLM(str(model), **{**defaults, "disable_log_stats": False, **settings})
+            llm = LLM(loadable(model), **{**defaults, "disable_log_stats": False, **settings})
         except BaseException:
             _forget_engine()
             raise

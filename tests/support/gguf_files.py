@@ -6,10 +6,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from tests.data.write_gguf import FOLDER
+from tests.support.hub import downloaded
 from tests.support.tiny_models import model_folder
 
 
@@ -44,7 +44,7 @@ def changed(name, metadata=None, tensors=None, **settings):
 
 def from_published_llama(model):
     """In Q8_0, with its tokenizer."""
-    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    folder = Path(downloaded(model))
     config, words, settings = (
         json.loads((folder / f"{name}.json").read_text())
         for name in ("config", "tokenizer", "tokenizer_config")

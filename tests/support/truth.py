@@ -5,6 +5,8 @@ from functools import lru_cache
 
 import torch
 
+from tests.support.hub import loadable
+
 # By folder: models that transformers can compute, but not load from that checkpoint.
 ASSEMBLED = {}
 
@@ -25,7 +27,7 @@ def true_model(model):
 @torch.no_grad()
 def true_logits(model, token_ids):
     """Row i scores the token after token_ids[i]."""
-    return true_model(str(model))(torch.tensor([token_ids]), use_cache=False).logits[0].float()
+    return true_model(loadable(model))(torch.tensor([token_ids]), use_cache=False).logits[0].float()
 
 
 def true_logprobs(model, token_ids):

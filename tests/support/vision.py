@@ -7,10 +7,10 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from tests.support.engine import SMOLLM, chosen_logprobs, counter, engine, greedy, runner_of
+from tests.support.engine import chosen_logprobs, counter, engine, greedy, runner_of
+from tests.support.hub import SMOLLM, downloaded, loadable
 from tests.support.tiny_models import COMMON, model_folder, roughen
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 # Processor options that pass every check of the front end, and overflow in the encoder.
 NAN_PIXELS = {"image_std": [1e-38] * 3, "image_mean": [100.0] * 3}
@@ -34,7 +34,7 @@ def tiny_qwen_vl():
 
     folder = model_folder("qwen3-vl")
     names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = hf.AutoTokenizer.from_pretrained(downloaded(SMOLLM))
     tokenizer.add_special_tokens({"additional_special_tokens": names})
     start, end, image, video = tokenizer.convert_tokens_to_ids(names)
     pixels = {"patch_size": 8, "size": {"shortest_edge": 32**2, "longest_edge": 128**2}}
@@ -117,6 +117,7 @@ def true_vision_logprobs(model, requests, outputs, **processor_settings):
     """Per request, a row for each generated token."""
     import transformers as hf
 
+    model = loadable(model)
     processor = hf.AutoProcessor.from_pretrained(model)
     network = hf.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).eval()
     rows = []

@@ -29,7 +29,8 @@ from backend_plugin.core.gates import symbol_exists, symbol_missing
 from backend_plugin.core.patch import EntryReplacement, Patch, Replacement
 from tests.support.dependencies import source_files
 from tests.support.drafters import tiny_step
-from tests.support.engine import SMOLLM, generate, greedy, runner_of
+from tests.support.engine import generate, greedy, runner_of
+from tests.support.hub import SMOLLM, downloaded
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine, speculating_engine
 from tests.support.tiny_models import tiny_model
@@ -329,7 +330,7 @@ def test_step_modules_need_their_patch_exactly_where_it_applies():
 @pytest.mark.parametrize("token", [512, -3])
 def test_a_token_beyond_the_embedding_fails_only_its_request(token):
     name = "prompt_tokens_in_vocabulary"
-    larger_tokenizer = {"tokenizer": SMOLLM, "skip_tokenizer_init": False}
+    larger_tokenizer = {"tokenizer": downloaded(SMOLLM), "skip_tokenizer_init": False}
     with small_engine(tiny_model("llama"), **larger_tokenizer) as llm:
         with pytest.raises(VLLMValidationError, match="vocabulary"):
             generate(llm, [[5, token]])
