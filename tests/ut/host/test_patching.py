@@ -1,4 +1,5 @@
 import ast
+import gc
 import re
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import vllm
+import zmq
 from packaging.version import Version
 from vllm.exceptions import VLLMValidationError
 from vllm.utils import math_utils
@@ -224,6 +226,41 @@ def test_llama_is_native_and_needs_its_patch_wherever_that_applies():
     with forced("native_llama", False):
         assert module() == expected
     assert module() == "llama"
+
+
+def test_a_collected_queue_closes_its_sockets_first_and_needs_its_patch_wherever_that_applies():
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    def open_sockets_when_the_context_ends():
+        queue = MessageQueue(n_reader=1, n_local_reader=1, max_chunk_bytes=1024)
+        queue.shutdown()
+        context = id(queue.local_socket.context)
+        sockets, seen = {id(queue.local_socket)}, []
+        close = zmq.Socket.close
+
+        def note_close(socket, *args, **kwargs):
+            sockets.discard(id(socket))
+            close(socket, *args, **kwargs)
+
+        def note_end(ending):  # the real method would block while a socket is open
+            if id(ending) == context:
+                seen.append(len(sockets))
+
+        cycle = [queue]
+        cycle.append(cycle)
+        with (
+            mock.patch.object(zmq.Socket, "close", note_close),
+            mock.patch.object(zmq.Context, "term", note_end),
+        ):
+            del queue, cycle
+            gc.collect()
+        return seen[0]
+
+    name = "queue_sockets_close_first"
+    expected = 1 if patch_is_active(name) else 0
+    with forced(name, False):
+        assert open_sockets_when_the_context_ends() == expected
+    assert open_sockets_when_the_context_ends() == 0
 
 
 def test_another_plugins_llama_stays():
