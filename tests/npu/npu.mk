@@ -16,16 +16,16 @@ env-npu: $(NPU_ENV)/.editable $(NPU_ENV)/.cann
 
 packages-npu: $(NPU_ENV)/.packages
 
-$(NPU_ENV)/.packages: tests/npu/npu.mk tests/npu/excluded.txt | $(UV)
+$(NPU_ENV)/.packages: pyproject.toml tests/npu/npu.mk tests/npu/excluded.txt | $(UV)
 	@echo "Installing torch-npu into $(NPU_ENV)"
 	$(CREATE_ENV) $(NPU_ENV)
-	$(NPU_INSTALL) $(PEER_TORCH_SOURCE) --excludes tests/npu/excluded.txt \
+	$(NPU_INSTALL) $(PEER_TORCH_SOURCE) --excludes tests/npu/excluded.txt -r pyproject.toml \
 		vllm==0.31.0 torch==$(PEER_TORCH) torch-npu==2.13.0 hypothesis pytest pytest-timeout pytest-xdist
 	$(NPU_ENV)/bin/python scripts/bytecode.py --lazy
 	@touch $@
 
 # For the entry points. No test here loads the C++ ops, so a change to them is no reason to repeat it.
-$(NPU_ENV)/.editable: $(NPU_ENV)/.packages pyproject.toml setup.py
+$(NPU_ENV)/.editable: $(NPU_ENV)/.packages setup.py
 	$(NPU_INSTALL) --no-deps --reinstall-package vllm-backend-plugin -e .
 	@touch $@
 
