@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from backend_plugin.core.integers import EVEN_LEVELS, IntegerWeight
 from backend_plugin.core.ops import ExpertActivation, Experts
+from backend_plugin.core.quantized import Grouping
 from backend_plugin.devices.cpu.weight_format import FormatTag
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 
@@ -150,12 +151,12 @@ def test_a_checkpoints_16_bit_scales_stay_exact(dtype):
 @pytest.mark.parametrize(
     ("word", "value", "message"),
     [
-        (0, 4, "unknown format tag 4"),
+        (0, len(FormatTag), f"unknown format tag {len(FormatTag)}"),
         (0, -1, "unknown format tag -1"),
         (0, FormatTag.PLAIN, "packed must be float32"),
         (0, FormatTag.COMPACT, "holds bfloat16"),
         (0, FormatTag.INT8, r"packed must be int8 \[1, 1, 1152\]"),
-        (1, 4, "unknown grouping 4"),
+        (1, len(Grouping), f"unknown grouping {len(Grouping)}"),
         (2, 48, "multiple of 32 inputs, not 48"),
         (2, 0, "multiple of 32 inputs, not 0"),
     ],
