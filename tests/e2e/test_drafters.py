@@ -56,6 +56,20 @@ def test_drafts_equal_a_plain_rendering(name):
     assert max(len(drafts) for _, drafts in records) == 3
 
 
+def test_memory_is_set_aside_for_a_drafters_logits():
+    from backend_plugin.host.sizing.step_memory import activation_bytes
+
+    checkpoint = drafters.tiny_eagle()
+    with speculating_engine(checkpoint.folder, checkpoint.speculation) as llm:
+        runner = runner_of(llm)
+        alone, with_drafter = (
+            activation_bytes(runner.config, runner.model, drafter, runner.device)
+            for drafter in (None, runner.drafter.model)
+        )
+        logits = 128 * runner.config.model_config.get_vocab_size() * 4
+    assert with_drafter - alone >= 3 * logits
+
+
 def assert_drafts_are_right(checkpoint, records):
     assert records
     for known, drafts in records:

@@ -23,6 +23,8 @@ _ACTIVATION_COPIES = 4
 _ENCODER_COPIES = 6
 # An image's pixels arrive in a message, become a tensor, and are converted for the encoder.
 _PIXEL_COPIES = 3
+# A drafter's logits are computed, spread over the target's vocabulary and converted to float32.
+_DRAFT_LOGIT_COPIES = 3
 _EXPERT_SCRATCH_BYTES = 128 * 2**20
 # On a CPU, replay's buffers take about as much as this many more tokens in a step would.
 _REPLAY_TOKENS = 256
@@ -39,9 +41,10 @@ def activation_bytes(
     if target.use_mla:  # each head's query is as wide as the latent
         heads = target.model_arch_config.total_num_attention_heads
         widest = max(widest, heads * target.get_head_size())
+    logit_copies = LOGIT_COPIES + (drafter is not None) * _DRAFT_LOGIT_COPIES
     return (
         _ACTIVATION_COPIES * tokens * widest * target.dtype.itemsize
-        + LOGIT_COPIES * LOGIT_ROWS_AT_ONCE * target.get_vocab_size() * 4
+        + logit_copies * LOGIT_ROWS_AT_ONCE * target.get_vocab_size() * 4
         + target.is_moe * _EXPERT_SCRATCH_BYTES
         + on_cpu * _FIRST_USE_BYTES
         + _draft_head_bytes(config)
