@@ -59,13 +59,19 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    keep_only(config, items, quick=True)
+
+
+def keep_only(config: pytest.Config, items: list[pytest.Item], *, quick: bool) -> None:
+    """Reduces `items` to the quick tests, or to all the others."""
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
-        quick = is_quick(item.path.relative_to(config.rootpath), marks)
+        path = item.path.relative_to(config.rootpath)
         is_listed = item.name.partition("[")[0] in _SLOW_TESTS
-        (kept if quick and not is_listed else dropped).append(item)
+        item_is_quick = is_quick(path, marks) and not is_listed
+        (kept if item_is_quick == quick else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 

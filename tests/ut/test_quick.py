@@ -59,6 +59,36 @@ def test_selection(path, marks, expected):
     assert is_quick(PurePath(path), marks) == expected
 
 
+@pytest.mark.parametrize(
+    ("plugin", "expected"),
+    [
+        ("pytest_quick", {"tests/ut/test_unit.py::test_plain"}),
+        (
+            "pytest_not_quick",
+            {
+                "tests/ut/test_unit.py::test_marked",
+                "tests/e2e/test_whole.py::test_plain",
+                "tests/e2e/test_whole.py::test_marked",
+            },
+        ),
+    ],
+)
+def test_each_test_is_in_exactly_one_of_the_two_runs(tmp_path, plugin, expected):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = slow\n")
+    for path in (tmp_path / "tests/ut/test_unit.py", tmp_path / "tests/e2e/test_whole.py"):
+        path.parent.mkdir(parents=True)
+        path.write_text(
+            "import pytest\ndef test_plain(): pass\n@pytest.mark.slow\ndef test_marked(): pass\n"
+        )
+    listing = subprocess.check_output(
+        [sys.executable, "-m", "pytest", "-p", f"scripts.{plugin}", "--collect-only", "-q"],
+        cwd=tmp_path,
+        env={"PATH": os.environ["PATH"], "PYTHONPATH": ROOT},
+        text=True,
+    )
+    assert {line for line in listing.splitlines() if "::" in line} == expected
+
+
 def test_a_run_allows_no_server_and_no_download(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = slow\n")
     (tmp_path / "tests/ut/proxy").mkdir(parents=True)
