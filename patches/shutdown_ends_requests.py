@@ -10,6 +10,7 @@ from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
 
 if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core_client import AsyncMPClient
     from vllm.v1.engine.output_processor import OutputProcessor
@@ -66,6 +67,31 @@ def _blame_the_shutdown(propagate: Callable[..., None]) -> Callable[..., None]:
     return propagate_true_cause
 
 
+def _report_aborts_as_errors(process: Callable[..., object]) -> Callable[..., object]:
+    """The engine may abort its requests before it is killed. They would end with status 200."""
+
+    def process_after_failing_aborted(
+        self: "OutputProcessor",
+        engine_core_outputs: list["EngineCoreOutput"],
+        *arguments: object,
+        **keywords: object,
+    ) -> object:
+        if self in _STOPPING:
+            _fail_aborted(self, engine_core_outputs)
+        return process(self, engine_core_outputs, *arguments, **keywords)
+
+    return process_after_failing_aborted
+
+
+def _fail_aborted(output_processor: "OutputProcessor", outputs: list["EngineCoreOutput"]) -> None:
+    from vllm.v1.engine import FinishReason
+
+    for output in outputs:
+        state = output_processor.request_states.get(output.request_id)
+        if output.finish_reason == FinishReason.ABORT and state and state.queue:
+            state.queue.put(_shutting_down())  # a queue that holds an error ignores later outputs
+
+
 def _refuse_while_draining(add: Callable[..., None]) -> Callable[..., None]:
     """A draining engine would answer a new request with status 200 and no text."""
 
@@ -94,6 +120,11 @@ PATCH = Patch(
             "vllm.v1.engine.output_processor:OutputProcessor.propagate_error",
             ("self", "e"),
             _blame_the_shutdown,
+        ),
+        Replacement(
+            "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
+            ("self", "engine_core_outputs", "*"),
+            _report_aborts_as_errors,
         ),
         Replacement(
             "vllm.v1.engine.output_processor:OutputProcessor.add_request",

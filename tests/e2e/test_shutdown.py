@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -55,8 +57,24 @@ def cut_short(model, *flags):
 
 
 def test_by_default_every_request_ends_at_once(lab):
-    # The engine may find the time to abort them itself before it is killed.
-    assert set(lab(cut_short, tiny_model("llama"))) <= {503, "abort"}
+    assert lab(cut_short, tiny_model("llama")) == [503] * REQUESTS
+
+
+def cut_short_and_kill_late(model):
+    """vLLM kills the engine right after SIGTERM. On a busy host, the engine gets to act between."""
+    preload_vllm()
+    from vllm.v1.utils import kill_process_tree
+
+    def kill_late(pid):
+        time.sleep(2)
+        kill_process_tree(pid)
+
+    with mock.patch("vllm.v1.utils.kill_process_tree", kill_late):
+        return cut_short(model)
+
+
+def test_requests_that_the_engine_aborts_itself_get_an_error(lab):
+    assert lab(cut_short_and_kill_late, tiny_model("llama")) == [503] * REQUESTS
 
 
 def test_requests_that_outlast_the_timeout_get_an_error(lab):
