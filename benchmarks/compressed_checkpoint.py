@@ -18,6 +18,9 @@ W8A8 = {
     "weights": {"num_bits": 8, "strategy": "channel"},
     "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
+FP8_BLOCKS = {
+    "weights": {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
+}
 
 
 def write_compressed(

@@ -9,7 +9,7 @@ import cpuinfo
 
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.system.machine import Machine
-from benchmarks.engines import quality, resources, serving, speed
+from benchmarks.engines import experts, formats, quality, resources, serving, speed
 from benchmarks.engines.lab import Lab
 from benchmarks.engines.report import Comparison, write_report
 from benchmarks.limits import best_limits
@@ -30,7 +30,22 @@ _SECTIONS = {
         resources.growth,
     )
 }
-_INPUTS = {"perplexity": "text", "speculation": "questions"}
+# These need no vLLM CPU, and run in place of the others with --formats.
+_FORMAT_SECTIONS = {
+    section.__name__: section
+    for section in (
+        formats.fp8,
+        formats.q4_k_m,
+        formats.rounding,
+        quality.perplexity_in_4_bits,
+        experts.qwen3_speed,
+        experts.gpt_oss_speed,
+        experts.qwen3_memory,
+        experts.gpt_oss_memory,
+    )
+}
+_ALL_SECTIONS = _SECTIONS | _FORMAT_SECTIONS
+_INPUTS = {"perplexity": "text", "perplexity_in_4_bits": "text", "speculation": "questions"}
 
 
 def _parse() -> argparse.Namespace:
@@ -39,11 +54,14 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="has source/ and build/")
     parser.add_argument("--text", type=Path, help="prose to measure perplexity on")
     parser.add_argument("--questions", type=Path, help="JSON lines, in MT-Bench's format")
-    parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
+    parser.add_argument("--formats", action="store_true", help="measure the quantized formats")
+    parser.add_argument("--only", nargs="+", choices=_ALL_SECTIONS)
+    parser.add_argument("--models", type=Path, default=Path("build/benchmark-models"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=Machine().default_threads())
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"))
     arguments = parser.parse_args()
+    arguments.only = arguments.only or list(_FORMAT_SECTIONS if arguments.formats else _SECTIONS)
     if min(arguments.rounds, arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
     for section, flag in _INPUTS.items():
@@ -62,6 +80,7 @@ def main() -> None:
     lab = Lab(
         arguments.vllm_cpu.absolute(),
         arguments.llama_cpp,
+        arguments.models.absolute(),
         arguments.threads,
         arguments.rounds,
         arguments.text and arguments.text.absolute(),
@@ -77,7 +96,7 @@ def main() -> None:
     table = ""
     for name in arguments.only:
         lab.measure_limits()
-        for comparison in _SECTIONS[name](lab):
+        for comparison in _ALL_SECTIONS[name](lab):
             comparisons.append(comparison)
             print(comparison.row(), file=sys.stderr, flush=True)
         # After each section, so that a failure in a later one loses nothing.

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from backend_plugin.system.machine import Machine
 from benchmarks.contender import Contender, vllm_cpu_variables
-from benchmarks.engines.llama_cpp import LlamaCpp
+from benchmarks.engines.llama_cpp import LlamaCpp, convert_to_gguf, quantize_gguf
 from benchmarks.engines.work import Work, model_folder
 from benchmarks.limits import Limits, measure_limits
 
@@ -64,6 +64,7 @@ class Engine(AbstractContextManager["Engine"]):
 class Lab:
     vllm_cpu: Path  # a Python that has it
     llama_cpp: Path
+    models: Path  # keeps the checkpoints that the benchmarks write
     threads: int
     rounds: int
     text: Path | None
@@ -75,10 +76,12 @@ class Lab:
         is_default = self.threads == Machine().default_threads()
         return {} if is_default else {"OMP_NUM_THREADS": str(self.threads)}
 
-    def ours(self, size: str, isa: str = "", **settings: Any) -> Engine:
+    def ours(self, model: str | Path, isa: str = "", **settings: Any) -> Engine:
+        """`model` is a size of SmolLM2, or a checkpoint."""
         in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "BACKEND_PLUGIN_ISA": isa}
         variables = {**self.our_variables, **in_process}
-        return Engine(Path(sys.executable), variables, model_folder(size), settings)
+        path = model if isinstance(model, Path) else model_folder(model)
+        return Engine(Path(sys.executable), variables, path, settings)
 
     def vllm(self, model: Path, **settings: Any) -> Engine:
         variables = vllm_cpu_variables(self.vllm_cpu, self.threads)
@@ -86,7 +89,27 @@ class Lab:
         return Engine(self.vllm_cpu, variables, model, settings)
 
     def llama(self, size: str, kind: str = "BF16") -> LlamaCpp:
-        return LlamaCpp(self.llama_cpp, self.threads, size, kind)
+        return self.llama_on(self.gguf(size, kind))
+
+    def llama_on(self, file: Path) -> LlamaCpp:
+        return LlamaCpp(self.llama_cpp, self.threads, file)
+
+    def gguf(self, size: str, kind: str) -> Path:
+        """SmolLM2, as llama.cpp's own tools write it."""
+        write = partial(convert_to_gguf, self.llama_cpp, model_folder(size))
+        if kind != "BF16":
+            write = partial(quantize_gguf, self.llama_cpp, self.gguf(size, "BF16"), kind)
+        return self.kept(f"{size}-{kind}.gguf", write)
+
+    def kept(self, name: str, write: Callable[[Path], None]) -> Path:
+        """A file or a folder that only the first run has to write."""
+        path = self.models / name
+        if not path.exists():
+            self.models.mkdir(parents=True, exist_ok=True)
+            unfinished = self.models / f"{name}.partial"
+            write(unfinished)
+            unfinished.rename(path)
+        return path
 
     def measure_limits(self) -> Limits:
         self.limits.append(measure_limits(self.threads))

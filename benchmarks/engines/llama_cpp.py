@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.engines.work import Work, model_folder
+from benchmarks.engines.work import Work
 
 
 class LlamaCpp:
-    def __init__(self, folder: Path, threads: int, size: str, kind: str = "BF16") -> None:
-        """`folder` has the source and the build, and keeps the converted models."""
-        self._folder, self._size, self._threads = folder, size, str(threads)
-        self._model = self._convert(kind)
+    def __init__(self, folder: Path, threads: int, model: Path) -> None:
+        """`folder` has the source and the build."""
+        self._folder, self._threads, self._model = folder, str(threads), model
 
     def speed(self, work: Work) -> float:
         assert work.requests == 1
@@ -31,20 +30,14 @@ class LlamaCpp:
         settings = ["-m", self._model, "-t", self._threads, "-fa", "on"]
         return _call(self._folder / "build/bin" / program, *settings, *arguments)
 
-    def _convert(self, kind: str) -> Path:
-        model = self._folder / f"{self._size}-{kind}.gguf"
-        if not model.exists():
-            partial = model.with_suffix(".partial")
-            if kind == "BF16":
-                script = self._folder / "source/convert_hf_to_gguf.py"
-                source = model_folder(self._size)
-                _call(sys.executable, script, source, "--outtype", "bf16", "--outfile", partial)
-            else:
-                _call(
-                    self._folder / "build/bin/llama-quantize", self._convert("BF16"), partial, kind
-                )
-            partial.rename(model)
-        return model
+
+def convert_to_gguf(folder: Path, checkpoint: Path, target: Path) -> None:
+    script = folder / "source/convert_hf_to_gguf.py"
+    _call(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", target)
+
+
+def quantize_gguf(folder: Path, source: Path, kind: str, target: Path) -> None:
+    _call(folder / "build/bin/llama-quantize", source, target, kind)
 
 
 def _call(*command: object) -> subprocess.CompletedProcess[str]:

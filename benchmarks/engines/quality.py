@@ -2,29 +2,39 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.engines.lab import Lab
 from benchmarks.engines.report import Comparison
+from benchmarks.engines.resources import predicted_weight_bytes
+from benchmarks.engines.work import model_folder
 
 _CHUNKS, _CHUNK_TOKENS = 8, 512
 _compare = partial(Comparison, less_is_better=True)
 
 
 def perplexity(lab: Lab) -> Iterator[Comparison]:
-    assert lab.text
-    passage = (lab.text, _CHUNKS, _CHUNK_TOKENS)
-
-    def ours(size: str, **settings: Any) -> float:
-        with lab.ours(size, **settings) as engine:
-            return engine.perplexity(*passage)
-
-    exact = [ours("360M")]
-    rounded = [ours("360M", quantization="int8")]
+    exact = [_ours(lab, "360M")]
+    rounded = [_ours(lab, "360M", quantization="int8")]
     yield _compare("Perplexity, int8", "", rounded, "Our bf16", exact, 1.01)
-    rounded = [ours("360M", kv_cache_dtype="int8_per_token_head")]
+    rounded = [_ours(lab, "360M", kv_cache_dtype="int8_per_token_head")]
     yield _compare("Perplexity, 8-bit cache", "", rounded, "Our bf16", exact)
 
-    own = ours("1.7B", quantization="int4") / ours("1.7B")
-    q4_0, bf16 = (lab.llama("1.7B", kind).perplexity(*passage) for kind in ("Q4_0", "BF16"))
-    yield _compare("Perplexity, 1.7B int4", "× bf16", [own], "llama.cpp Q4_0", [q4_0 / bf16], 1)
+
+def perplexity_in_4_bits(lab: Lab) -> Iterator[Comparison]:
+    assert lab.text
+    file = lab.gguf("1.7B", "Q4_K_M")
+    theirs = [lab.llama_on(file).perplexity(lab.text, _CHUNKS, _CHUNK_TOKENS)]
+    yield _compare("Perplexity, 1.7B Q4_K_M", "", [_ours(lab, file)], "llama.cpp", theirs, 1.01)
+    rounded, peer = [_ours(lab, "1.7B", quantization="int4")], "llama.cpp Q4_K_M"
+    yield _compare("Perplexity, 1.7B int4", "", rounded, peer, theirs, 1)
+    yield _compare("Perplexity, 1.7B int4", "", rounded, "Our bf16", [_ours(lab, "1.7B")])
+    size = predicted_weight_bytes(model_folder("1.7B"), "int4") / 1e9
+    yield _compare("Weights, 1.7B int4", "GB", [size], peer, [file.stat().st_size / 1e9], 1)
+
+
+def _ours(lab: Lab, model: str | Path, **settings: Any) -> float:
+    assert lab.text
+    with lab.ours(model, **settings) as engine:
+        return engine.perplexity(lab.text, _CHUNKS, _CHUNK_TOKENS)

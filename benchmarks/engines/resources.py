@@ -1,8 +1,12 @@
 """Start-up time, peak memory, and how time and memory grow with the work."""
 
+import json
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from benchmarks.engines.lab import Engine, Lab
 from benchmarks.engines.report import Comparison
@@ -28,22 +32,47 @@ def start(lab: Lab) -> Iterator[Comparison]:
 
 
 def memory(lab: Lab) -> Iterator[Comparison]:
+    cache, start = cache_bytes_per_token(model_folder("1.7B")), partial(lab.ours, "1.7B")
+    yield peak_memory(lab, "1.7B", start, 2048, weight_bytes("1.7B"), cache, target=1.15)
+
+
+def peak_memory(
+    lab: Lab,
+    title: str,
+    start: Callable[[], Engine],
+    prompt: int,
+    weights: int,
+    cache_per_token: int,
+    target: float,
+) -> Comparison:
     """An idle engine is what the 135M's holds beside its weights."""
     with lab.ours("135M") as small:
         idle = small.ask("memory")["now"] - weight_bytes("135M")
-    work = Work(1, 2048, 16)
-    with lab.ours("1.7B") as large:
+    work = Work(1, prompt, 16)
+    with start() as large:
         large.generate(work)
         peak = large.ask("memory")["peak"]
-    beyond = peak - idle - (work.prompt + work.output) * cache_bytes_per_token("1.7B")
-    yield _compare(
-        f"Peak memory, 1.7B: {peak / 1e9:.2f} GB, less the cache and {idle / 1e9:.2f} GB idle",
+    beyond = peak - idle - (work.prompt + work.output) * cache_per_token
+    return _compare(
+        f"Peak memory, {title}: {peak / 1e9:.2f} GB, less the cache and {idle / 1e9:.2f} GB idle",
         "GB",
         [beyond / 1e9],
         "Its weights",
-        [weight_bytes("1.7B") / 1e9],
-        1.15,
+        [weights / 1e9],
+        target,
     )
+
+
+def predicted_weight_bytes(folder: Path, quantization: str | None) -> int:
+    """The size of the weights in memory, as `doctor` works it out from their shapes."""
+    command = [Path(sys.executable).with_name("backend-plugin"), "doctor", "--json", folder]
+    flags = ["--skip-tokenizer-init", "--max-model-len=2048"]
+    flags += [f"--quantization={quantization}"] if quantization else []
+    output = subprocess.run([*command, *flags], stdout=subprocess.PIPE, text=True).stdout
+    report = json.loads(output[output.rindex('{\n  "versions"') :])
+    if report["problems"]:
+        raise SystemExit("\n".join(report["problems"]))
+    return report["model"]["weights_bytes"]
 
 
 def growth(lab: Lab) -> Iterator[Comparison]:

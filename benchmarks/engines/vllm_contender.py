@@ -70,6 +70,9 @@ class TimedEngine:
         ]
         return -sum(scores) / len(scores)
 
+    def call_worker(self, method: str) -> Any:
+        return self._llm.collective_rpc(method)[0]
+
     def memory(self) -> dict[str, int]:
         """Resident bytes, now and at their highest."""
         status = Path("/proc/self/status").read_text()

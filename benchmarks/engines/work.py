@@ -33,6 +33,7 @@ class Work:
 
 DECODE = Work(1, 16, 64)
 PREFILL = Work(1, 2048, 1)
+SHORT_PREFILL = Work(1, 512, 1)
 BATCH = Work(16, 256, 64)
 LONG_DECODE = Work(1, 4096, 64)
 
@@ -48,7 +49,7 @@ def weight_bytes(size: str) -> int:
     return sum(file.stat().st_size for file in model_folder(size).glob("*.safetensors"))
 
 
-def cache_bytes_per_token(size: str) -> int:
-    config = json.loads((model_folder(size) / "config.json").read_text())
-    head_size = config["hidden_size"] // config["num_attention_heads"]
+def cache_bytes_per_token(folder: Path) -> int:
+    config = json.loads((folder / "config.json").read_text())
+    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     return 2 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
