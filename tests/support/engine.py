@@ -38,7 +38,9 @@ def engine(model, **settings):
             )
             yield llm
         finally:
-            llm.llm_engine.engine_core.shutdown()
+            # vLLM would unfreeze and walk every imported object, which takes longer than the start.
+            with mock.patch("gc.unfreeze"):
+                llm.llm_engine.engine_core.shutdown()
             _forget_engine()
 
 
