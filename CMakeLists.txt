@@ -16,6 +16,7 @@ include_directories(csrc)
 # The ops, free of torch. A binding adds the thread pool.
 add_library(ops STATIC
   csrc/activation/op.cpp
+  csrc/attention/batch.cpp
   csrc/attention/op.cpp
   csrc/attention/schedule.cpp
   csrc/common/scratch.cpp
@@ -34,6 +35,8 @@ add_library(ops STATIC
   csrc/recurrent/batch.cpp
   csrc/recurrent/op.cpp
   csrc/rope/op.cpp
+  csrc/sparse/attend.cpp
+  csrc/sparse/choose.cpp
 )
 
 # Compiles a table of kernels, `kernel` or `integer`, for one instruction set, with the compiler

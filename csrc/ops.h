@@ -22,6 +22,14 @@ void latent_attention(const Tensor& out, const Tensor& query, const Tensor& cach
                       const Tensor& block_table, const Tensor& query_starts, const Tensor& seq_lens,
                       double scale);
 
+void choose_keys(const Tensor& chosen, const Tensor& query, const Tensor& weights,
+                 const Tensor& cache, const Tensor& block_table, const Tensor& query_starts,
+                 const Tensor& seq_lens);
+
+void sparse_latent_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                             const Tensor& chosen, const Tensor& block_table,
+                             const Tensor& query_starts, const Tensor& seq_lens, double scale);
+
 void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
               const OptionalTensor& residual, double epsilon, double weight_offset);
 
@@ -87,6 +95,14 @@ void for_each_op(Visitor&& visit) {
         "(Tensor(a!) out, Tensor query, Tensor cache, Tensor block_table, Tensor query_starts, "
         "Tensor seq_lens, float scale) -> ()",
         Op<latent_attention>{});
+  visit("choose_keys",
+        "(Tensor(a!) chosen, Tensor query, Tensor weights, Tensor cache, Tensor block_table, "
+        "Tensor query_starts, Tensor seq_lens) -> ()",
+        Op<choose_keys>{});
+  visit("sparse_latent_attention",
+        "(Tensor(a!) out, Tensor query, Tensor cache, Tensor chosen, Tensor block_table, "
+        "Tensor query_starts, Tensor seq_lens, float scale) -> ()",
+        Op<sparse_latent_attention>{});
   visit("rms_norm",
         "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor(b!)? residual, float epsilon, "
         "float weight_offset) -> ()",

@@ -13,6 +13,7 @@ from backend_plugin.conformance.layer_cases import layer_cases
 from backend_plugin.conformance.mask_cases import mask_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
 from backend_plugin.conformance.rig import Rig
+from backend_plugin.conformance.sparse_cases import sparse_cases
 from backend_plugin.core.device import Capabilities, Device
 
 
@@ -35,6 +36,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *(integer_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),
+        *(sparse_cases(capabilities) if capabilities.sparse_attention else ()),
         *recurrent_cases(),
         *(recurrent_cases(["general_delta_rule"]) if capabilities.general_delta_rule else ()),
     ]

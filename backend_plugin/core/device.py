@@ -40,6 +40,9 @@ class Capabilities:
     thread_speed: float = 25e9
     # True where `Ops.general_delta_rule` works on what the device's `plan_recurrence` returns.
     general_delta_rule: bool = False
+    # True where `Ops.choose_keys` and `Ops.sparse_latent_attention` work on the device's latent
+    # cache, and on what its `plan_attention` returns.
+    sparse_attention: bool = False
 
 
 class Replayer(Protocol):

@@ -11,6 +11,8 @@ from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
 from backend_plugin.core.quantized import QuantizedWeight
 
+NO_KEY = -1  # an unused place in what `Ops.choose_keys` returns
+
 
 class Activation(IntEnum):
     SILU = 0
@@ -140,6 +142,22 @@ class Ops(Protocol):
 
         A token's latent is its key, and the first `value_size` elements are also its value.
         """
+
+    def choose_keys(
+        self, query: Tensor, weights: Tensor, cache: Tensor, plan: Any, count: int
+    ) -> Tensor:
+        """Find each token's `count` best keys, for `Capabilities.sparse_attention`.
+
+        `write_latent_cache` has filled `cache` with the keys. A key's score is the sum over heads
+        of weight * relu(query . key), for `query` [tokens, heads, size] and `weights`
+        [tokens, heads]. Among equal scores the earliest keys win. The result is int32
+        [tokens, count]: positions up to the token's own in ascending order, and then `NO_KEY`.
+        """
+
+    def sparse_latent_attention(
+        self, query: Tensor, cache: Tensor, chosen: Tensor, plan: Any, scale: float, value_size: int
+    ) -> Tensor:
+        """`latent_attention` over only the keys that `choose_keys` has `chosen` for each token."""
 
     def prepare_linear(self, weight: Tensor, bias: Tensor | None) -> Any:
         """Convert `weight`, [outputs, inputs], for `linear`. The caller then frees its copy."""

@@ -9,6 +9,7 @@
 #include "recurrent/conv_kernel.h"
 #include "recurrent/scan_kernel.h"
 #include "rope/kernel.h"
+#include "sparse/kernel.h"
 
 namespace backend_plugin::ISA {
 
@@ -16,6 +17,7 @@ template <typename T>
 constexpr Kernels kKernels = {
     attend<T>,
     merge_attention<T>,
+    score_index<T>,
     rms_norm_row<T>,
     rotate_head<T>,
     activation_row<T>,

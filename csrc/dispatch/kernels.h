@@ -11,12 +11,14 @@
 #include "experts/kind.h"
 #include "linear/problem.h"
 #include "recurrent/problem.h"
+#include "sparse/problem.h"
 
 namespace backend_plugin {
 
 struct Kernels {
   void (*attend)(const AttentionProblem&, const AttentionTask&);
   void (*merge_attention)(const AttentionProblem&, const RowBlock&);
+  void (*score_index)(const IndexProblem&, const IndexTask&);
   void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,
                        float epsilon, float weight_offset);
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);

@@ -8,9 +8,9 @@ from tests.support.scenarios import PROMPTS, press, run_under_pressure, small_en
 from tests.support.tiny_models import FAMILIES, tiny_model
 from tests.support.truth import assert_matches_transformers
 
-NAMES = [*FAMILIES, "step3.5"]
+NAMES = [*FAMILIES, "deepseek-v32", "step3.5"]
 # On the reference device, these would run no code that the other cases leave out.
-NO_NEW_REFERENCE_OP = ("lfm2-moe", "llama4", "longcat", "mimo-v2", "olmo-hybrid")
+NO_NEW_REFERENCE_OP = ("deepseek-v32", "lfm2-moe", "llama4", "longcat", "mimo-v2", "olmo-hybrid")
 
 
 @pytest.mark.parametrize(

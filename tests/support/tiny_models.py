@@ -89,6 +89,17 @@ _LATENT = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 12,
 }
+_SPARSE = {
+    **_DEEPSEEK_EXPERTS,
+    **_LATENT,
+    "first_k_dense_replace": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "index_topk": 24,
+    # With few heads, many scores would be exactly zero, and transformers breaks ties at will.
+    "index_n_heads": 32,
+    "index_head_dim": 16,
+}
 _SLIDING = {"head_dim": 16, "sliding_window": 24}
 
 HYBRID = {
@@ -237,6 +248,10 @@ FAMILIES = {
             "scoring_func": "sigmoid",
         },
     ),
+    "glm-dsa": (
+        "glm_moe_dsa",
+        {**_SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    ),
     "longcat": (
         "longcat_flash",
         {
@@ -255,7 +270,12 @@ FAMILIES = {
     ),
 }
 
-RECIPES = {**DENSE, **FAMILIES, "deep-llama": ("llama", {"num_hidden_layers": 4})}
+RECIPES = {
+    **DENSE,
+    **FAMILIES,
+    "deep-llama": ("llama", {"num_hidden_layers": 4}),
+    "deepseek-v32": ("deepseek_v32", _SPARSE),
+}
 
 # The first vLLM release on which a recipe runs, where that is not the oldest. The transformers that
 # comes with the oldest cannot run LFM2-MoE, and saves weights for LongCat's zero experts.

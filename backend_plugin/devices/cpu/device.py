@@ -42,6 +42,7 @@ class CpuDevice(ReferenceDevice):
             integer_weights=True,
             integer_cache=True,
             general_delta_rule=True,
+            sparse_attention=True,
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 

@@ -25,6 +25,8 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
         self._paged_attention = library.paged_attention.default
         self._write_latent_cache = library.write_latent_cache.default
         self._latent_attention = library.latent_attention.default
+        self._choose_keys = library.choose_keys.default
+        self._sparse_latent_attention = library.sparse_latent_attention.default
         self._rms_norm = library.rms_norm.default
         self._rotary_embedding = library.rotary_embedding.default
         self._gated_activation = library.gated_activation.default
@@ -58,6 +60,30 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
         out = query.new_empty(*query.shape[:2], value_size)
         self._latent_attention(
             out, query, cache, plan.block_table, plan.query_starts, plan.seq_lens, scale
+        )
+        return out
+
+    def choose_keys(
+        self, query: Tensor, weights: Tensor, cache: Tensor, plan: PagedBatch, count: int
+    ) -> Tensor:
+        chosen = query.new_empty(len(query), count, dtype=torch.int32)
+        self._choose_keys(
+            chosen, query, weights, cache, plan.block_table, plan.query_starts, plan.seq_lens
+        )
+        return chosen
+
+    def sparse_latent_attention(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        chosen: Tensor,
+        plan: PagedBatch,
+        scale: float,
+        value_size: int,
+    ) -> Tensor:
+        out = query.new_empty(*query.shape[:2], value_size)
+        self._sparse_latent_attention(
+            out, query, cache, chosen, plan.block_table, plan.query_starts, plan.seq_lens, scale
         )
         return out
 

@@ -28,6 +28,7 @@ class ReferenceDevice:
             shares_host_memory=torch_device.type == "cpu",
             integer_weights=True,
             general_delta_rule=True,
+            sparse_attention=True,
         )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()

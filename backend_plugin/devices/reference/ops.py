@@ -6,8 +6,9 @@ from backend_plugin.devices.reference.attention import AttentionOps
 from backend_plugin.devices.reference.elementwise import ElementwiseOps
 from backend_plugin.devices.reference.linear import LinearOps
 from backend_plugin.devices.reference.recurrent import RecurrentOps
+from backend_plugin.devices.reference.sparse import SparseOps
 
 
-class ReferenceOps(AttentionOps, ElementwiseOps, LinearOps, RecurrentOps):
+class ReferenceOps(AttentionOps, ElementwiseOps, LinearOps, RecurrentOps, SparseOps):
     def __init__(self, device: torch.device) -> None:
         self.device = device

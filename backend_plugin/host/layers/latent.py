@@ -8,55 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import CacheConfig, VllmConfig, get_current_vllm_config
+from vllm.config import CacheConfig
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import INTEGER_CACHE, PluginAttentionBackend
-from backend_plugin.host.cache.planner import HAS_LAYER_CONFIGS
-from backend_plugin.host.cache_reports import ReportsCache
+from backend_plugin.host.attention import INTEGER_CACHE
 from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.base import OnDevice, substitute
+from backend_plugin.host.layers.latent_cache import LatentCache
 from backend_plugin.host.layers.linear import take_dense_weight
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization import QuantizationConfig
 
-    if HAS_LAYER_CONFIGS:
-        from vllm.v1.kv_cache_interface import KVCacheLayerConfig
-
-
-class LatentCache(ReportsCache, nn.Module, AttentionLayerBase):
-    """Holds a latent attention layer's cache, and describes it to vLLM's cache planner."""
-
-    kv_cache: Tensor
-    kv_sharing_target_layer_name = None
-
-    def __init__(self, size: int, name: str) -> None:
-        super().__init__()
-        self.size, self.layer_name = size, name
-        get_current_vllm_config().compilation_config.static_forward_context[name] = self
-
-    def get_attn_backend(self) -> type[PluginAttentionBackend]:
-        return PluginAttentionBackend
-
-    def get_kv_cache_spec(self, vllm_config: VllmConfig) -> MLAAttentionSpec:
-        return MLAAttentionSpec(
-            block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=1,
-            head_size=self.size,
-            dtype=vllm_config.model_config.dtype,
-        )
-
-    if HAS_LAYER_CONFIGS:
-
-        def get_kv_cache_config(self, vllm_config: VllmConfig) -> "KVCacheLayerConfig":
-            from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-
-            return FullAttentionManager.layer_config(self.get_kv_cache_spec(vllm_config))
+# Under this name a forward pass keeps the latest indexer's choice, for layers that have no indexer.
+_CHOSEN_KEYS = "chosen keys"
 
 
 class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
@@ -80,9 +47,9 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
     ) -> None:
         # vLLM's own constructor is skipped, because it would choose among CUDA backends.
         nn.Module.__init__(self)
-        if mla_modules.is_sparse or mla_modules.g_proj is not None or non_causal_multi_token_decode:
+        if mla_modules.g_proj is not None or non_causal_multi_token_decode:
             raise UnsupportedError(
-                "sparse, gated or non-causal latent attention",
+                "gated or non-causal latent attention",
                 "docs/models.md lists the models that run.",
             )
         if cache_config is not None and cache_config.cache_dtype == INTEGER_CACHE:
@@ -113,7 +80,7 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         skip_o_proj: bool = False,
     ) -> Tensor:
         modules, cache = self._projections, self.mla_attn.kv_cache
-        query, compressed = self._project(hidden_states)
+        query, narrow_query, compressed = self._project(hidden_states)
         query = query.unflatten(1, (self._heads, -1))
         if llama_4_scaling is not None:
             query = (query * llama_4_scaling).to(query.dtype)
@@ -124,22 +91,36 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
                 positions, rotary_query, rotary_key[:, None]
             )
 
-        metadata = get_forward_context().attn_metadata[self.mla_attn.layer_name]
         row = torch.cat([modules.kv_a_layernorm(latent), rotary_key.flatten(1)], 1)
-        self.ops.write_latent_cache(cache, row, metadata)
-        self.mla_attn.report_cached()
+        metadata = self.mla_attn.write(row)
         query = torch.cat([self.ops.head_linear(plain_query, self._into_latent), rotary_query], 2)
-        mixed = self.ops.latent_attention(query, cache, metadata, self._scale, self._latent_rank)
+        if modules.is_sparse:
+            chosen = self._choose_keys(hidden_states, narrow_query, positions)
+            mixed = self.ops.sparse_latent_attention(
+                query, cache, chosen, metadata, self._scale, self._latent_rank
+            )
+        else:
+            mixed = self.ops.latent_attention(
+                query, cache, metadata, self._scale, self._latent_rank
+            )
         out = self.ops.head_linear(mixed, self._out_of_latent).flatten(1)
         return out if skip_o_proj else modules.o_proj(out)[0]
 
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The query, and the latent with the key's rotary part."""
+    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The query, what it was projected from, and the latent with the key's rotary part."""
         modules = self._projections
         if self._query_rank is None:
-            return modules.q_proj(hidden)[0], modules.kv_a_proj_with_mqa(hidden)[0]
+            return modules.q_proj(hidden)[0], hidden, modules.kv_a_proj_with_mqa(hidden)[0]
         narrow, compressed = modules.fused_qkv_a_proj(hidden)[0].tensor_split([self._query_rank], 1)
-        return modules.q_b_proj(modules.q_a_layernorm(narrow))[0], compressed
+        narrow = modules.q_a_layernorm(narrow)
+        return modules.q_b_proj(narrow)[0], narrow, compressed
+
+    def _choose_keys(self, hidden: Tensor, narrow_query: Tensor, positions: Tensor) -> Tensor:
+        modules, of_pass = self._projections, get_forward_context().additional_kwargs
+        if modules.indexer is not None:
+            rotary = modules.indexer_rotary_emb
+            of_pass[_CHOSEN_KEYS] = modules.indexer(hidden, narrow_query, positions, rotary)
+        return of_pass[_CHOSEN_KEYS]
 
 
 def register_latent_attention() -> None:

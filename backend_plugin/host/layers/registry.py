@@ -9,10 +9,16 @@ from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
 from backend_plugin.host.layers.latent import register_latent_attention
+from backend_plugin.host.layers.sparse_config import complete_sparse_config, is_sparse
 
 
 def register_layers(model: ModelConfig) -> None:
     _register_common_layers()
+    if is_sparse(model):
+        from backend_plugin.host.layers.indexer import register_indexer
+
+        complete_sparse_config(model.hf_text_config)
+        register_indexer()
     # Importing vLLM's recurrent layers takes seconds, which other models need not wait.
     if model.is_hybrid or model.is_attention_free:
         _register_recurrent_layers()

@@ -13,6 +13,11 @@ from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import INTEGER_CACHE, refuse_head_size
+from backend_plugin.host.layers.sparse_config import (
+    is_sparse,
+    sparse_model_problems,
+    sparse_pipeline_problems,
+)
 from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
@@ -104,6 +109,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         yield from rounding_problems(config.model_config)
         yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
         yield from _chunked_attention_problems(config)
+        yield from sparse_pipeline_problems(config)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
@@ -178,14 +184,13 @@ def _chunked_attention_problems(config: VllmConfig) -> Iterator[tuple[str, str]]
 
 
 def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
-    is_sparse = bool(getattr(model.hf_text_config, "index_topk", None))
     kinds = {
         f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
-        "models with sparse attention": is_sparse,
-        # Sparse attention is always such a kernel, and is the more exact reason.
-        "models that call GPU kernels of their own": not is_sparse and _calls_gpu_kernels(model),
+        # Where a sparse model does, `sparse_model_problems` gives the more exact reason.
+        "models that call GPU kernels of their own": not is_sparse(model)
+        and _calls_gpu_kernels(model),
         f"chunked local attention on the {device.name} device": (
             bool(model.attention_chunk_size) and device.capabilities.static_shapes
         ),
@@ -198,6 +203,8 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
     for kind, applies in kinds.items():
         if applies:
             yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
+    if is_sparse(model):
+        yield from sparse_model_problems(model, device)
     if model.hf_text_config.model_type == "mimo_v2_flash":
         yield from _mimo_problems(model)
     if model.dtype not in device.capabilities.dtypes:

@@ -175,6 +175,12 @@ FAULTS = {
     "no sinks": ("paged_attention", ignoring("sinks", None), "sinks"),
     "no alibi": ("paged_attention", ignoring("alibi_slopes", None), "ALiBi"),
     "default scale": ("paged_attention", ignoring("scale", 128**-0.5), "scale"),
+    "weights ignored": ("choose_keys", lambda real, q, w, *rest: real(q, w * 0 + 1, *rest), ""),
+    "one key too few": (
+        "sparse_latent_attention",
+        lambda real, query, cache, chosen, *rest: real(query, cache, chosen[:, :-1], *rest),
+        "",
+    ),
     "keys for values": ("write_kv_cache", lambda real, c, k, _, plan: real(c, k, k, plan), ""),
     "tiles are copies": ("cache_tiles", lambda real, *a: tuple(map(torch.clone, real(*a))), ""),
     "tiles in rows": ("cache_tiles", lambda real, cache, _: real(cache, 1), ""),

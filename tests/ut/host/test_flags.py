@@ -139,10 +139,32 @@ def test_an_installed_logits_processor(configure, tmp_path, monkeypatch, plugin_
     assert ["no_fives" in warning for warning in plugin_warnings] == [True]
 
 
-def test_a_models_own_settings_are_not_blamed_on_the_user(configure, tmp_path):
+def test_a_models_own_settings_are_not_blamed_on_the_user(configure, tmp_path, monkeypatch):
     sparse = config_only(tmp_path, "deepseek_v32", "DeepseekV32ForCausalLM")
-    with pytest.raises(PluginError, match=r"^\S+ does not support models with sparse attention"):
+    configure(model=sparse)
+    device = current_device()
+    dense = dataclasses.replace(device.capabilities, sparse_attention=False)
+    monkeypatch.setattr(device, "capabilities", dense)
+    with pytest.raises(PluginError, match=r"^\S+ does not support sparse attention on the cpu"):
         configure(model=sparse)
+
+
+@pytest.mark.parametrize(
+    "sharing",
+    [
+        {"indexer_types": ["full", "full", "shared", "full"]},
+        {"index_topk_pattern": "FFSF"},
+        {"index_topk_freq": 2},
+    ],
+)
+def test_a_pipeline_stage_must_begin_with_an_indexer(configure, tmp_path, monkeypatch, sharing):
+    glm = config_only(
+        tmp_path, "glm_moe_dsa", "GlmMoeDsaForCausalLM", num_hidden_layers=4, **sharing
+    )
+    with pytest.raises(PluginError, match=r"begins at layer 2, which has no .* one of: 0, 1, 3\."):
+        configure("--pipeline-parallel-size=2", model=glm)
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "3,1")
+    configure("--pipeline-parallel-size=2", model=glm)
 
 
 @pytest.fixture

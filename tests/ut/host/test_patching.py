@@ -329,6 +329,18 @@ def test_a_saved_olmo_hybrid_needs_its_patch(monkeypatch):
         pass
 
 
+def test_sparse_attention_needs_its_patch(monkeypatch):
+    from backend_plugin.host.layers import indexer as ours
+
+    monkeypatch.setattr(ours.deepseek_v2, "Indexer", ours.original_indexer)
+    with (
+        forced("portable_indexer", False),
+        pytest.raises(PluginError, match="DeepseekV32IndexerCache layers"),
+        small_engine(tiny_model("deepseek-v32")),
+    ):
+        pass
+
+
 def test_ungated_experts_need_their_patch():
     with (
         forced("ungated_experts", False),

@@ -7,7 +7,27 @@ import torch
 
 from tests.support.refusals import assert_each_fault_is_refused, ints
 
+TWO_REQUESTS = {
+    "block_table": ints([1, 2], [3, 0]),
+    "query_starts": ints(0, 1, 3),
+    "seq_lens": ints(20, 2),
+}
 VALID = {
+    "choose_keys": lambda: {
+        "chosen": torch.zeros(3, 2, dtype=torch.int32),
+        "query": torch.ones(3, 4, 8),
+        "weights": torch.ones(3, 4),
+        "cache": torch.ones(4, 1, 16, 8),
+        **TWO_REQUESTS,
+    },
+    "sparse_latent_attention": lambda: {
+        "out": torch.zeros(3, 4, 6),
+        "query": torch.ones(3, 4, 8),
+        "cache": torch.ones(4, 1, 16, 8),
+        "chosen": ints([3, 19], [0, -1], [0, 1]),
+        **TWO_REQUESTS,
+        "scale": 1.0,
+    },
     "paged_attention": lambda: {
         "out": torch.zeros(3, 4, 8),
         "query": torch.ones(3, 4, 8),
@@ -47,6 +67,22 @@ VALID = {
 }
 
 FAULTS = {
+    "choose_keys": [
+        ("chosen", torch.zeros(3, 2), "chosen must be int32"),
+        ("chosen", torch.zeros(3, 0, dtype=torch.int32), "room for at least one key"),
+        ("query", torch.ones(3, 0, 8), "from 1 to 4096 heads"),
+        ("weights", torch.ones(3, 5), "weights must be"),
+        ("cache", torch.ones(4, 1, 16, 10), "cache must be"),
+        ("block_table", ints([1, 2], [4, 0]), "block id 4 is outside"),
+    ],
+    "sparse_latent_attention": [
+        ("chosen", ints([3, 19], [0, -1], [0, 2]), "up to the token's own, 1, not 2"),
+        ("chosen", ints([3, 3], [0, -1], [0, 1]), "ascending positions"),
+        ("chosen", ints([-2, 3], [0, -1], [0, 1]), "not -2"),
+        ("chosen", ints([3, 19], [-1, -1], [0, 1]), "at least one key"),
+        ("chosen", ints([3, 19]), "chosen must be"),
+        ("block_table", ints([1, 4], [3, 0]), "block id 4 is outside"),
+    ],
     "paged_attention": [
         ("block_table", ints([1, 4], [3, 0]), "block id 4 is outside"),
         ("block_table", ints([1, 2], [-1, 0]), "block id -1 is outside"),
