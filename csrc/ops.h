@@ -16,6 +16,12 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& cache
                      double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
                      const OptionalTensor& alibi_slopes);
 
+void lookahead_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
+                         const Tensor& lookahead, const Tensor& block_table,
+                         const Tensor& query_starts, const Tensor& seq_lens, double scale,
+                         int64_t window, double soft_cap, const OptionalTensor& sinks,
+                         const OptionalTensor& alibi_slopes);
+
 void write_latent_cache(const Tensor& cache, const Tensor& latent, const Tensor& slots);
 
 void latent_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
@@ -89,6 +95,11 @@ void for_each_op(Visitor&& visit) {
         "Tensor seq_lens, float scale, int window, float soft_cap, Tensor? sinks, "
         "Tensor? alibi_slopes) -> ()",
         Op<paged_attention>{});
+  visit("lookahead_attention",
+        "(Tensor(a!) out, Tensor query, Tensor cache, Tensor lookahead, Tensor block_table, "
+        "Tensor query_starts, Tensor seq_lens, float scale, int window, float soft_cap, "
+        "Tensor? sinks, Tensor? alibi_slopes) -> ()",
+        Op<lookahead_attention>{});
   visit("write_latent_cache", "(Tensor(a!) cache, Tensor latent, Tensor slots) -> ()",
         Op<write_latent_cache>{});
   visit("latent_attention",

@@ -10,6 +10,7 @@ from backend_plugin.conformance.case import Case, MismatchError
 from backend_plugin.conformance.device_cases import device_cases
 from backend_plugin.conformance.integer_cases import integer_cases
 from backend_plugin.conformance.layer_cases import layer_cases
+from backend_plugin.conformance.lookahead_cases import lookahead_cases
 from backend_plugin.conformance.mask_cases import mask_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
 from backend_plugin.conformance.rig import Rig
@@ -36,6 +37,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *(integer_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),
+        *(lookahead_cases(capabilities) if capabilities.lookahead_attention else ()),
         *(sparse_cases(capabilities) if capabilities.sparse_attention else ()),
         *recurrent_cases(),
         *(recurrent_cases(["general_delta_rule"]) if capabilities.general_delta_rule else ()),

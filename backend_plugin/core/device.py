@@ -43,6 +43,9 @@ class Capabilities:
     # True where `Ops.choose_keys` and `Ops.sparse_latent_attention` work on the device's latent
     # cache, and on what its `plan_attention` returns.
     sparse_attention: bool = False
+    # True where `Ops.lookahead_attention` works on the device's KV cache, and on what its
+    # `plan_attention` returns. The device must not pad or divide a step.
+    lookahead_attention: bool = False
 
 
 class Replayer(Protocol):

@@ -28,17 +28,19 @@ def full_mask(
     dtype: torch.dtype,
     *,
     window: int = 0,
+    lookahead: Tensor | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
     """A causal mask of [tokens, longest sequence].
 
-    With a `window`, a token sees only that many keys, its own included.
+    With a `window`, a token sees only that many keys, its own included. With `lookahead`, each
+    token also sees its own number of later keys.
     """
     width = int(max(seq_lens, default=0))
     queries = torch.as_tensor(positions, dtype=torch.int64, device=device)[:, None]
     keys = torch.arange(width, device=queries.device)
     # Compared directly, since a matrix of int64 distances would be far larger than the mask.
-    hidden = keys > queries
+    hidden = keys > (queries if lookahead is None else queries + lookahead[:, None])
     if window:
         hidden |= keys <= queries - window
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, hidden_value(dtype))

@@ -108,6 +108,21 @@ class Ops(Protocol):
     ) -> None:
         """Attend `query`, [tokens, heads, head_size], to a cache that holds the step's keys."""
 
+    def lookahead_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Tensor,
+        lookahead: Tensor,
+        plan: Any,
+        options: AttentionOptions,
+    ) -> None:
+        """`paged_attention` in which tokens also see later keys, for the capability of this name.
+
+        `lookahead`, int32 [tokens], says how many. They are in the same step, and a token sees at
+        least as far as the one before it. A window still counts back from the token itself.
+        """
+
     def rms_norm(
         self,
         x: Tensor,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
 
 INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
+LOOKAHEAD = "lookahead"  # the side input for `Ops.lookahead_attention`, in passes that need it
 _PREFERRED_BLOCK_SIZE = 64  # the keys that the CPU's attention kernel takes at a time
 _SCALE_BYTES = 8  # an int8 cache has a float32 scale for each key, and one for each value
 
@@ -41,6 +43,8 @@ def refuse_head_size(size: int, device: Device) -> None:
 
 class PluginAttention(ReportsCache, AttentionImpl):
     """One layer. Its `attn_metadata` is what `Ops.plan_attention` made for its cache group."""
+
+    looks_ahead = False  # whether the tokens of an image see each other in this layer
 
     def __init__(
         self,
@@ -94,7 +98,12 @@ class PluginAttention(ReportsCache, AttentionImpl):
         if self._owns_cache:
             self._ops.write_kv_cache(kv_cache, key, value, attn_metadata)
             self.report_cached()
-        self._ops.paged_attention(output, query, kv_cache, attn_metadata, self._options)
+        if self.looks_ahead and LOOKAHEAD in (given := get_forward_context().additional_kwargs):
+            self._ops.lookahead_attention(
+                output, query, kv_cache, given[LOOKAHEAD], attn_metadata, self._options
+            )
+        else:
+            self._ops.paged_attention(output, query, kv_cache, attn_metadata, self._options)
         return output
 
 

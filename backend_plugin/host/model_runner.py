@@ -22,6 +22,7 @@ from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.layers import cache_layers
 from backend_plugin.host.connector.participant import KVTransfer
 from backend_plugin.host.media.participant import Media
+from backend_plugin.host.media.whole_images import WholeImages, sees_whole_images
 from backend_plugin.host.model.calls import ModelCalls
 from backend_plugin.host.model.drafters import load_drafter
 from backend_plugin.host.model.loading import load_model, prepare_model
@@ -66,6 +67,8 @@ class PluginModelRunner:
         if model_config.is_multimodal_model or model_config.uses_mrope:
             self.media = Media(config, self.model, device.torch_device)
             self.participants.append(self.media)
+        if sees_whole_images(model_config):
+            self.participants.append(WholeImages(model_config, self.model, device.torch_device))
         self._failures: dict[str, str] = {}
         self._unfinished: ComputedStep | None = None
         self._participants_saw_pass = False

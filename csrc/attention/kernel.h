@@ -32,6 +32,7 @@ class BlockAttention {
     queries_ = weights_ + block.rows * kTileTokens;
     for (int row = 0; row < block.rows; ++row) {
       positions_[row] = block.first_position + (block.first_row + row) / problem.group;
+      ends_[row] = positions_[row] + 1 + (problem.lookahead ? problem.lookahead[token(row)] : 0);
     }
   }
 
@@ -74,14 +75,16 @@ class BlockAttention {
   int head(int row) const {
     return block_.kv_head * problem_.group + (block_.first_row + row) % problem_.group;
   }
+  int64_t token(int row) const {
+    return block_.first_token + positions_[row] - block_.first_position;
+  }
   T* head_of(const HeadTensor& tensor, int row) const {
-    const int64_t token = block_.first_token + positions_[row] - block_.first_position;
-    return static_cast<T*>(tensor.data) + token * tensor.token_stride +
+    return static_cast<T*>(tensor.data) + token(row) * tensor.token_stride +
            head(row) * tensor.head_stride;
   }
   // Returns the keys that at least one of `count` rows attends to.
   Span visible(int row, int count) const {
-    return {greater(0, positions_[row] - problem_.window + 1), positions_[row + count - 1] + 1};
+    return {greater(0, positions_[row] - problem_.window + 1), ends_[row + count - 1]};
   }
   RowState state(float* states, int row) const {
     return {states + row * problem_.state_size, problem_.state_size};
@@ -180,6 +183,7 @@ class BlockAttention {
 
   alignas(kCacheLineBytes) float scores_[kTileRows * kTileTokens] = {};
   int positions_[kMaxBlockRows];
+  int ends_[kMaxBlockRows];  // of the keys that each row sees; they never decrease
   const AttentionProblem& problem_;
   const RowBlock& block_;
   const int64_t state_floats_;

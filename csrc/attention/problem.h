@@ -32,6 +32,7 @@ struct AttentionProblem {
   float soft_cap;             // 0 for none
   const float* sinks;         // per query head, or null
   const float* alibi_slopes;  // per query head, or null
+  const int32_t* lookahead;   // per token, the later keys that it also sees; or null
   // The number of floats in one row's running softmax. They are the padded values, then kMaxLanes
   // for the total weight, and kMaxLanes for the exponent that scales both.
   int state_size;

@@ -90,7 +90,9 @@ AttentionSchedule schedule_attention(const AttentionProblem& problem,
       for (int row = 0; row < rows; row += block_rows) {
         const int count = std::min(block_rows, rows - row);
         const int begin = first_visible(position + row / problem.group, problem.window);
-        const int end = position + (row + count - 1) / problem.group + 1;
+        const int last = (row + count - 1) / problem.group;
+        const int ahead = problem.lookahead ? problem.lookahead[request.first_token + last] : 0;
+        const int end = position + last + 1 + ahead;
         const int first_segment = begin / kSegmentTokens;
         const int end_segment = static_cast<int>(ceil_div(end, kSegmentTokens));
         schedule.blocks.push_back({request.block_table, request.first_token, position, kv_head, row,

@@ -85,7 +85,8 @@ def show(model, requests, **settings):
         {"prompt": text, **({"multi_modal_data": {"image": images}} if images else {})}
         for text, images in requests
     ]
-    with engine(model, max_num_batched_tokens=24, block_size=16, max_num_seqs=4, **settings) as llm:
+    settings = {"max_num_batched_tokens": 24, "block_size": 16, "max_num_seqs": 4, **settings}
+    with engine(model, **settings) as llm:
         runner, encoded = runner_of(llm), []
         encode = runner.model.embed_multimodal
         runner.model.embed_multimodal = lambda **item: encoded.append(1) or encode(**item)
@@ -134,6 +135,7 @@ def true_vision_logprobs(model, requests, outputs, **processor_settings):
             "input_ids": answer,
             "attention_mask": answer * 0 + 1,
             "mm_token_type_ids": answer * 0,
+            "token_type_ids": answer * 0,
         }
         inputs.update(
             {k: torch.cat([inputs[k], tail], 1) for k, tail in tails.items() if k in inputs}

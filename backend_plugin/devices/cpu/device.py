@@ -43,6 +43,7 @@ class CpuDevice(ReferenceDevice):
             integer_cache=True,
             general_delta_rule=True,
             sparse_attention=True,
+            lookahead_attention=True,
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 

@@ -23,6 +23,7 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
         # Naming the overload saves resolving it on every call.
         self._write_kv_cache = library.write_kv_cache.default
         self._paged_attention = library.paged_attention.default
+        self._lookahead_attention = library.lookahead_attention.default
         self._write_latent_cache = library.write_latent_cache.default
         self._latent_attention = library.latent_attention.default
         self._choose_keys = library.choose_keys.default
@@ -37,18 +38,19 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
     def paged_attention(
         self, out: Tensor, query: Tensor, cache: Cache, plan: PagedBatch, options: AttentionOptions
     ) -> None:
-        self._paged_attention(
-            out,
-            query,
-            cache,
-            plan.block_table,
-            plan.query_starts,
-            plan.seq_lens,
-            options.scale,
-            options.window,
-            options.soft_cap,
-            options.sinks,
-            options.alibi_slopes,
+        self._paged_attention(out, query, cache, *_attention_arguments(plan, options))
+
+    def lookahead_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Cache,
+        lookahead: Tensor,
+        plan: PagedBatch,
+        options: AttentionOptions,
+    ) -> None:
+        self._lookahead_attention(
+            out, query, cache, lookahead, *_attention_arguments(plan, options)
         )
 
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
@@ -114,3 +116,16 @@ class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
         out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
         self._gated_activation(out, x, activation.value)
         return out
+
+
+def _attention_arguments(plan: PagedBatch, options: AttentionOptions) -> tuple[Any, ...]:
+    return (
+        plan.block_table,
+        plan.query_starts,
+        plan.seq_lens,
+        options.scale,
+        options.window,
+        options.soft_cap,
+        options.sinks,
+        options.alibi_slopes,
+    )

@@ -51,6 +51,18 @@ class AttentionOps:
     ) -> None:
         self._attend_in_pieces(out, query, _keys_and_values(cache, query.shape[2]), plan, options)
 
+    def lookahead_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Cache,
+        lookahead: Tensor,
+        plan: PagedBatch,
+        options: AttentionOptions,
+    ) -> None:
+        parts = _keys_and_values(cache, query.shape[2])
+        self._attend_in_pieces(out, query, parts, plan, options, lookahead)
+
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
         block_size = cache.shape[2]
         cache[plan.slots // block_size, 0, plan.slots % block_size] = latent
@@ -71,6 +83,7 @@ class AttentionOps:
         parts: Sequence[Tensor],
         plan: PagedBatch,
         options: AttentionOptions,
+        lookahead: Tensor | None = None,
     ) -> None:
         block_size, starts = parts[0].shape[1], plan.step.query_starts.tolist()
         for request, seq_len in enumerate(plan.step.seq_lens.tolist()):
@@ -80,12 +93,14 @@ class AttentionOps:
                 first_query, end_query = seq_len - (end - start), seq_len - (end - stop)
                 # Blocks behind the window may have gone to another request.
                 first_key = max(0, first_query - options.window + 1) if options.window else 0
-                keys = torch.arange(first_key, end_query, device=self.device)
+                ahead = None if lookahead is None else lookahead[start:stop]
+                end_key = end_query if ahead is None else end_query + int(ahead[-1])
+                keys = torch.arange(first_key, end_key, device=self.device)
                 blocks = plan.block_table[request, keys // block_size]
                 key, value = (part[blocks, keys % block_size] for part in parts)
                 # Counted from the first key that is read.
                 positions = range(first_query - first_key, end_query - first_key)
-                out[start:stop] = _attend(query[start:stop], key, value, positions, options)
+                out[start:stop] = _attend(query[start:stop], key, value, positions, options, ahead)
 
 
 def _keys_and_values(cache: Cache, key_size: int) -> Sequence[Tensor]:
@@ -96,7 +111,12 @@ def _keys_and_values(cache: Cache, key_size: int) -> Sequence[Tensor]:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, positions: range, options: AttentionOptions
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: range,
+    options: AttentionOptions,
+    lookahead: Tensor | None,
 ) -> Tensor:
     """`positions` are the queries' places among the keys."""
     kv_heads, key, value = key.shape[1], key.float(), value.float()
@@ -106,9 +126,14 @@ def _attend(
         scores = options.soft_cap * (scores / options.soft_cap).tanh()
     if options.alibi_slopes is not None:
         places = torch.arange(len(key), device=key.device)
-        scores -= options.alibi_slopes[:, None, None] * (places[positions.start :, None] - places)
+        scores -= options.alibi_slopes[:, None, None] * (places[positions, None] - places)
     scores += full_mask(
-        positions, [len(key)], scores.dtype, window=options.window, device=key.device
+        positions,
+        [len(key)],
+        scores.dtype,
+        window=options.window,
+        lookahead=lookahead,
+        device=key.device,
     )
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(query), 1)], -1)

@@ -29,6 +29,7 @@ class ReferenceDevice:
             integer_weights=True,
             general_delta_rule=True,
             sparse_attention=True,
+            lookahead_attention=True,
         )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()

@@ -1,5 +1,6 @@
 """Runs a model's encoder on one image or other item, and checks what comes out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -9,6 +10,7 @@ from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
+from backend_plugin.compat.patching import rebound
 from backend_plugin.core.log import logger
 
 # A bad item fails at the same line on every rank. If the others have not arrived after this long,
@@ -34,7 +36,8 @@ class MediaEncoder:
             ((_, _, inputs),) = group_and_batch_mm_kwargs(
                 [(item.modality, item.data)], device=self._device
             )
-            (rows,) = self._model.embed_multimodal(**inputs)
+            with self._without_accelerator():
+                (rows,) = self._model.embed_multimodal(**inputs)
             problem = _problem_with(rows, item)
         except Exception as error:
             logger.debug("The encoder failed.", exc_info=True)
@@ -42,6 +45,12 @@ class MediaEncoder:
         if self._any_rank(problem is not None):
             raise UnusableItemError(problem or "could not be encoded on another rank")
         return rows
+
+    def _without_accelerator(self) -> AbstractContextManager[None]:
+        """On a CPU, an encoder is told that no memory is free, and so takes one frame at a time."""
+        if self._device.type != "cpu":
+            return nullcontext()
+        return rebound("encoder_memory_query", torch.accelerator, get_memory_info=lambda: (0, 0))
 
     def _any_rank(self, failed: bool) -> bool:
         if self._shards.world_size == 1:

@@ -17,6 +17,7 @@ from vllm.multimodal.processing import BaseMultiModalProcessor
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
 from backend_plugin.host.media.encoder import MediaEncoder, UnusableItemError
+from backend_plugin.host.media.whole_images import require_room_for_item, sees_whole_images
 
 _TRIAL_SIZE = (224, 224)
 # With these on, a processor enlarges even a small image and cuts it into many tiles.
@@ -70,6 +71,8 @@ def _measure_limits(config: VllmConfig) -> EncoderLimits | None:
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
     if not (most_tokens := max(budget.mm_max_toks_per_item.values(), default=0)):
         return None
+    if sees_whole_images(config.model_config):
+        require_room_for_item(config, most_tokens)
     vision = getattr(config.model_config.hf_config, "vision_config", None)
     side, frames = (getattr(vision, name, None) for name in ("patch_size", "temporal_patch_size"))
     side = side if isinstance(side, int) else _USUAL_PATCH_SIDE

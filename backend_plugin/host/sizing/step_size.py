@@ -32,7 +32,8 @@ def default_step(
     transfer = arguments.kv_transfer_config
     has_streams = not is_offline and not (transfer and transfer.is_kv_producer)
     # Without chunking, a step must hold a whole image.
-    if arguments.max_num_batched_tokens or not has_streams or arguments.disable_chunked_mm_input:
+    whole_images = arguments.disable_chunked_mm_input or model.is_mm_prefix_lm
+    if arguments.max_num_batched_tokens or not has_streams or whole_images:
         return max(_MOST_TOKENS, arguments.max_num_seqs or 0), _MOST_REQUESTS
     workload = Workload.of(model)
     threads = _threads(arguments, parallel, device) * parallel.tensor_parallel_size

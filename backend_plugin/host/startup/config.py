@@ -5,6 +5,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
+from backend_plugin.host.media.whole_images import sees_whole_images
 from backend_plugin.host.startup.problems import gathering_problems, reporting
 from backend_plugin.host.startup.refusals import refuse_unsupported_config
 from backend_plugin.settings import Options
@@ -31,6 +32,8 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
             _check_options(config, device)
         refuse_unsupported_config(config, device)
     _fit_image_cache(config, device)
+    if config.model_config is not None and sees_whole_images(config.model_config):
+        config.scheduler_config.disable_chunked_mm_input = True
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = worker_class
     config.parallel_config.disable_custom_all_reduce = True

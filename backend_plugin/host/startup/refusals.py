@@ -18,6 +18,7 @@ from backend_plugin.host.layers.sparse_config import (
     sparse_model_problems,
     sparse_pipeline_problems,
 )
+from backend_plugin.host.media.whole_images import sees_whole_images, whole_image_problems
 from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
@@ -73,7 +74,6 @@ _PORTABLE_MODELS = frozenset({"minicpm5_moe", "qwen3_5"})
 _UNSUPPORTED_ATTENTION = {
     "use_mla": "this model's form of latent attention",
     "use_sparse": "sparse attention",
-    "use_mm_prefix": "bidirectional attention over images (try --language-model-only)",
     "use_non_causal": "non-causal attention",
     "use_rswa": "reference sliding-window attention",
 }
@@ -203,6 +203,8 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
     for kind, applies in kinds.items():
         if applies:
             yield f"{kind}, such as {model.architecture}", _OTHER_MODEL
+    if sees_whole_images(model):
+        yield from whole_image_problems(model, device)
     if is_sparse(model):
         yield from sparse_model_problems(model, device)
     if model.hf_text_config.model_type == "mimo_v2_flash":
@@ -256,6 +258,12 @@ def _speculation_problems(
             f"The methods that work are: {', '.join(SPECULATION_METHODS)}.",
         )
         return  # vLLM has filled in that method's own fields
+    drafter = speculation.draft_model_config
+    if speculation.method == "mtp" and drafter.hf_config.model_type == "gemma4_mtp":
+        yield (
+            "Gemma 4's assistant, a drafter that reads its target's KV cache",
+            "Use the method ngram, or leave --speculative-config out.",
+        )
     for field in dataclasses.fields(speculation):
         default = getattr(field.default, "default", field.default)  # inside a pydantic Field
         value = getattr(speculation, field.name)

@@ -175,6 +175,11 @@ FAULTS = {
     "no sinks": ("paged_attention", ignoring("sinks", None), "sinks"),
     "no alibi": ("paged_attention", ignoring("alibi_slopes", None), "ALiBi"),
     "default scale": ("paged_attention", ignoring("scale", 128**-0.5), "scale"),
+    "no lookahead": (
+        "lookahead_attention",
+        lambda real, out, query, cache, ahead, *rest: real(out, query, cache, ahead * 0, *rest),
+        "",
+    ),
     "weights ignored": ("choose_keys", lambda real, q, w, *rest: real(q, w * 0 + 1, *rest), ""),
     "one key too few": (
         "sparse_latent_attention",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import os
 
 import psutil
@@ -20,7 +21,7 @@ from backend_plugin.settings import Options
 from tests.support.cgroups import write_files
 from tests.support.engine import inspect_in_process
 from tests.support.patches import forced
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import tiny_config, tiny_model
 
 EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 
@@ -147,6 +148,21 @@ def test_a_models_own_settings_are_not_blamed_on_the_user(configure, tmp_path, m
     monkeypatch.setattr(device, "capabilities", dense)
     with pytest.raises(PluginError, match=r"^\S+ does not support sparse attention on the cpu"):
         configure(model=sparse)
+
+
+def test_gemma_4s_assistant_is_refused(configure, tmp_path):
+    sizes = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text = tiny_config("gemma4", num_kv_shared_layers=4, **sizes).to_dict()
+    config_only(
+        tmp_path,
+        "gemma4_assistant",
+        "Gemma4AssistantForCausalLM",
+        text_config=text,
+        backbone_hidden_size=64,
+    )
+    speculation = json.dumps({"model": str(tmp_path), "num_speculative_tokens": 2})
+    with pytest.raises(PluginError, match="does not support Gemma 4's assistant"):
+        configure(f"--speculative-config={speculation}", model=tiny_model("gemma4"))
 
 
 @pytest.mark.parametrize(

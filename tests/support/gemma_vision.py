@@ -1,0 +1,90 @@
+"""Tiny Gemma 3 and Gemma 4 checkpoints with vision towers, whose image tokens see each other."""
+
+import re
+from functools import cache
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
+
+from tests.support.drafters import read_config, write
+from tests.support.tiny_models import model_folder, roughen, tiny_config
+
+IMAGE = {"gemma3": "<start_of_image>", "gemma4": "<image>"}
+_SPECIAL = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image>",
+    "audio_token": "<audio>",
+    "boa_token": "<start_of_audio>",
+    "eoa_token": "<end_of_audio>",
+}
+_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
+
+
+def _tokenizer():
+    """One token for each character, and those for runs of newlines that vLLM looks up."""
+    import transformers as hf
+
+    merges = [("\n", "\n"), ("\n\n", "\n\n"), ("\n\n", "\n")]
+    words = ["<pad>", "<bos>", "<eos>", "\n", *map("".join, merges), *map(chr, range(32, 127))]
+    model = models.BPE({word: index for index, word in enumerate(words)}, merges)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(model),
+        pad_token="<pad>",
+        bos_token="<bos>",
+        eos_token="<eos>",
+        extra_special_tokens=_SPECIAL,
+    )
+
+
+@cache
+def tiny_gemma_with_images(name):
+    """An image has 36 tokens in Gemma 3 and up to 70 in Gemma 4, more than the sliding window."""
+    import transformers as hf
+
+    folder, tokenizer = model_folder(f"{name}-vision"), _tokenizer()
+    if name == "gemma3":
+        pictures = hf.Gemma3ImageProcessor(size={"height": 24, "width": 24})
+        processor = hf.Gemma3Processor(pictures, tokenizer, image_seq_length=36)
+        config = hf.Gemma3Config(
+            text_config=tiny_config(name).to_dict(),
+            vision_config={**_TOWER, "image_size": 24, "vision_use_head": False},
+            mm_tokens_per_image=36,
+            boi_token_index=tokenizer.boi_token_id,
+            eoi_token_index=tokenizer.eoi_token_id,
+            image_token_index=tokenizer.image_token_id,
+        )
+    else:
+        pictures = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70)
+        audio, videos = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4VideoProcessor(patch_size=4)
+        processor = hf.Gemma4Processor(audio, pictures, tokenizer, videos, image_seq_length=70)
+        tower = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64}
+        config = hf.Gemma4Config(
+            text_config=tiny_config(name, use_bidirectional_attention="vision").to_dict(),
+            vision_config={**_TOWER, **tower, "default_output_length": 70},
+            boi_token_id=tokenizer.boi_token_id,
+            eoi_token_id=tokenizer.eoi_token_id,
+            image_token_id=tokenizer.image_token_id,
+            video_token_id=processor.video_token_id,
+            audio_token_id=tokenizer.audio_token_id,
+            vision_soft_tokens_per_image=70,
+        )
+    processor.save_pretrained(folder)
+    torch.manual_seed(0)
+    model = roughen(hf.AutoModelForImageTextToText.from_config(config))
+    if name == "gemma3":  # it starts as zeros, which would make all image tokens alike
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    model.save_pretrained(folder)
+    if name == "gemma3":  # vLLM knows only the published names of the tower's weights
+        saved = load_file(folder / "model.safetensors")
+        tower = r"vision_tower\.(?!vision_model)"
+        renamed = {re.sub(tower, r"\g<0>vision_model.", key): x for key, x in saved.items()}
+        write(folder, renamed, read_config(folder))
+    return str(folder)
