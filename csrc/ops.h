@@ -79,6 +79,17 @@ void gated_delta_rule(const Tensor& out, const Tensor& query, const Tensor& key,
                       const Tensor& dt_bias, const Tensor& state, const Tensor& query_starts,
                       const Tensor& read_slots, const Tensor& write_slots);
 
+void general_delta_rule(const Tensor& out, const Tensor& query, const Tensor& key,
+                        const Tensor& value, const Tensor& dt, const Tensor& beta,
+                        const Tensor& rate, const Tensor& dt_bias, double beta_scale,
+                        const Tensor& state, const Tensor& query_starts, const Tensor& read_slots,
+                        const Tensor& write_slots);
+
+void mamba1_scan(const Tensor& out, const Tensor& x, const Tensor& b, const Tensor& c,
+                 const Tensor& dt, const Tensor& rate, const Tensor& dt_bias, const Tensor& skip,
+                 const Tensor& state, const Tensor& query_starts, const Tensor& read_slots,
+                 const Tensor& write_slots);
+
 void mamba2_scan(const Tensor& out, const Tensor& x, const Tensor& b, const Tensor& c,
                  const Tensor& dt, const Tensor& rate, const Tensor& dt_bias, const Tensor& skip,
                  const Tensor& state, const Tensor& query_starts, const Tensor& read_slots,
@@ -156,6 +167,16 @@ void for_each_op(Visitor&& visit) {
         "Tensor rate, Tensor dt_bias, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
         "Tensor write_slots) -> ()",
         Op<gated_delta_rule>{});
+  visit("general_delta_rule",
+        "(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor dt, Tensor beta, "
+        "Tensor rate, Tensor dt_bias, float beta_scale, Tensor(b!) state, Tensor query_starts, "
+        "Tensor read_slots, Tensor write_slots) -> ()",
+        Op<general_delta_rule>{});
+  visit("mamba1_scan",
+        "(Tensor(a!) out, Tensor x, Tensor b, Tensor c, Tensor dt, Tensor rate, Tensor dt_bias, "
+        "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
+        "Tensor write_slots) -> ()",
+        Op<mamba1_scan>{});
   visit("mamba2_scan",
         "(Tensor(a!) out, Tensor x, Tensor b, Tensor c, Tensor dt, Tensor rate, Tensor dt_bias, "
         "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "

@@ -29,7 +29,7 @@ class Piece:
 
 @dataclass
 class RecurrentLayer:
-    """The convolution has `heads * value_size` channels."""
+    """The convolution and Mamba1 have `heads * value_size` channels."""
 
     op: str
     tokens: int
@@ -40,19 +40,22 @@ class RecurrentLayer:
     value_size: int = 40
     width: int = 4
     biased: bool = True
+    decays_by_row: bool = True  # for the general delta rule
 
     def __post_init__(self) -> None:
         self.heads = self.key_heads * self.group
         self.channels, keys = self.heads * self.value_size, self.key_heads * self.key_size
         self._sizes = [self.channels, keys, keys, self.heads, self.heads]
         self.inputs = random_tensor(self.tokens, sum(self._sizes), dtype=self.dtype)
-        if self.op == "mamba2_scan":  # nothing normalises its keys and queries
+        if self.op.startswith("mamba"):  # nothing normalises its keys and queries
             self.inputs[:, self.channels : self.channels + 2 * keys] *= self.key_size**-0.5
 
     def state_form(self) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of one slot."""
         if self.op == "causal_conv1d":
             return (self.width - 1, self.channels), self.dtype
+        if self.op == "mamba1_scan":
+            return (self.key_size, self.channels), torch.float32
         return (self.heads, self.key_size, self.value_size), torch.float32
 
     def step(self, ops: Ops, state: Tensor, pieces: Sequence[Piece]) -> tuple[Tensor, ...]:
@@ -81,8 +84,13 @@ class RecurrentLayer:
         query, key = (part.unflatten(1, (self.key_heads, -1)) for part in (query, key))
         rate, dt_bias = -torch.logspace(-2, 1, self.heads), torch.linspace(-3, 1, self.heads)
         decay = Decay(rate.to(x.device), dt_bias.to(x.device))
+        if self.op == "mamba1_scan":
+            ramp = torch.linspace(-3, 1, self.channels).to(x.device)
+            rates = -torch.logspace(-2, 1, self.key_size).to(x.device)[:, None] * (ramp + 4)
+            steps = dt.repeat(1, self.value_size)
+            return x, key[:, 0], query[:, 0], steps, Decay(rates, ramp), ramp.flip(0)
         if self.op == "general_delta_rule":
-            offsets = torch.linspace(-2, 2, self.key_size).to(x.device)
+            offsets = torch.linspace(-2, 2, self.key_size if self.decays_by_row else 1).to(x.device)
             by_element = Decay(decay.rate[:, None], decay.dt_bias[:, None] + offsets)
             dt = dt[..., None] * offsets.to(dt.dtype)
             return query, key, value, dt, beta, by_element, 2.0

@@ -37,6 +37,7 @@ def _advance(op: str, pieces: Sequence[Piece], rig: Rig) -> Results:
         key_size=128,
         value_size=64 if op == "mamba2_scan" else 128,
         biased=len(pieces) > 2,
+        decays_by_row=pieces[0] is not _VERIFY,
     )
     shape, dtype = layer.state_form()
     state = rig.blocks(_SLOTS, shape, dtype)

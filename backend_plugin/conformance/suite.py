@@ -41,6 +41,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *(sparse_cases(capabilities) if capabilities.sparse_attention else ()),
         *recurrent_cases(),
         *(recurrent_cases(["general_delta_rule"]) if capabilities.general_delta_rule else ()),
+        *(recurrent_cases(["mamba1_scan"]) if capabilities.mamba1_scan else ()),
     ]
 
 

@@ -46,6 +46,8 @@ class Capabilities:
     # True where `Ops.lookahead_attention` works on the device's KV cache, and on what its
     # `plan_attention` returns. The device must not pad or divide a step.
     lookahead_attention: bool = False
+    # True where `Ops.mamba1_scan` works on what the device's `plan_recurrence` returns.
+    mamba1_scan: bool = False
 
 
 class Replayer(Protocol):

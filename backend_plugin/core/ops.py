@@ -268,6 +268,24 @@ class Ops(Protocol):
         to [heads, n], where n is 1 or `key_size`.
         """
 
+    def mamba1_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: Tensor,
+        plan: Any,
+    ) -> Tensor:
+        """Mamba1's selective scan, for `Capabilities.mamba1_scan`. It has channels, but no heads.
+
+        `x` and `dt` are [tokens, channels], and `b` and `c` are [tokens, state_size]. In float32,
+        `decay.rate` is [state_size, channels], `decay.dt_bias` and `skip` are [channels], and
+        `state` is [slots, state_size, channels].
+        """
+
     def mamba2_scan(
         self,
         x: Tensor,

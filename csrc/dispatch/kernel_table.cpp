@@ -7,6 +7,7 @@
 #include "linear/kernel.h"
 #include "norm/kernel.h"
 #include "recurrent/conv_kernel.h"
+#include "recurrent/mamba1_kernel.h"
 #include "recurrent/scan_kernel.h"
 #include "rope/kernel.h"
 #include "sparse/kernel.h"
@@ -28,6 +29,8 @@ constexpr Kernels kKernels = {
     mix_rows<T>,
     convolve<T>,
     scan<T, true>,
+    scan<T, true, true>,
+    scan_mamba1<T>,
     scan<T, false>,
 };
 

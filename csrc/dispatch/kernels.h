@@ -31,6 +31,8 @@ struct Kernels {
                    int64_t size);
   void (*convolve)(const ConvProblem&, const RecurrentTask&);
   void (*scan_gated_delta)(const ScanProblem&, const RecurrentTask&);
+  void (*scan_delta_by_row)(const ScanProblem&, const RecurrentTask&);
+  void (*scan_mamba1)(const Mamba1Problem&, const RecurrentTask&);
   void (*scan_mamba2)(const ScanProblem&, const RecurrentTask&);
 };
 

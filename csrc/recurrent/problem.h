@@ -48,16 +48,39 @@ struct ScanProblem {
   HeadTensor query;
   HeadTensor key;
   HeadTensor value;
-  RowTensor dt;
+  // These three have one number for each head or, if each row decays at its own pace, a key's size.
+  HeadTensor dt;
+  RowTensor rate;
+  RowTensor dt_bias;
   RowTensor beta;  // the gated delta rule only
-  const float* rate;
-  const float* dt_bias;
+  float beta_scale;
   const float* skip;  // Mamba2 only
   float* state;
   int64_t slot_stride;
   int group;  // heads per key
   int key_size;
   int value_size;
+};
+
+// Threads divide Mamba1's channels in slices of this size. With the usual state size of 16, a
+// slice's state and rates take 8 KiB of the L1 cache.
+constexpr int kMamba1SliceChannels = 64;
+
+// Mamba1 has no heads. Each channel keeps a column of `state_size` numbers, and each of those
+// decays at its own pace.
+struct Mamba1Problem {
+  RowTensor out;
+  RowTensor x;
+  RowTensor b;
+  RowTensor c;
+  RowTensor dt;
+  RowTensor rate;
+  const float* dt_bias;
+  const float* skip;
+  RowTensor state;  // of slot 0
+  int64_t slot_stride;
+  int state_size;
+  int channels;
 };
 
 }  // namespace backend_plugin

@@ -11,10 +11,10 @@
 
 namespace backend_plugin::ISA {
 
-template <typename T, bool kDelta>
+template <typename T, bool kDelta, bool kByRow>
 class HeadScan {
   using Row = StripRow<kDelta>;
-  using Tokens = StagedTokens<T, kDelta>;
+  using Tokens = StagedTokens<T, kDelta, kByRow>;
   static constexpr int kColumns = Row::kColumns;
   // A streamed state is processed in bands of this many rows, one strip after another. Short bands
   // keep the accesses nearly sequential, and tall ones load and store the sums less often. The
@@ -100,17 +100,18 @@ class HeadScan {
       for (; row + kBandRows <= rows; row += kBandRows) band(row, kBandRows);
       for (; row < rows; ++row) band(row, 1);
     };
-    const float *key = tokens_.key(index), *query = tokens_.query(index),
-                kept = tokens_.kept(index);
+    const float *key = tokens_.key(index), *query = tokens_.query(index);
     if constexpr (kDelta) {
-      pass([&](const auto& strip, int row, int, Row& sum) { strip.recall(key + row, sum); });
+      const float* recall_key = tokens_.recall_key(index);
+      pass([&](const auto& strip, int row, int, Row& sum) { strip.recall(recall_key + row, sum); });
     }
     for (int column = 0; column < width; column += kColumns) {
       tokens_.update(index, column, kDelta ? Row::read(sums + column) : Row{})
           .write(update + column);
     }
     pass([&](const auto& strip, int row, int column, Row& sum) {
-      strip.advance(kept, key + row, Row::read(update + column), query + row, sum);
+      strip.advance(tokens_.kept(index, row), key + row, Row::read(update + column), query + row,
+                    sum);
     });
     for (int column = 0; column < width; column += kColumns) {
       tokens_.write_output(index, column, Row::read(sums + column));
@@ -148,15 +149,15 @@ class HeadScan {
     }
     const StateStrip<kDelta> strip{cells, cells, kColumns, rows};
     Row recalled{};
-    if constexpr (kDelta) strip.recall(tokens_.key(0), recalled);
+    if constexpr (kDelta) strip.recall(tokens_.recall_key(0), recalled);
     for (int index = 0; index < count; ++index) {
       tokens_.prefetch(lesser(index + 2, count - 1), column);
       const Row update = tokens_.update(index, column, recalled);
       Row out{};
       recalled = Row{};
-      strip.template advance<kDelta>(tokens_.kept(index), tokens_.key(index), update,
+      strip.template advance<kDelta>(tokens_.kept(index, 0), tokens_.key(index), update,
                                      tokens_.query(index), out,
-                                     tokens_.key(lesser(index + 1, count - 1)), &recalled);
+                                     tokens_.recall_key(lesser(index + 1, count - 1)), &recalled);
       tokens_.write_output(index, column, out);
       const int32_t slot = task_.write_slots[first + index];
       for (int row = 0; slot != kNoSlot && row < rows; ++row) {
@@ -175,9 +176,9 @@ class HeadScan {
   Tokens tokens_;
 };
 
-template <typename T, bool kDelta>
+template <typename T, bool kDelta, bool kByRow = false>
 void scan(const ScanProblem& problem, const RecurrentTask& task) {
-  HeadScan<T, kDelta>(problem, task).run();
+  HeadScan<T, kDelta, kByRow>(problem, task).run();
 }
 
 }  // namespace backend_plugin::ISA

@@ -44,6 +44,10 @@ struct StripRow {
   }
 };
 
+// How much of a row a token keeps: one number for all rows, or one for each.
+SIMD_INLINE float kept_of_row(float kept, int64_t) { return kept; }
+SIMD_INLINE float kept_of_row(const float* kept, int64_t row) { return kept[row]; }
+
 template <bool kDelta>
 struct StateStrip {
   using Row = StripRow<kDelta>;
@@ -67,17 +71,18 @@ struct StateStrip {
   // Sets target = source * kept + outer(key, update), and adds query . target to `out`. With
   // kRecall it also adds next_key . target to `recalled`, which saves the next token a pass over
   // the state.
-  template <bool kRecall = false>
-  SIMD_INLINE void advance(float kept, const float* key, const Row& update, const float* query,
+  template <bool kRecall = false, typename Kept>
+  SIMD_INLINE void advance(Kept kept, const float* key, const Row& update, const float* query,
                            Row& out, const float* next_key = nullptr,
                            Row* recalled = nullptr) const {
     int64_t row = 0;
     do {
       const Vec own_key = splat(key[row]), own_query = splat(query[row]);
+      const float own_kept = kept_of_row(kept, row);
       const Vec following = kRecall ? splat(next_key[row]) : Vec{};
       Row::for_each([&](int vector) {
         const int64_t at = row * stride + vector * kLanes;
-        const Vec cell = fma(own_key, update.vectors[vector], load(source + at) * kept);
+        const Vec cell = fma(own_key, update.vectors[vector], load(source + at) * own_kept);
         store(target + at, cell);
         out.vectors[vector] = fma(own_query, cell, out.vectors[vector]);
         if constexpr (kRecall) {

@@ -4,6 +4,7 @@
 
 #include "recurrent/problem.h"
 #include "recurrent/strip.h"
+#include "simd/math.h"
 
 namespace backend_plugin::ISA {
 
@@ -11,14 +12,16 @@ namespace backend_plugin::ISA {
 // keys and queries take 64 KiB of the L2 cache.
 constexpr int kScanBlockTokens = 64;
 
-// The `index` that the methods take counts tokens from the start of the block.
-template <typename T, bool kDelta>
+// The `index` that the methods take counts tokens from the start of the block. With kByRow,
+// each row of the state decays at its own pace, as in Kimi's delta rule.
+template <typename T, bool kDelta, bool kByRow>
 class StagedTokens {
   using Row = StripRow<kDelta>;
+  static constexpr int kVectorsPerToken = kByRow ? 4 : 2;
 
  public:
   static int floats_needed(const ScanProblem& problem) {
-    return 2 * kScanBlockTokens * round_up(problem.key_size, kLanes);
+    return kVectorsPerToken * kScanBlockTokens * round_up(problem.key_size, kLanes);
   }
 
   StagedTokens(const ScanProblem& problem, float* memory)
@@ -34,17 +37,36 @@ class StagedTokens {
     // hold.
     constexpr float kSoftplusIsLinear = 20.0f;
     for (int index = 0; index < count; ++index) {
-      const float dt = element(problem_.dt, index) + problem_.dt_bias[head];
-      const float step = dt > kSoftplusIsLinear ? dt : __builtin_log1pf(__builtin_expf(dt));
-      kept_[index] = __builtin_expf(problem_.rate[head] * step);
+      float step = 0.0f;
+      if constexpr (kByRow) {
+        stage_row_decays(index);
+        kept_[index] = 1.0f;  // the recall key already holds the decay
+      } else {
+        const float dt = to_float(head_of(problem_.dt, index, head)) + *of_head(problem_.dt_bias);
+        step = dt > kSoftplusIsLinear ? dt : __builtin_log1pf(__builtin_expf(dt));
+        kept_[index] = __builtin_expf(*of_head(problem_.rate) * step);
+      }
       strengths_[index] =
-          kDelta ? 1.0f / (1.0f + __builtin_expf(-element(problem_.beta, index))) : step;
+          kDelta ? problem_.beta_scale / (1.0f + __builtin_expf(-beta(index))) : step;
     }
   }
 
-  SIMD_INLINE float* key(int index) const { return vectors_ + 2 * index * key_stride_; }
+  SIMD_INLINE float* key(int index) const {
+    return vectors_ + kVectorsPerToken * index * key_stride_;
+  }
   SIMD_INLINE float* query(int index) const { return key(index) + key_stride_; }
-  SIMD_INLINE float kept(int index) const { return kept_[index]; }
+  // The key with which the delta rule reads the state as it was before the token's decay.
+  SIMD_INLINE float* recall_key(int index) const {
+    return key(index) + (kByRow ? 2 * key_stride_ : 0);
+  }
+  // What StateStrip::advance takes as `kept`, for a strip that begins at `row`.
+  SIMD_INLINE auto kept(int index, int row) const {
+    if constexpr (kByRow) {
+      return key(index) + 3 * key_stride_ + row;
+    } else {
+      return kept_[index];
+    }
+  }
 
   // Successive tokens lie too far apart for the hardware prefetcher to follow them.
   SIMD_INLINE void prefetch(int index, int column) const {
@@ -52,8 +74,8 @@ class StagedTokens {
     __builtin_prefetch(head_of(problem_.out, index, head_) + column);
   }
 
-  // Returns the vector whose outer product with the key is added to the state. `recalled` is key .
-  // state before the decay, which only the delta rule uses.
+  // Returns the vector whose outer product with the key is added to the state. `recalled` is
+  // recall_key . state, which only the delta rule uses.
   SIMD_INLINE Row update(int index, int column, const Row& recalled) const {
     Row update = value(index, column);
     Row::for_each([&](int vector) {
@@ -81,13 +103,31 @@ class StagedTokens {
     return static_cast<T*>(tensor.data) + (first_ + index) * tensor.token_stride +
            head * tensor.head_stride;
   }
-  float element(const RowTensor& tensor, int index) const {
-    const T* row = static_cast<const T*>(tensor.data) + (first_ + index) * tensor.row_stride;
-    const T lanes[kLanes] = {row[head_]};
+  const float* of_head(const RowTensor& tensor) const {
+    return static_cast<const float*>(tensor.data) + head_ * tensor.row_stride;
+  }
+  static float to_float(const T* element) {
+    const T lanes[kLanes] = {*element};
     return load(lanes)[0];
+  }
+  float beta(int index) const {
+    const RowTensor& tensor = problem_.beta;
+    return to_float(static_cast<const T*>(tensor.data) + (first_ + index) * tensor.row_stride +
+                    head_);
   }
   SIMD_INLINE Row value(int index, int column) const {
     return Row::read(head_of(problem_.value, index, head_) + column, columns_from(column));
+  }
+
+  void stage_row_decays(int index) const {
+    const T* dt = head_of(problem_.dt, index, head_);
+    const float *rate = of_head(problem_.rate), *dt_bias = of_head(problem_.dt_bias);
+    for_each_vector(problem_.key_size, [&](int64_t at, int count) {
+      const Vec step = softplus(load(dt + at, count) + load(dt_bias + at, count));
+      const Vec share = exp2(load(rate + at, count) * step * kLog2E);
+      store(kept(index, 0) + at, share);
+      store(recall_key(index) + at, load(key(index) + at) * share);
+    });
   }
 
   void stage_vectors(int key_head, int count) const {
@@ -116,7 +156,7 @@ class StagedTokens {
 
   const ScanProblem& problem_;
   const int key_stride_;
-  float* const vectors_;  // [token][key, query][key_stride_]
+  float* const vectors_;  // [token][key, query, and with kByRow recall key, kept][key_stride_]
   int head_ = 0;
   int64_t first_ = -1;
   float kept_[kScanBlockTokens];

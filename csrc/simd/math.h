@@ -43,6 +43,15 @@ SIMD_INLINE Vec sigmoid(Vec x) {
   return 1.0f / (1.0f + exp2(max(splat(-80.0f), x) * -kLog2E));
 }
 
+// Computes max(x, 0) + log(1 + t), with t = e^-|x|. The logarithm is 2 atanh(z) for z = t / (2 +
+// t), which is at most 1/3, so that eight terms of the series leave a relative error of 2e-9.
+SIMD_INLINE Vec softplus(Vec x) {
+  const Vec t = exp2(max(-x, x) * -kLog2E), z = t / (2.0f + t);
+  const Vec series = polynomial(z * z, 1.0f / 15, 1.0f / 13, 1.0f / 11, 1.0f / 9, 1.0f / 7,
+                                1.0f / 5, 1.0f / 3, 1.0f);
+  return fma(z + z, series, max(Vec{}, x));
+}
+
 SIMD_INLINE Vec tanh(Vec x) { return fma(sigmoid(x + x), splat(2.0f), splat(-1.0f)); }
 
 // The normal distribution's CDF, from formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7).

@@ -4,13 +4,25 @@ import pytest
 
 from tests.support.drafters import tiny_step
 from tests.support.engine import assert_same, generate, greedy, on_device
+from tests.support.lightning import tiny_ling
 from tests.support.scenarios import PROMPTS, press, run_under_pressure, small_engine
 from tests.support.tiny_models import FAMILIES, tiny_model
 from tests.support.truth import assert_matches_transformers
 
-NAMES = [*FAMILIES, "deepseek-v32", "step3.5"]
+ASSEMBLED_FAMILIES = {"ling": tiny_ling, "step3.5": lambda: tiny_step().folder}
+NAMES = [*FAMILIES, "deepseek-v32", *ASSEMBLED_FAMILIES]
 # On the reference device, these would run no code that the other cases leave out.
-NO_NEW_REFERENCE_OP = ("deepseek-v32", "lfm2-moe", "llama4", "longcat", "mimo-v2", "olmo-hybrid")
+NO_NEW_REFERENCE_OP = (
+    "deepseek-v32",
+    "jamba",
+    "kimi-linear",
+    "ling",
+    "lfm2-moe",
+    "llama4",
+    "longcat",
+    "mimo-v2",
+    "olmo-hybrid",
+)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +33,7 @@ NO_NEW_REFERENCE_OP = ("deepseek-v32", "lfm2-moe", "llama4", "longcat", "mimo-v2
     ],
 )
 def test_family_agrees_with_transformers(device, name):
-    model = tiny_step().folder if name == "step3.5" else tiny_model(name)
+    model = ASSEMBLED_FAMILIES[name]() if name in ASSEMBLED_FAMILIES else tiny_model(name)
     assert_matches_transformers(model, on_device(device, run_under_pressure, model, device))
 
 

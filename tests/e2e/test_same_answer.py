@@ -11,7 +11,7 @@ from tests.support.hub import GPT2, SMOLLM
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted
-from tests.support.tiny_models import DENSE, FAMILIES, NOT_REPLAYED, tiny_model
+from tests.support.tiny_models import DENSE, FAMILIES, tiny_model
 
 # No multiple of a vector's length, so that the ends of torch's loops fall inside the rows.
 UNEVEN = {"intermediate_size": 136}
@@ -26,7 +26,7 @@ CASES = {
     "gpt2": (GPT2, {}),
     "smollm": (SMOLLM, {"dtype": "bfloat16"}),
 }
-ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "int4")
+ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "jamba", "int4")
 PARAMS = greedy(16, logprobs=None)
 
 
@@ -83,12 +83,9 @@ def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, lo
         runner.speculator, speculator.proposer = speculator, Scripted(alone)
         press(llm, PARAMS)
         assert counter(llm, "spec_decode_num_accepted_tokens") > 10
-        if name in NOT_REPLAYED:
-            assert "of the attention metadata" in replayer.obstacle
-        else:
-            assert replayer.obstacle is None
-            assert len(replayer.programs) > 1
-            assert runner.calls.checked > 0
+        assert replayer.obstacle is None
+        assert len(replayer.programs) > 1
+        assert runner.calls.checked > 0
     for out in alone:
         tokens = [*out.prompt_token_ids, *out.outputs[0].token_ids]
         for length in range(len(out.prompt_token_ids), len(tokens)):

@@ -16,7 +16,7 @@ from tests.support.vision import assert_true, disc, show
 RED, BLUE = disc("red"), disc("blue", (64, 128))
 # A step holds one image, but not two.
 SETTINGS = {
-    "gemma3": {"max_num_batched_tokens": 56},
+    "gemma3": {"max_num_batched_tokens": 64},
     "gemma4": {"max_num_batched_tokens": 96, "limit_mm_per_prompt": {"video": 0, "audio": 0}},
 }
 

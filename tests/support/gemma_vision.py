@@ -1,14 +1,11 @@
 """Tiny Gemma 3 and Gemma 4 checkpoints with vision towers, whose image tokens see each other."""
 
-import re
 from functools import cache
 
 import torch
-from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
-from tests.support.drafters import read_config, write
-from tests.support.tiny_models import model_folder, roughen, tiny_config
+from tests.support.tiny_models import model_folder, rename_weights, roughen, tiny_config
 
 IMAGE = {"gemma3": "<start_of_image>", "gemma4": "<image>"}
 _SPECIAL = {
@@ -83,8 +80,5 @@ def tiny_gemma_with_images(name):
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
     model.save_pretrained(folder)
     if name == "gemma3":  # vLLM knows only the published names of the tower's weights
-        saved = load_file(folder / "model.safetensors")
-        tower = r"vision_tower\.(?!vision_model)"
-        renamed = {re.sub(tower, r"\g<0>vision_model.", key): x for key, x in saved.items()}
-        write(folder, renamed, read_config(folder))
+        rename_weights(folder, r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.")
     return str(folder)

@@ -1,12 +1,15 @@
 """Small models with seeded random weights, for architectures that have no small checkpoint."""
 
 import copy
+import re
 import tempfile
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from backend_plugin.compat.versions import VLLM, is_open
 from tests.support.truth import ASSEMBLED
@@ -116,6 +119,37 @@ HYBRID = {
             "layer_types": ["linear_attention", "full_attention"],
             "head_dim": 16,
             "linear_allow_neg_eigval": True,
+        },
+    ),
+    "kimi-linear": (
+        "kimi_linear",
+        {
+            **_LATENT,
+            "q_lora_rank": None,
+            "num_experts": 6,
+            "num_experts_per_token": 2,
+            "moe_intermediate_size": 48,
+            # The published config has these fields, and vLLM reads them.
+            "first_k_dense_replace": 1,
+            "mla_use_nope": True,
+            "linear_attn_config": {
+                "kda_layers": [1],
+                "full_attn_layers": [2],
+                "num_heads": 4,
+                "head_dim": 8,
+                "short_conv_kernel_size": 4,
+            },
+        },
+    ),
+    "jamba": (
+        "jamba",
+        {
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "num_experts": 4,
+            "mamba_d_state": 4,
+            "mamba_dt_rank": 6,
+            "use_mamba_kernels": False,
         },
     ),
     "granite-hybrid": (
@@ -279,9 +313,11 @@ RECIPES = {
 
 # The first vLLM release on which a recipe runs, where that is not the oldest. The transformers that
 # comes with the oldest cannot run LFM2-MoE, and saves weights for LongCat's zero experts.
-FIRST_RELEASES = {"lfm2-moe": "0.35", "longcat": "0.35", "olmo-hybrid": "0.35"}
-# Their recurrence runs in Python on the `cpu` device, so their steps are not replayed.
-NOT_REPLAYED = ("olmo-hybrid",)
+FIRST_RELEASES = dict.fromkeys(("kimi-linear", "lfm2-moe", "longcat", "olmo-hybrid"), "0.35")
+# The release from which vLLM no longer has the model.
+REMOVED_IN = {"jamba": "0.35"}
+# Once vLLM has read one of these configs, `AutoConfig` may give vLLM's class for it.
+_SHADOWED_CONFIGS = {"deepseek-v32": "DeepseekV32Config", "kimi-linear": "KimiLinearConfig"}
 
 
 @cache
@@ -300,10 +336,15 @@ def tiny_config(name, **changes):
 
     if name in FIRST_RELEASES and is_open(VLLM.before(FIRST_RELEASES[name])):
         pytest.skip(f"The recipe {name} runs from vLLM {FIRST_RELEASES[name]}.")
+    if name in REMOVED_IN and is_open(VLLM.at_least(REMOVED_IN[name])):
+        pytest.skip(f"vLLM {REMOVED_IN[name]} has dropped the model of the recipe {name}.")
     model_type, own = RECIPES[name]
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"This release of transformers has no {model_type}.")
-    return AutoConfig.for_model(model_type, **{**COMMON, **copy.deepcopy(own), **changes})
+    fields = {**COMMON, **copy.deepcopy(own), **changes}
+    if name in _SHADOWED_CONFIGS:
+        return getattr(import_module("transformers"), _SHADOWED_CONFIGS[name])(**fields)
+    return AutoConfig.for_model(model_type, **fields)
 
 
 @torch.no_grad()
@@ -331,4 +372,15 @@ def tiny_model(name, seed=0, **changes):
         model.config.sliding_window_size = config.sliding_window
         ASSEMBLED[str(folder)] = model
     model.save_pretrained(folder)
+    if name in _SHADOWED_CONFIGS:
+        ASSEMBLED[str(folder)] = model
+    if name == "kimi-linear":
+        # transformers saves the dense layer's MLP under a name that neither Kimi nor vLLM uses.
+        rename_weights(folder, r"layers\.0\.block_sparse_moe", "layers.0.mlp")
     return str(folder)
+
+
+def rename_weights(folder, pattern, replacement):
+    file = folder / "model.safetensors"
+    weights = {re.sub(pattern, replacement, key): x.clone() for key, x in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})

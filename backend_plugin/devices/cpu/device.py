@@ -44,6 +44,7 @@ class CpuDevice(ReferenceDevice):
             general_delta_rule=True,
             sparse_attention=True,
             lookahead_attention=True,
+            mamba1_scan=True,
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 

@@ -30,6 +30,7 @@ class ReferenceDevice:
             general_delta_rule=True,
             sparse_attention=True,
             lookahead_attention=True,
+            mamba1_scan=True,
         )
         self.ops: Ops = ReferenceOps(torch_device)
         self.patches: Sequence[Patch] = ()

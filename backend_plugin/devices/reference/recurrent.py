@@ -75,11 +75,6 @@ class RecurrentOps:
         state: Tensor,
         plan: RecurrentBatch,
     ) -> Tensor:
-        """The `cpu` device runs this too, so it must be batch-invariant.
-
-        That is why the gates are computed token by token: torch's activations round an element
-        differently according to where in a tensor it lies.
-        """
         heads = value.shape[1]
         queries = _per_head(unit_length(query), heads) * query.shape[2] ** -0.5
         keys = _per_head(unit_length(key), heads)
@@ -93,6 +88,26 @@ class RecurrentOps:
             return memory, (queries[token] * memory).sum(1)
 
         return _scan(advance, state, plan).to(value.dtype)
+
+    def mamba1_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: Tensor,
+        plan: RecurrentBatch,
+    ) -> Tensor:
+        steps = functional.softplus(dt.float() + decay.dt_bias)
+
+        def advance(memory: Tensor, token: int) -> tuple[Tensor, Tensor]:
+            step = steps[token]
+            memory = memory * (decay.rate * step).exp() + b[token, :, None] * (step * x[token])
+            return memory, (c[token, :, None] * memory).sum(0) + skip * x[token]
+
+        return _scan(advance, state, plan).to(x.dtype)
 
     def mamba2_scan(
         self,

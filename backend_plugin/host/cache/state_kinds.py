@@ -12,6 +12,8 @@ from backend_plugin.core.errors import UnsupportedError
 
 class StateKind(Enum):
     GATED_DELTA = "gated delta net"
+    LIGHTNING = "lightning attention"
+    MAMBA1 = "Mamba1"
     MAMBA2 = "Mamba2"
     SHORT_CONVOLUTION = "short convolution"
 
@@ -19,12 +21,14 @@ class StateKind(Enum):
 _BY_STRING = {
     "gdn_attention": StateKind.GATED_DELTA,
     "linear_attention": StateKind.GATED_DELTA,
+    "mamba1": StateKind.MAMBA1,
     "mamba2": StateKind.MAMBA2,
     "short_conv": StateKind.SHORT_CONVOLUTION,
 }
-# LINEAR is absent: as an enum member it is MiniMax's lightning attention, another recurrence.
 _BY_MEMBER_NAME = {
     "GDN_ATTN": StateKind.GATED_DELTA,
+    "LINEAR": StateKind.LIGHTNING,  # not the recurrence that the string of that name stands for
+    "MAMBA1": StateKind.MAMBA1,
     "MAMBA2": StateKind.MAMBA2,
     "SHORT_CONV": StateKind.SHORT_CONVOLUTION,
 }

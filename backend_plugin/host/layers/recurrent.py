@@ -15,7 +15,6 @@ from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import DeviceMetadata
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
@@ -71,7 +70,7 @@ def convolution_state_by_head(
 class ConvolvedRecurrence(RecurrentLayer):
     """A causal convolution and then a recurrence, with one state for each."""
 
-    def recurrent_shape(self) -> tuple[int, int, int]:
+    def recurrent_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
     def conv_sections(self) -> list[tuple[int, int]]:
@@ -101,13 +100,12 @@ class ConvolvedRecurrence(RecurrentLayer):
         return self.ops.causal_conv1d(x, self._taps, self.conv1d.bias, self.kv_cache[0], metadata)
 
 
-def require_general_delta_rule(subject: str) -> None:
-    device = current_device()
-    if not device.capabilities.general_delta_rule:
+def require_capability(is_capable: bool, subject: str) -> None:
+    if not is_capable:
         raise UnsupportedError(
-            f"{subject} on the {device.name} device", "docs/models.md lists the models that run."
+            f"{subject} on the {current_device().name} device",
+            "docs/models.md lists the models that run.",
         )
-    warn_once(f"There is no kernel for {subject}. It runs in plain torch, so prefill is slow.")
 
 
 class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
@@ -117,7 +115,10 @@ class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
         super().__init__(*args, **kwargs)
         self._beta_scale = self.beta_scale if is_open(VLLM.at_least("0.35")) else 1.0
         if self._beta_scale != 1:
-            require_general_delta_rule("a gated delta net with linear_allow_neg_eigval")
+            require_capability(
+                current_device().capabilities.general_delta_rule,
+                "a gated delta net with linear_allow_neg_eigval",
+            )
 
     def recurrent_shape(self) -> tuple[int, int, int]:
         return self.num_v_heads // self.tp_size, self.head_k_dim, self.head_v_dim
@@ -155,7 +156,15 @@ class PluginGatedDeltaNet(ConvolvedRecurrence, QwenGatedDeltaNetAttention):
         if self._beta_scale != 1:
             decay = Decay(self._decay.rate[:, None], self._decay.dt_bias[:, None])
             return self.ops.general_delta_rule(
-                query, key, value, dt[..., None], beta, decay, self._beta_scale, state, metadata
+                query,
+                key,
+                value,
+                dt.contiguous()[..., None],
+                beta.contiguous(),
+                decay,
+                self._beta_scale,
+                state,
+                metadata,
             )
         return self.ops.gated_delta_rule(
             query, key, value, dt.contiguous(), beta.contiguous(), self._decay, state, metadata

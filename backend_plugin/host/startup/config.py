@@ -7,7 +7,7 @@ from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
 from backend_plugin.host.media.whole_images import sees_whole_images
 from backend_plugin.host.startup.problems import gathering_problems, reporting
-from backend_plugin.host.startup.refusals import refuse_unsupported_config
+from backend_plugin.host.startup.refusals import LIGHTNING_ARCHITECTURES, refuse_unsupported_config
 from backend_plugin.settings import Options
 
 # vLLM keeps processed images in the engine's memory, by default 4 GiB of them on any machine.
@@ -53,6 +53,8 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
             cache.mamba_ssm_cache_dtype,
         )
     cache.mamba_ssm_cache_dtype = "float32"
+    if config.model_config and config.model_config.architecture in LIGHTNING_ARCHITECTURES:
+        cache.mamba_cache_dtype = "float32"
 
 
 def _keep_cache_exact(config: VllmConfig) -> None:

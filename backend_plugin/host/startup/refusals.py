@@ -69,7 +69,19 @@ _SPECULATION_FIELDS = frozenset({
 # or Triton kernels directly, often only in the forward pass, where `doctor` would not see it.
 _HARDWARE_SPECIFIC_MODELS = "vllm.models."
 # These are in that package too, but fall back to vLLM's ordinary layers.
-_PORTABLE_MODELS = frozenset({"minicpm5_moe", "qwen3_5"})
+_PORTABLE_MODELS = frozenset({"kimi_k3.amd.linear", "minicpm5_moe", "qwen3_5"})
+
+# Kimi K3 shares Kimi Linear's class, and turns on its additions with these fields of the config.
+_KIMI_K3_FIELDS = (
+    "attn_res_block_size",
+    "gate_lower_bound",
+    "mla_use_output_gate",
+    "routed_expert_hidden_size",
+    "use_full_rank_gate",
+)
+
+# vLLM sizes these models' blocks for a recurrent state in the dtype of --mamba-cache-dtype.
+LIGHTNING_ARCHITECTURES = ("BailingMoeV2_5ForCausalLM",)
 
 _UNSUPPORTED_ATTENTION = {
     "use_mla": "this model's form of latent attention",
@@ -167,7 +179,8 @@ def _cache_dtype_problems(
         elif model_runs:  # flags.py refuses such a flag, so the checkpoint has set this
             subject = f"the {cache.cache_dtype} KV cache that this checkpoint asks for"
             yield subject, f"Try --kv-cache-dtype {dtype}."
-    if cache.mamba_cache_dtype not in ("auto", dtype):
+    state_dtype = "float32" if model.architecture in LIGHTNING_ARCHITECTURES else dtype
+    if cache.mamba_cache_dtype not in ("auto", state_dtype):
         yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} with a {dtype} model", _LEAVE_OUT
 
 
@@ -209,6 +222,8 @@ def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, s
         yield from sparse_model_problems(model, device)
     if model.hf_text_config.model_type == "mimo_v2_flash":
         yield from _mimo_problems(model)
+    if model.architecture == "KimiLinearForCausalLM" and not _calls_gpu_kernels(model):
+        yield from _kimi_problems(model)
     if model.dtype not in device.capabilities.dtypes:
         names = (str(dtype).removeprefix("torch.") for dtype in device.capabilities.dtypes)
         yield (
@@ -232,12 +247,25 @@ def _mimo_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
         )
 
 
+def _kimi_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
+    fields = model.hf_text_config.to_dict()
+    if not (fields.get("linear_attn_config") and fields.get("mla_use_nope")):
+        yield (
+            "a Kimi Linear config without linear_attn_config and mla_use_nope",
+            "vLLM reads them, so add them to config.json, as the published config has them.",
+        )
+        return
+    for name in filter((fields | fields["linear_attn_config"]).get, _KIMI_K3_FIELDS):
+        yield f"Kimi models with {name}", _OTHER_MODEL
+
+
 def _calls_gpu_kernels(model: ModelConfig) -> bool:
     entry = model.registry.models.get(model.architecture)
     # Only the entries that vLLM imports on first use, as it does all its own, name a module.
     module = entry.module_name if isinstance(entry, _LazyRegisteredModel) else ""
-    family = module.removeprefix(_HARDWARE_SPECIFIC_MODELS).partition(".")[0]
-    return module.startswith(_HARDWARE_SPECIFIC_MODELS) and family not in _PORTABLE_MODELS
+    inner = module.removeprefix(_HARDWARE_SPECIFIC_MODELS)
+    is_portable = not _PORTABLE_MODELS.isdisjoint((inner, inner.partition(".")[0]))
+    return module.startswith(_HARDWARE_SPECIFIC_MODELS) and not is_portable
 
 
 def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:

@@ -190,6 +190,8 @@ FAULTS = {
     "tiles are copies": ("cache_tiles", lambda real, *a: tuple(map(torch.clone, real(*a))), ""),
     "tiles in rows": ("cache_tiles", lambda real, cache, _: real(cache, 1), ""),
     "convolution keeps no state": ("causal_conv1d", keeping_no_state, ""),
+    "general delta rule keeps no state": ("general_delta_rule", keeping_no_state, ""),
+    "mamba1 keeps no state": ("mamba1_scan", keeping_no_state, ""),
     "delta rule keeps no state": ("gated_delta_rule", keeping_no_state, ""),
 }
 

@@ -166,6 +166,21 @@ def test_gemma_4s_assistant_is_refused(configure, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mla_use_nope": False}, "config without linear_attn_config and mla_use_nope"),
+        ({"attn_res_block_size": 2}, "Kimi models with attn_res_block_size"),
+    ],
+)
+def test_what_kimi_linears_layers_would_ignore_is_refused(configure, tmp_path, changes, message):
+    tiny_config("kimi-linear", architectures=["KimiLinearForCausalLM"], **changes).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(PluginError, match=message):
+        configure(model=tmp_path)
+
+
+@pytest.mark.parametrize(
     "sharing",
     [
         {"indexer_types": ["full", "full", "shared", "full"]},

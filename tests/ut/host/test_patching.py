@@ -341,6 +341,16 @@ def test_sparse_attention_needs_its_patch(monkeypatch):
         pass
 
 
+def test_kimi_linear_needs_its_patch():
+    model = tiny_model("kimi-linear")
+    with (
+        forced("portable_kimi_linear", False),
+        pytest.raises(PluginError, match="call GPU kernels of their own"),
+        small_engine(model),
+    ):
+        pass
+
+
 def test_ungated_experts_need_their_patch():
     with (
         forced("ungated_experts", False),

@@ -7,14 +7,16 @@ from tests.support.patches import forced
 
 RUNS = {
     "GDN_ATTN": StateKind.GATED_DELTA,
+    "LINEAR": StateKind.LIGHTNING,
+    "MAMBA1": StateKind.MAMBA1,
     "MAMBA2": StateKind.MAMBA2,
     "SHORT_CONV": StateKind.SHORT_CONVOLUTION,
 }
 
 
 @pytest.mark.parametrize("member", Member, ids=lambda member: member.name)
-def test_every_member_has_its_own_kind_or_is_refused(member):
-    if member.name in RUNS:
+def test_every_built_in_member_has_its_own_kind(member):
+    if member.name != "CUSTOM":
         assert state_kind(member) is RUNS[member.name]
     else:
         with pytest.raises(UnsupportedError, match=f"of the kind {member.name}"):

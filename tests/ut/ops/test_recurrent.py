@@ -10,7 +10,7 @@ from backend_plugin.core.plan import NO_SLOT
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes
 from tests.support.recurrence import RECURRENT_OPS, Piece, RecurrentLayer
 
-pytestmark = pytest.mark.parametrize("op", RECURRENT_OPS)
+pytestmark = pytest.mark.parametrize("op", [*RECURRENT_OPS, "general_delta_rule", "mamba1_scan"])
 
 shapes = st.fixed_dictionaries(
     {
@@ -21,6 +21,7 @@ shapes = st.fixed_dictionaries(
         "value_size": st.sampled_from([1, 16, 32, 50]),
         "width": st.sampled_from([1, 2, 4, 4, 5]),
         "biased": st.booleans(),
+        "decays_by_row": st.booleans(),
     }
 )
 
