@@ -9,6 +9,7 @@ from backend_plugin.core.errors import UnsupportedError
 from tests.support import drafters
 from tests.support.engine import counter, engine, generate, generate_staggered, greedy, runner_of
 from tests.support.hub import SMOLLM
+from tests.support.lightning import tiny_ling
 from tests.support.scenarios import PROMPTS, press, record_drafts, small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers
@@ -73,9 +74,9 @@ def test_drafts_equal_a_plain_rendering(lazy, build):
             assert logits.max() - logits[token] < 1e-3, (len(known), index)
 
 
-@pytest.mark.parametrize("name", ["granite-hybrid", "deepseek-v3", "gpt-oss", "lfm2-moe"])
+@pytest.mark.parametrize("name", ["granite-hybrid", "deepseek-v3", "gpt-oss", "lfm2-moe", "ling"])
 def test_mamba2_latent_attention_sinks_and_experts(name):
-    model = tiny_model(name)
+    model = tiny_ling() if name == "ling" else tiny_model(name)
     with small_engine(model, additional_config=FEW_BUCKETS, enforce_eager=True) as llm:
         fill_cache_with_nan(llm)
         assert_matches_transformers(model, generate_staggered(llm, PROMPTS[:3], greedy(6)))
@@ -84,6 +85,8 @@ def test_mamba2_latent_attention_sinks_and_experts(name):
 @pytest.mark.parametrize(
     ("name", "subject"),
     [
+        ("glm-dsa", "sparse attention"),
+        ("kimi-linear", "Kimi's delta rule"),
         ("llama4", "chunked local attention"),
         ("longcat", "zero experts"),
         ("olmo-hybrid", "linear_allow_neg_eigval"),

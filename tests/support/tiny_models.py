@@ -96,8 +96,6 @@ _SPARSE = {
     **_DEEPSEEK_EXPERTS,
     **_LATENT,
     "first_k_dense_replace": 1,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
     "index_topk": 24,
     # With few heads, many scores would be exactly zero, and transformers breaks ties at will.
     "index_n_heads": 32,

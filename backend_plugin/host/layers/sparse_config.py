@@ -48,8 +48,16 @@ def complete_sparse_config(config: Any) -> None:
     if getattr(config, "indexer_types", None):
         config.index_topk_pattern = "".join("S" if x else "F" for x in _reusing_layers(config))
     # For a drafter, vLLM changes the model type. Only GLM's config class has `indexer_types`.
-    if hasattr(config, "indexer_types") and not hasattr(config, "indexer_rope_interleave"):
-        config.indexer_rope_interleave = True
+    is_glm = hasattr(config, "indexer_types")
+    # transformers has no choice in these, and so does not save them.
+    implied = {
+        "indexer_rope_interleave": is_glm,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+    }
+    for name, value in implied.items():
+        if not hasattr(config, name):
+            setattr(config, name, value)
 
 
 def _reusing_layers(config: Any) -> list[bool]:
