@@ -5,7 +5,6 @@ from functools import cache
 from vllm.config import ModelConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from backend_plugin.compat.probes import has_symbol
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
@@ -24,6 +23,8 @@ def register_layers(model: ModelConfig) -> None:
     if model.is_hybrid or model.is_attention_free:
         _register_recurrent_layers()
     if model.architecture == "KimiLinearForCausalLM" and is_open(VLLM.at_least("0.35")):
+        # Under tensor parallelism, vLLM would pad narrow experts for its GPU kernels.
+        model.hf_text_config.min_moe_intermediate_per_partition = 0
         _register_kimi_layers()
 
 
@@ -41,16 +42,14 @@ def _register_common_layers() -> None:
 @cache
 def _register_recurrent_layers() -> None:
     from backend_plugin.host.layers.lightning import register_lightning_attention
+    from backend_plugin.host.layers.mamba1 import register_mamba1
     from backend_plugin.host.layers.recurrent import register_recurrent_layers
     from backend_plugin.host.layers.short_conv import register_short_convolution
 
     register_recurrent_layers()
     register_short_convolution()
     register_lightning_attention()
-    if has_symbol("vllm.model_executor.layers.mamba.mamba_mixer:MambaMixer"):
-        from backend_plugin.host.layers.mamba1 import register_mamba1
-
-        register_mamba1()
+    register_mamba1()
     if is_open(VLLM.at_least("0.35")):
         from backend_plugin.host.layers.olmo_hybrid import register_olmo_hybrid
 
