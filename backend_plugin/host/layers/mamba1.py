@@ -63,9 +63,14 @@ if _HAS_MAMBA1:
             x, gate = self.in_proj(hidden_states)[0].chunk(2, 1)
             metadata = self.attention_metadata()
             x = self._convolve(x, metadata)
-            dt, b, c = self._ssm_transform(x)  # which transposes dt, for vLLM's kernel
+            sizes = [self.time_step_rank, self.ssm_state_size, self.ssm_state_size]
+            narrow_dt, b, c = self.x_proj(x)[0].split(sizes, 1)
+            if self.use_rms_norm:
+                narrow_dt = self.dt_layernorm(narrow_dt)
+                b, c = self.b_layernorm(b), self.c_layernorm(c)
+            dt = self.dt_proj(narrow_dt)[0]  # without its bias, which the scan adds
             scanned = self.ops.mamba1_scan(
-                x, b, c, dt.T, self._decay, self._skip, self.kv_cache[1], metadata
+                x, b, c, dt, self._decay, self._skip, self.kv_cache[1], metadata
             )
             self.report_cached()
             output.copy_(self.out_proj(scanned * functional.silu(gate))[0])
