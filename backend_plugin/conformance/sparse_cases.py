@@ -57,19 +57,18 @@ class SparseLatents(Latents):
     count: int = _COUNT
 
     def plan(self, ops: Ops, spans: Any, phases: Any = None) -> DeviceMetadata:
-        positions = [position for span in spans.values() for position in range(*span)]
-        self._chosen = torch.full((len(positions), self.count), NO_KEY, dtype=torch.int32)
-        for row, position in zip(self._chosen, positions, strict=True):
-            order = torch.randperm(position + 1, generator=torch.Generator().manual_seed(position))
-            row[: position + 1] = order[: self.count].sort().values
+        self._positions = [position for span in spans.values() for position in range(*span)]
         return super().plan(ops, spans, phases)
 
     def _attend(
         self, ops: Ops, cache: Any, query: Tensor, plan: DeviceMetadata, options: AttentionOptions
     ) -> Tensor:
-        chosen = self._chosen.to(query.device)
+        chosen = torch.full((len(query), self.count), NO_KEY, dtype=torch.int32)
+        for row, position in zip(chosen, self._positions, strict=True):
+            order = torch.randperm(position + 1, generator=torch.Generator().manual_seed(position))
+            row[: position + 1] = order[: self.count].sort().values
         return ops.sparse_latent_attention(
-            query, cache, chosen, plan, options.scale, self.value_size
+            query, cache, chosen.to(query.device), plan, options.scale, self.value_size
         )
 
 
