@@ -63,8 +63,10 @@ def tiny_gemma_with_images(name):
         audio, videos = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4VideoProcessor(patch_size=4)
         processor = hf.Gemma4Processor(audio, pictures, tokenizer, videos, image_seq_length=70)
         tower = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64}
+        # With a shared cache, nothing would read what the layers without a window make of an image.
+        text = {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 0}
         config = hf.Gemma4Config(
-            text_config=tiny_config(name, use_bidirectional_attention="vision").to_dict(),
+            text_config=tiny_config(name, **text).to_dict(),
             vision_config={**_TOWER, **tower, "default_output_length": 70},
             boi_token_id=tokenizer.boi_token_id,
             eoi_token_id=tokenizer.eoi_token_id,

@@ -96,6 +96,7 @@ _SPARSE = {
     **_DEEPSEEK_EXPERTS,
     **_LATENT,
     "first_k_dense_replace": 1,
+    # With each recipe's count, no key misses the choice so narrowly that rounding could admit it.
     "index_topk": 24,
     # With few heads, many scores would be exactly zero, and transformers breaks ties at will.
     "index_n_heads": 32,
@@ -282,7 +283,12 @@ FAMILIES = {
     ),
     "glm-dsa": (
         "glm_moe_dsa",
-        {**_SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        {
+            **_SPARSE,
+            "index_topk": 28,
+            "num_hidden_layers": 3,
+            "indexer_types": ["full", "shared", "full"],
+        },
     ),
     "longcat": (
         "longcat_flash",
