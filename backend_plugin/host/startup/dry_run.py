@@ -3,9 +3,10 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm import platforms
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -76,6 +77,19 @@ class _FlagParser(FlexibleArgumentParser):
         raise PluginError(f"doctor takes vLLM's engine arguments, but {message}.")
 
 
+class _PlaceholderValues(TorchFunctionMode):
+    """Lets a constructor read floats from a tensor that has no data, as it does for ALiBi's slopes.
+
+    Floats decide no shape, so any value will do.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_read = func in (torch.Tensor.tolist, torch.Tensor.item, torch.Tensor.cpu)
+        if is_read and args[0].is_meta and args[0].is_floating_point():
+            return func(torch.ones_like(args[0], device="cpu"))
+        return func(*args, **(kwargs or {}))
+
+
 def estimate_model(
     name: str, dtype: str, max_model_len: int | str | None, flags: Sequence[str] = ()
 ) -> ModelEstimate:
@@ -131,7 +145,7 @@ def _measure_on_one_rank(
 def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
     model_config = config.model_config
     register_layers(model_config)
-    with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+    with set_default_torch_dtype(model_config.dtype), torch.device("meta"), _PlaceholderValues():
         model = initialize_model(config)
     refuse_foreign_layers(config)
     refuse_split_groups(model, tensor_ranks)
