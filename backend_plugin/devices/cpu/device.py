@@ -13,6 +13,7 @@ from backend_plugin.devices.cpu.first_touch import make_resident
 from backend_plugin.devices.cpu.ops import CpuOps
 from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
+from backend_plugin.devices.cpu.uncompiled import uncompiled
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
 from backend_plugin.system.machine import Machine
@@ -65,7 +66,7 @@ class CpuDevice(ReferenceDevice):
         make_resident([cache[blocks] for cache in caches], torch.get_num_threads())
 
     def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        return SteadyActivations(model, torch.ops.backend_plugin)
+        return uncompiled(SteadyActivations(model, torch.ops.backend_plugin))
 
     def create_replayer(self) -> CpuReplayer:
         return CpuReplayer(self._extension)
