@@ -36,7 +36,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test test-quick test-hpu lanes lint format wheel drift env \
+.PHONY: help serve test test-quick test-models test-hpu lanes lint format wheel drift env \
 	newest-env packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
@@ -87,6 +87,9 @@ endif
 
 test-quick: env ## Run the tests that need no server and no download; also takes PYTEST_ARGS
 	$(PYTEST) -p scripts.pytest_quick $(PYTEST_ARGS)
+
+test-models: env ## Compare every architecture in tests/models with transformers; also takes PYTEST_ARGS
+	$(PYTEST) --dist=load tests/models $(PYTEST_ARGS)
 
 # Newest first, because the others reuse its bytecode.
 lanes: $(if $(WHEEL),,wheel) ## Test one wheel on every release

@@ -63,9 +63,9 @@ jobs:
           VLLM: ${{ matrix.vllm }}
 
   source:
-    name: lint, quick tests, packaging and the Gaudi device
+    name: lint, quick tests, packaging, architectures and the Gaudi device
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -82,4 +82,5 @@ jobs:
       - run: make lint
       - run: make test-quick
       - run: make test PYTEST_ARGS="-m packaging"
+      - run: make test-models
       - run: make test-hpu
