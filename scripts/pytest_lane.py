@@ -26,14 +26,17 @@ _SAME_ON_EVERY_RELEASE = (
     "tests/ut/test_workflows.py",
     "tests/ut/transfer",
 )
-# Each case of a `version_sensitive` test starts an engine, so a quick run takes only one in three.
+# Each `version_sensitive` case starts an engine, so a quick run takes every third one of a file.
 _CASES_PER_QUICK_CASE = 3
 
 
 def runs(
     lane: str, path: PurePath, marks: Collection[str], *, quick: bool, wheel: bool, case: int = 0
 ) -> bool:
-    """Whether a lane runs a test. `path` is relative to the repository. `case` counts from 0."""
+    """Whether a lane runs a test. `path` is relative to the repository.
+
+    `case` is the number of `version_sensitive` cases before this one in its file.
+    """
     lanes = Lanes.read()
     if "packaging" in marks and wheel:
         return False  # it builds the source tree, which a wheel's run leaves out
@@ -72,13 +75,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     _check_versions(lane)
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
-    cases = Counter[str]()
+    cases = Counter[PurePath]()
     for item in items:
         path = item.path.relative_to(config.rootpath)
         marks = {mark.name for mark in item.iter_markers()}
-        test = item.nodeid.partition("[")[0]
-        is_kept = runs(lane, path, marks, quick=quick, wheel=wheel, case=cases[test])
-        cases[test] += "version_sensitive" in marks
+        is_kept = runs(lane, path, marks, quick=quick, wheel=wheel, case=cases[path])
+        cases[path] += "version_sensitive" in marks
         (kept if is_kept else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

@@ -43,8 +43,14 @@ def doctor(tmp_path, **faults):
             "backend_plugin.devices.cpu.ops",
             marks=pytest.mark.version_sensitive,
         ),
-        ({"BACKEND_PLUGIN_DEVICE": "tpu"}, "names no device"),
-        ({"BACKEND_PLUGIN_ISA": "mmx"}, "BACKEND_PLUGIN_ISA=mmx cannot be used"),
+        pytest.param(
+            {"BACKEND_PLUGIN_DEVICE": "tpu"}, "names no device", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            {"BACKEND_PLUGIN_ISA": "mmx"},
+            "BACKEND_PLUGIN_ISA=mmx cannot be used",
+            marks=pytest.mark.exhaustive,
+        ),
         ({"VLLM_TARGET_DEVICE": "cpu"}, "VLLM_TARGET_DEVICE=cpu bypasses platform plugins"),
     ],
     ids=["import", "device", "isa", "bypassed"],

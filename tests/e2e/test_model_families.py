@@ -23,13 +23,27 @@ NO_NEW_REFERENCE_OP = (
     "mimo-v2",
     "olmo-hybrid",
 )
+# These run little of it that the others do not.
+FEW_NEW_REFERENCE_OPS = ("falcon-h1", "gemma3", "nemotron-h", "qwen3-moe", "qwen3.5", "step3.5")
 
 
 @pytest.mark.parametrize(
     ("device", "name"),
     [
-        *(pytest.param("cpu", name, marks=pytest.mark.version_sensitive) for name in NAMES),
-        *(("reference", name) for name in NAMES if name not in NO_NEW_REFERENCE_OP),
+        *(
+            pytest.param("cpu", name, marks=pytest.mark.version_sensitive)
+            for name in NAMES
+            if name != "jamba"
+        ),
+        # The newest release has no Mamba1, so no sample of the cases may leave it out.
+        pytest.param("cpu", "jamba", marks=pytest.mark.smoke),
+        *(
+            pytest.param(
+                "reference", name, marks=[pytest.mark.exhaustive] * (name in FEW_NEW_REFERENCE_OPS)
+            )
+            for name in NAMES
+            if name not in NO_NEW_REFERENCE_OP
+        ),
     ],
 )
 def test_family_agrees_with_transformers(device, name):

@@ -141,6 +141,7 @@ def test_wheel_holds_the_package_and_nothing_else(wheel):
     assert "-abi3-" in wheel.name
 
 
+@pytest.mark.exhaustive
 def test_pip_install_from_a_folder(source, tmp_path):
     Environment(tmp_path).install(".", cwd=source).assert_plugin_works()
 
@@ -150,6 +151,7 @@ def test_sdist(dist, tmp_path):
     Environment(tmp_path).install(sdist).assert_plugin_works()
 
 
+@pytest.mark.exhaustive
 def test_git_url(source, tmp_path):
     Environment(tmp_path).install(f"git+{source.as_uri()}").assert_plugin_works()
 

@@ -139,7 +139,13 @@ def test_a_request_that_is_preempted_at_any_point_of_the_pipeline_goes_on():
     ("checkpoint", "layout", "draft_ranks"),
     [
         pytest.param(drafters.tiny_qwen_mtp, ranks(2, 2), None, id="hybrid-experts-mtp"),
-        pytest.param(drafters.tiny_deepseek_mtp, ranks(2, 2), 1, id="latent-unsharded-mtp"),
+        pytest.param(
+            drafters.tiny_deepseek_mtp,
+            ranks(2, 2),
+            1,
+            id="latent-unsharded-mtp",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(drafters.tiny_eagle, ranks(2), 1, id="unsharded-eagle"),
     ],
 )

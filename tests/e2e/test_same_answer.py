@@ -27,6 +27,11 @@ CASES = {
     "smollm": (SMOLLM, {"dtype": "bfloat16"}),
 }
 ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "jamba", "int4")
+# Other cases call the same kernels as these.
+EXHAUSTIVE = (
+    "falcon-h1", "gemma3", "llama4", "longcat", "mistral", "nemotron-h", "phi3",
+    "quantized-experts", "qwen3", "qwen3-moe", "qwen3.5", "smollm",
+)  # fmt: skip
 PARAMS = greedy(16, logprobs=None)
 
 
@@ -57,7 +62,11 @@ def logits(monkeypatch):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=[pytest.mark.version_sensitive] * (case in ON_EVERY_RELEASE))
+        pytest.param(
+            case,
+            marks=[pytest.mark.version_sensitive] * (case in ON_EVERY_RELEASE)
+            + [pytest.mark.exhaustive] * (case in EXHAUSTIVE),
+        )
         for case in CASES
     ],
 )

@@ -15,6 +15,7 @@ import pytest
 from tests.support import drafters, scenarios
 from tests.support.hub import SMOLLM, SMOLVLM, downloaded
 from tests.support.lab import laboratory
+from tests.support.lightning import tiny_ling
 from tests.support.server import wait_until
 from tests.support.split import TINY, alone, assert_same_answer, cluster, complete, post
 from tests.support.tiny_models import tiny_model
@@ -79,14 +80,17 @@ def test_mamba2_states_with_a_shared_group_from_two_ranks_to_one(lab):
     lab(give_one_engines_answers, tiny_model("granite-hybrid"), [TP2], [])
 
 
-def test_short_convolution_states_from_one_rank_to_two(lab):
-    lab(give_one_engines_answers, tiny_model("lfm2-moe"), [], [TP2])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["lfm2-moe", "kimi-linear", "ling", "jamba", "glm-dsa"])
+def test_other_kinds_of_cache_from_one_rank_to_two(lab, name):
+    lab(give_one_engines_answers, tiny_ling() if name == "ling" else tiny_model(name), [], [TP2])
 
 
 def test_sliding_windows_from_two_stages_to_one(lab):
     lab(give_one_engines_answers, tiny_model("gemma3"), [PP2, "--block-size=32"], [])
 
 
+@pytest.mark.exhaustive
 def test_rounded_weights(lab):
     flags = ["--quantization=int8"]
     lab(give_one_engines_answers, tiny_model("llama"), flags, flags)

@@ -73,7 +73,8 @@ def watch(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "requests"), [pytest.param("eagle3", 200, marks=pytest.mark.slow), ("qwen3.5", 200)]
+    ("name", "requests"),
+    [pytest.param("eagle3", 200, marks=pytest.mark.exhaustive), ("qwen3.5", 200)],
 )
 def test_no_op_is_new_in_a_mixed_workload_and_little_is_padding(
     lazy, watch, capsys, name, requests

@@ -16,14 +16,12 @@ _RUNNABLE = _EXTENSION.runnable_isas()
 _REMOTE = ["sanitized-avx2" if "avx2" in _RUNNABLE else "sanitized-portable"]
 if platform.machine() == "x86_64":
     _REMOTE += ["qemu-neon", "sanitized-avx512_bf16"]  # the AVX-512 builds are emulated
-    if "avx512" not in _RUNNABLE:
-        _REMOTE.append("plain-avx512")
+_BUILDS = [*_RUNNABLE, *(pytest.param(name, marks=pytest.mark.native) for name in _REMOTE)]
+if platform.machine() == "x86_64" and "avx512" not in _RUNNABLE:
+    _BUILDS.append(pytest.param("plain-avx512", marks=[pytest.mark.native, pytest.mark.exhaustive]))
 
 
-@pytest.fixture(
-    scope="session",
-    params=[*_RUNNABLE, *(pytest.param(name, marks=pytest.mark.native) for name in _REMOTE)],
-)
+@pytest.fixture(scope="session", params=_BUILDS)
 def library(request):
     """torch.ops.backend_plugin on one instruction set, or a remote likeness of it."""
     build, _, isa = request.param.rpartition("-")
