@@ -65,7 +65,12 @@ def peak_memory(
 
 def predicted_weight_bytes(folder: Path, quantization: str | None) -> int:
     """The size of the weights in memory, as `doctor` works it out from their shapes."""
-    command = [Path(sys.executable).with_name("backend-plugin"), "doctor", "--json", folder]
+    command = [
+        str(Path(sys.executable).with_name("backend-plugin")),
+        "doctor",
+        "--json",
+        str(folder),
+    ]
     flags = ["--skip-tokenizer-init", "--max-model-len=2048"]
     flags += [f"--quantization={quantization}"] if quantization else []
     output = subprocess.run([*command, *flags], stdout=subprocess.PIPE, text=True).stdout

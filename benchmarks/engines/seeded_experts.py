@@ -215,10 +215,10 @@ def _gguf_data(tensor: _Tensor) -> np.ndarray:
         return _floats(tensor.shape, tensor.size).view(torch.uint8).numpy()
     # A block is its scale, followed by its codes.
     scale = {
-        Kind.MXFP4: np.uint8(_SMALL_EXPONENT),
-        Kind.Q4_0: np.float16(tensor.size / 8),
-        Kind.Q8_0: np.float16(tensor.size / 128),
-    }[tensor.kind].tobytes()
+        Kind.MXFP4: bytes([_SMALL_EXPONENT]),
+        Kind.Q4_0: np.float16(tensor.size / 8).tobytes(),
+        Kind.Q8_0: np.float16(tensor.size / 128).tobytes(),
+    }[tensor.kind]
     inputs, size = gguf.GGML_QUANT_SIZES[tensor.kind]
     shape = (*tensor.shape[:-1], tensor.shape[-1] // inputs, size)
     blocks = torch.randint(256, shape, dtype=torch.uint8)

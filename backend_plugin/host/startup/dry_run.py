@@ -11,7 +11,7 @@ from vllm import platforms
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers import rotary_embedding
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -145,8 +145,10 @@ def _measure_on_one_rank(
 def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
     model_config = config.model_config
     register_layers(model_config)
+    # The model's module is imported first, or its global tensors would be left without data.
+    model_class = get_model_cls(model_config)
     with set_default_torch_dtype(model_config.dtype), torch.device("meta"), _PlaceholderValues():
-        model = initialize_model(config)
+        model = initialize_model(config, model_class=model_class)
     refuse_foreign_layers(config)
     refuse_split_groups(model, tensor_ranks)
     platforms.current_platform.update_block_size_for_backend(config)
