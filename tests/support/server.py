@@ -9,18 +9,25 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from random import SystemRandom
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 BIN = Path(sys.executable).parent
 _START_SECONDS = 300
+# A server binds its port only seconds after it was chosen. These lie above Mooncake's and Ray's
+# ports and below those that the kernel hands out, so nothing takes one meanwhile. Each test process
+# starts at a place of its own.
+_PORTS = iter(range(SystemRandom().randrange(20_000, 31_000), 32_768))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 @dataclass
