@@ -125,6 +125,7 @@ print(json.dumps({
 
 
 @pytest.mark.version_sensitive
+@pytest.mark.exhaustive
 def test_importing_vllm_changes_no_more_than_it_would_without_the_plugin(tmp_path):
     def describe(**variables):
         command = [sys.executable, "-c", IMPORT_AND_DESCRIBE]

@@ -146,6 +146,7 @@ def test_pip_install_from_a_folder(source, tmp_path):
     Environment(tmp_path).install(".", cwd=source).assert_plugin_works()
 
 
+@pytest.mark.exhaustive
 def test_sdist(dist, tmp_path):
     (sdist,) = dist.glob("*.tar.gz")
     Environment(tmp_path).install(sdist).assert_plugin_works()

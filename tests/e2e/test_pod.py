@@ -17,8 +17,6 @@ from tests.support.namespaces import require_namespaces
 from tests.support.server import BIN, serve
 from tests.support.tiny_models import tiny_model
 
-pytestmark = pytest.mark.version_sensitive
-
 FLAGS = ["--skip-tokenizer-init", "--dtype=float32", "--max-num-seqs=2000"]
 VARIABLES = {"OMP_PROC_BIND": "true", "VLLM_SERVER_DEV_MODE": "1"}
 LIMIT, USED = 4096 * MIB, 2048 * MIB

@@ -22,7 +22,7 @@ def scored():
     [
         pytest.param("cpu", SMOLLM, marks=pytest.mark.smoke),
         pytest.param("cpu", GPT2, marks=pytest.mark.version_sensitive),
-        ("reference", SMOLLM),
+        pytest.param("reference", SMOLLM, marks=pytest.mark.exhaustive),
         ("reference", GPT2),
     ],
 )

@@ -87,6 +87,7 @@ def test_allowed_tokens_that_the_grammar_forbids(client):
     assert "Paris" in chat(client).choices[0].message.content
 
 
+@pytest.mark.exhaustive
 def test_64_clients_on_a_tiny_cache_with_disconnects(tmp_path):
     model = tiny_model("llama")
     flags = ["--skip-tokenizer-init", "--max-model-len=256", "--block-size=16"]

@@ -114,6 +114,7 @@ def test_a_draft_heads_cache_arrives_and_keeps_its_acceptance(lab):
     assert lab(give_one_engines_answers, checkpoint.folder, [*flags, TP2], flags) >= 3
 
 
+@pytest.mark.exhaustive
 def test_a_draft_model_with_fewer_heads_than_its_target(lab):
     speculation = {"method": "draft_model", "model": tiny_model("llama")}
     flags = speculating(speculation)
@@ -212,6 +213,7 @@ def look_with_smolvlm(model, image):
         decoder.await_metric("external_prefix_cache_hits_total", sent)
 
 
+@pytest.mark.exhaustive
 def test_smolvlm(lab):
     lab(look_with_smolvlm, downloaded(SMOLVLM), png_bytes(disc("red")))
 

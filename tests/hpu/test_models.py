@@ -50,7 +50,9 @@ def test_a_gated_delta_hybrid_under_pressure(lazy):
     [
         drafters.tiny_eagle3,
         drafters.tiny_qwen_mtp,  # recurrent states roll back
-        drafters.tiny_step,  # three modules, with windows
+        pytest.param(
+            drafters.tiny_step, marks=pytest.mark.exhaustive
+        ),  # three modules, with windows
         drafters.tiny_draft_model,
     ],
 )

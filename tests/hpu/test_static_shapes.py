@@ -74,7 +74,11 @@ def watch(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "requests"),
-    [pytest.param("eagle3", 200, marks=pytest.mark.exhaustive), ("qwen3.5", 200)],
+    [
+        pytest.param("eagle3", 200, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3.5", 200, marks=pytest.mark.exhaustive),
+        ("qwen3.5", 60),
+    ],
 )
 def test_no_op_is_new_in_a_mixed_workload_and_little_is_padding(
     lazy, watch, capsys, name, requests

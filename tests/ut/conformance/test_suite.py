@@ -52,6 +52,7 @@ def test_ops_without_the_newer_quantized_ones_pass(bases):
     assert failures(device, names="quantized weights|two weight formats") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", Capabilities().dtypes, ids=str)
 def test_the_cpu_passes_and_every_op_is_called(dtype):
     device = CpuDevice()

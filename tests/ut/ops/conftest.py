@@ -13,12 +13,16 @@ from tests.support.tools import require_tool
 
 _EXTENSION = load_extension()
 _RUNNABLE = _EXTENSION.runnable_isas()
-_REMOTE = ["sanitized-avx2" if "avx2" in _RUNNABLE else "sanitized-portable"]
+_NATIVE, _EXHAUSTIVE = [pytest.mark.native], [pytest.mark.native, pytest.mark.exhaustive]
+_REMOTE = {"sanitized-avx2" if "avx2" in _RUNNABLE else "sanitized-portable": _NATIVE}
 if platform.machine() == "x86_64":
-    _REMOTE += ["qemu-neon", "sanitized-avx512_bf16"]  # the AVX-512 builds are emulated
-_BUILDS = [*_RUNNABLE, *(pytest.param(name, marks=pytest.mark.native) for name in _REMOTE)]
-if platform.machine() == "x86_64" and "avx512" not in _RUNNABLE:
-    _BUILDS.append(pytest.param("plain-avx512", marks=[pytest.mark.native, pytest.mark.exhaustive]))
+    # The AVX-512 builds are emulated.
+    _REMOTE |= {"qemu-neon": _NATIVE, "sanitized-avx512_bf16": _EXHAUSTIVE}
+    if "avx512_bf16" not in _RUNNABLE:
+        _REMOTE["plain-avx512_bf16"] = _NATIVE
+    if "avx512" not in _RUNNABLE:
+        _REMOTE["plain-avx512"] = _EXHAUSTIVE
+_BUILDS = [*_RUNNABLE, *(pytest.param(name, marks=marks) for name, marks in _REMOTE.items())]
 
 
 @pytest.fixture(scope="session", params=_BUILDS)
