@@ -24,6 +24,7 @@ add_library(ops STATIC
   csrc/common/tensor.cpp
   csrc/compact/packing.cpp
   csrc/experts/op.cpp
+  csrc/integer/describe.cpp
   csrc/integer/op.cpp
   csrc/kv_cache/layout.cpp
   csrc/kv_cache/op.cpp

@@ -20,8 +20,8 @@ GROUP_MULTIPLE = 32
 EVEN_LEVELS = tuple(range(-8, 8))
 # The levels of `--quantization int4`. They lie closer together near zero, where most weights are.
 # A group's scale takes the sign that puts its largest weight near the first level, so the last
-# level need not be as large.
-NORMAL_LEVELS = (-127, -102, -81, -64, -49, -36, -24, -12, -1, 11, 23, 36, 50, 66, 85, 108)
+# level need not be as large. They fit in 6 bits, which AVX2 multiplies much faster than 8.
+NORMAL_LEVELS = (-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 21, 27)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ class Encoding(Enum):
     """What the stored code of one weight is."""
 
     INT8 = auto()  # a signed 8-bit integer
+    INT6 = auto()  # a signed 6-bit integer
     INT4 = auto()  # a 4-bit index into `WeightFormat.levels`
     UINT4 = auto()  # an unsigned 4-bit integer
     FLOAT8 = auto()  # an E4M3 float, with a float32 scale for each group
@@ -29,6 +30,7 @@ class Grouping(IntEnum):
     POWERS_OF_TWO = 4
     FLOAT8_SCALES = 5
     SCALES_AND_MINIMUMS = 6
+    SUPERBLOCK_SCALES = 7
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Quantized weights with two levels of scales, as GGUF's Q4_K has them."""
+"""Quantized weights with two levels of scales, as GGUF's Q4_K and Q6_K have them."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from backend_plugin.core.quantized import (
 )
 
 SUPERBLOCK_INPUTS = 256
+SIX_BIT_GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,30 @@ class SuperblockWeight(QuantizedWeight):
             for part in range(2)
         )
         return (scales * split_nibbles(self.codes) - minimums).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class SixBitWeight(QuantizedWeight):
+    """weight[output, input] = factor[output, superblock] * multiple[output, group] * (code - 32)
+
+    A group is 16 inputs.
+    """
+
+    dtype: torch.dtype
+    codes: Tensor  # uint8 [outputs, inputs], below 64
+    multiples: Tensor  # int8 [outputs, groups]
+    factors: Tensor  # float16 [outputs, superblocks]
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(Encoding.INT6, Grouping.SUPERBLOCK_SCALES, SIX_BIT_GROUP)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def dense(self) -> Tensor:
+        inputs = self.shape[1]
+        scales = spread_groups(self.factors, SUPERBLOCK_INPUTS, inputs)
+        scales = scales * spread_groups(self.multiples, SIX_BIT_GROUP, inputs)
+        return (scales * (self.codes.float() - 32)).to(self.dtype)

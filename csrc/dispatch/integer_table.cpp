@@ -1,8 +1,9 @@
 // This file is compiled once for each instruction set that has its own way to multiply bytes.
 // kernel_table.cpp does the same for the floating-point kernels.
 #include "dispatch/kernels.h"
+#include "integer/dequantize.h"
 #include "integer/kernel.h"
-#include "integer/rows.h"
+#include "integer/quantize.h"
 
 namespace backend_plugin::ISA {
 

@@ -6,16 +6,12 @@
 
 namespace backend_plugin::ISA {
 
-// A quad is the four bytes that a dot instruction multiplies and adds into each 32-bit lane.
-constexpr int kQuadInputs = 4;
-constexpr int kStepBytes = kPanelOutputs * kQuadInputs;
-
 template <typename Variant, int kRows, int kPanels>
 class IntegerTile {
   using Block = RoundedBlock<Variant::kInputs>;
-  static constexpr int kBits = Variant::kBits;
+  using Codes = typename Variant::Codes;
   static constexpr int kVectors = kPanels * kPanelVectors;
-  static constexpr int kBlockBytes = Variant::kInputs * kPanelOutputs * kBits / 8;
+  static constexpr int kSteps = Variant::kInputs / kQuadInputs;
   // Whether the integer sums and the float32 totals together need more registers than there are.
   // The totals then stay in memory.
   static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
@@ -28,7 +24,7 @@ class IntegerTile {
                                                        const Strip& strip,
                                                        const IntegerLayout& layout,
                                                        const Lookahead& ahead) {
-    const Words levels = byte_table(layout.levels) ^ (kSignedQuads ? 0 : 0x80808080);
+    const Words levels = biased_levels<Codes>(layout);
     const int blocks = layout.blocks;
     const Strip own = strip, next = ahead.strip;
     const int64_t fetch_step = ahead.step;
@@ -36,14 +32,21 @@ class IntegerTile {
     int64_t codes = layout.codes_offset, group = kScalesBytes;
     Sums totals;
     for_each([&](int row, int vector) { totals[row][vector] = Vec{}; });
-    for (int block = 0, left = layout.group_blocks; block < blocks; ++block, codes += kBlockBytes) {
+    for (int block = 0, left = layout.group_blocks; block < blocks; ++block) {
       for (wanted += fetch_step; fetched < wanted; fetched += kCacheLineBytes) {
         SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel)
             fetch_into_l2(next.panels[panel] + fetched);
       }
       IntegerTile tile(rows + block * kRows);
-      tile.add_block(own, codes, levels);
-      tile.add_scaled(totals, own, group, layout, block);
+      constexpr bool kNarrow = kHasNarrowDot && Codes::kLevelBits < 8;
+      if constexpr (!kNarrow) tile.add_steps(own, codes, levels);
+      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        if constexpr (kNarrow) tile.add_runs(lines_at(own, vector, codes), vector, levels);
+        const GroupPlace place{own.panels[vector / kPanelVectors], group,
+                               vector % kPanelVectors * kLanes};
+        tile.add_scaled(totals, vector, place, layout, block);
+      }
+      codes += kBlockBytes<Variant>;
       if (--left == 0) left = layout.group_blocks, group += layout.group_bytes;
     }
     for_each([&](int row, int vector) {
@@ -52,68 +55,90 @@ class IntegerTile {
   }
 
  private:
-  SIMD_INLINE explicit IntegerTile(const Block* rows) : rows_(rows) {
-    for_each([&](int row, int vector) {
-      dots_[row][vector] = Ints{} + (kSignedQuads ? 0 : rows_[row].offset);
-    });
-  }
+  SIMD_INLINE explicit IntegerTile(const Block* rows) : rows_(rows) {}
 
   template <typename Body>
   SIMD_INLINE static void for_each(const Body& body) {
     Tile<float, kRows, kVectors>::for_each(body);
   }
-  // A panel has an array of 16 T, one per output, at `offset`. Returns the part for this vector.
-  template <typename T>
-  SIMD_INLINE static const T* lanes_at(const Strip& strip, int vector, int64_t offset) {
-    return reinterpret_cast<const T*>(strip.panels[vector / kPanelVectors] + offset) +
-           vector % kPanelVectors * kLanes;
+
+  // Returns this vector's part of the line of codes that lies at `offset` in each panel.
+  SIMD_INLINE static const char* lines_at(const Strip& strip, int vector, int64_t offset) {
+    return strip.panels[vector / kPanelVectors] + offset + vector % kPanelVectors * sizeof(Words);
   }
 
-  SIMD_INLINE void add_block(const Strip& strip, int64_t codes, Words levels) {
-    SIMD_UNROLL for (int step = 0; step < Variant::kInputs / kQuadInputs; ++step) {
-      Words columns[kVectors];
-      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        const int64_t at = codes + step * kBits / 8 * kStepBytes;
-        const auto stored = load_bits<Words>(lanes_at<uint32_t>(strip, vector, at));
-        if constexpr (kBits == 4) {
-          columns[vector] = look_up(levels, stored >> step % 2 * 4 & 0x0f0f0f0f);
-        } else {
-          columns[vector] = kSignedQuads ? stored ^ 0x80808080 : stored;
-        }
-      }
-      for_each([&](int row, int vector) {
-        const auto quad = load_bits<uint32_t>(rows_[row].codes + step * kQuadInputs);
-        dots_[row][vector] = dot_quads(columns[vector], Words{} + quad, dots_[row][vector]);
-      });
-      // The empty asm makes the compiler load each byte again for its second k-step, which is
-      // cheaper than holding it in a register.
-      if constexpr (kBits == 4 && kCrowded) asm("" : "+r"(codes));
+  // The integer sums start from this, which cancels the bias of the weights' bytes.
+  SIMD_INLINE static Ints without_bias(const Block& row) {
+    if constexpr (Codes::kBias == 0) {
+      return Ints{};
+    } else {
+      return (Ints{} + row.offset) >> __builtin_ctz(128 / Codes::kBias);
     }
   }
 
-  // Scales the block's integer sums and adds them to the totals. The branches on the grouping only
+  SIMD_INLINE static Words quad_of(const Block& row, int step) {
+    return Words{} + load_bits<uint32_t>(row.codes + step * kQuadInputs);
+  }
+
+  // Computes the block's integer sums, one k-step at a time.
+  SIMD_INLINE void add_steps(const Strip& strip, int64_t codes, Words levels) {
+    for_each([&](int row, int vector) { dots_[row][vector] = without_bias(rows_[row]); });
+    SIMD_UNROLL for (int step = 0; step < kSteps; ++step) {
+      Words columns[kVectors];
+      SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        columns[vector] = Codes::read(lines_at(strip, vector, codes), step, levels);
+      }
+      for_each([&](int row, int vector) {
+        dots_[row][vector] =
+            dot_quads(columns[vector], quad_of(rows_[row], step), dots_[row][vector]);
+      });
+      // The empty asm makes the compiler load each byte again for its second k-step, which is
+      // cheaper than holding it in a register.
+      if constexpr (Codes::kBits < 8 && kCrowded) asm("" : "+r"(codes));
+    }
+  }
+
+  // The same for one vector of narrow levels. A run is as many k-steps as can be added in 16 bits,
+  // where each contributes two products below 2^kLevelBits * 2^7.
+  SIMD_INLINE void add_runs([[maybe_unused]] const char* lines, [[maybe_unused]] int vector,
+                            [[maybe_unused]] Words levels) {
+#ifdef SIMD_HAS_NARROW_DOT
+    constexpr int kRun = lesser(kSteps, greater(1, 128 >> Codes::kLevelBits));
+    // The empty asm makes the compiler load the rows again for each vector, and not spill them.
+    const Block* rows = rows_;
+    if constexpr (kRows > 1) asm volatile("" : "+r"(rows));
+    SIMD_UNROLL for (int row = 0; row < kRows; ++row) dots_[row][vector] = without_bias(rows[row]);
+    SIMD_UNROLL for (int first = 0; first < kSteps; first += kRun) {
+      Words columns[kRun];
+      SIMD_UNROLL for (int step = 0; step < kRun; ++step) {
+        columns[step] = Codes::read(lines, first + step, levels);
+      }
+      SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+        const auto quad = [&](int step) { return quad_of(rows[row], first + step); };
+        dots_[row][vector] = dot_narrow_quads(columns, quad, dots_[row][vector]);
+      }
+    }
+#endif
+  }
+
+  // Scales one vector's integer sums and adds them to the totals. The branches on the grouping only
   // choose operands, because the compiler would spill totals that each branch updated by itself.
-  SIMD_INLINE void add_scaled(Sums& totals, const Strip& strip, int64_t group,
+  SIMD_INLINE void add_scaled(Sums& totals, int vector, GroupPlace place,
                               const IntegerLayout& layout, int block) {
-    SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      const GroupPlace place{strip.panels[vector / kPanelVectors], group,
-                             vector % kPanelVectors * kLanes};
-      Vec dots[kRows];
-      SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-        dots[row] = __builtin_convertvector(dots_[row][vector], Vec);
-      }
-      Vec scale = Variant::scale(place, layout, block);
-      if constexpr (Variant::kMayHaveZeros) {
-        if (layout.grouping == Grouping::kFloat16ScalesAndZeros)
-          subtract(dots, Variant::zero(place));
-      } else if constexpr (Variant::kHasMinimums) {
-        SIMD_UNROLL for (int row = 0; row < kRows; ++row) dots[row] *= scale;
-        subtract(dots, Variant::minimum(place, layout, block));
-        scale = splat(1);
-      }
-      SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-        totals[row][vector] = fma(dots[row], scale * rows_[row].scale, totals[row][vector]);
-      }
+    Vec dots[kRows];
+    SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+      dots[row] = __builtin_convertvector(dots_[row][vector], Vec);
+    }
+    Vec scale = Variant::scale(place, layout, block);
+    if constexpr (Variant::kMayHaveZeros) {
+      if (layout.grouping == Grouping::kFloat16ScalesAndZeros) subtract(dots, Variant::zero(place));
+    } else if constexpr (Variant::kHasMinimums) {
+      SIMD_UNROLL for (int row = 0; row < kRows; ++row) dots[row] *= scale;
+      subtract(dots, Variant::minimum(place, layout, block));
+      scale = splat(1);
+    }
+    SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
+      totals[row][vector] = fma(dots[row], scale * rows_[row].scale, totals[row][vector]);
     }
   }
 
@@ -124,7 +149,8 @@ class IntegerTile {
     // Without the empty asm, every grouping would keep the offsets in scalar registers.
     asm("" : "+r"(rows));
     SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-      dots[row] = fma(amount * 0x1p-7f, splat(static_cast<float>(rows[row].offset)), dots[row]);
+      dots[row] =
+          fma(amount * 0x1p-7f, __builtin_convertvector(Ints{} + rows[row].offset, Vec), dots[row]);
     }
   }
 

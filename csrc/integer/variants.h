@@ -1,7 +1,7 @@
 // The variants of the integer micro-kernel, and how each reads the scales of a group.
 #pragma once
 
-#include "linear/strip.h"
+#include "integer/codes.h"
 #include "simd/float8.h"
 
 namespace backend_plugin::ISA {
@@ -20,9 +20,10 @@ struct GroupPlace {
 };
 
 // The first four groupings share a variant, which tells them apart as it runs.
-template <int kBitCount>
+template <typename StoredCodes>
 struct CommonVariant {
-  static constexpr int kBits = kBitCount, kInputs = kBlockInputs;
+  using Codes = StoredCodes;
+  static constexpr int kInputs = kBlockInputs;
   static constexpr bool kMayHaveZeros = true, kHasMinimums = false;
 
   SIMD_INLINE static Vec scale(GroupPlace place, const IntegerLayout& layout, int) {
@@ -34,8 +35,9 @@ struct CommonVariant {
   }
 };
 
-struct NibbleVariant {
-  static constexpr int kBits = 4, kInputs = kBlockInputs;
+struct Float4Variant {
+  using Codes = TableCodes<kFloat4LevelBits>;
+  static constexpr int kInputs = kBlockInputs;
   static constexpr bool kMayHaveZeros = false, kHasMinimums = false;
 
  protected:
@@ -44,14 +46,14 @@ struct NibbleVariant {
   }
 };
 
-struct PowersOfTwoVariant : NibbleVariant {
+struct PowersOfTwoVariant : Float4Variant {
   // The byte is a float32's exponent field. A byte of 0 thus gives 0, and not the subnormal 2^-127.
   SIMD_INLINE static Vec scale(GroupPlace place, const IntegerLayout&, int) {
     return (Vec)(scale_bytes(place) << 23 & 0x7f800000);
   }
 };
 
-struct Float8ScalesVariant : NibbleVariant {
+struct Float8ScalesVariant : Float4Variant {
   static constexpr int kInputs = kShortBlockInputs;
 
   SIMD_INLINE static Vec scale(GroupPlace place, const IntegerLayout&, int) {
@@ -59,8 +61,10 @@ struct Float8ScalesVariant : NibbleVariant {
   }
 };
 
-struct MinimumsVariant : NibbleVariant {
-  static constexpr bool kHasMinimums = true;
+struct MinimumsVariant {
+  using Codes = ConsecutiveCodes<0>;
+  static constexpr int kInputs = kBlockInputs;
+  static constexpr bool kMayHaveZeros = false, kHasMinimums = true;
 
   SIMD_INLINE static Vec scale(GroupPlace place, const IntegerLayout& layout, int block) {
     return product(place, layout, block, 0);
@@ -72,11 +76,27 @@ struct MinimumsVariant : NibbleVariant {
  private:
   SIMD_INLINE static Vec product(GroupPlace place, const IntegerLayout& layout, unsigned block,
                                  int skipped) {
-    const int64_t factors = layout.factors_offset + block / kSuperblockBlocks * kSuperblockBytes;
+    const int64_t factors =
+        layout.factors_offset + block / (kSuperblockInputs / kInputs) * 2 * kFactorsBytes;
     return load(place.at<Float16>(factors) + skipped) *
            load(place.at<int8_t>(place.group) + skipped);
   }
 };
+
+struct SixBitVariant {
+  using Codes = SixBitCodes;
+  static constexpr int kInputs = kShortBlockInputs;
+  static constexpr bool kMayHaveZeros = false, kHasMinimums = false;
+
+  SIMD_INLINE static Vec scale(GroupPlace place, const IntegerLayout& layout, unsigned block) {
+    const int64_t factors =
+        layout.factors_offset + block / (kSuperblockInputs / kInputs) * kFactorsBytes;
+    return load(place.at<Float16>(factors)) * load(place.at<int8_t>(place.group));
+  }
+};
+
+template <typename Variant>
+constexpr int kBlockBytes = Variant::kInputs * kPanelOutputs * Variant::Codes::kBits / 8;
 
 // Calls body(variant) with the variant that reads `layout`.
 template <typename Body>
@@ -88,9 +108,19 @@ SIMD_INLINE void with_variant(const IntegerLayout& layout, const Body& body) {
       return body(Float8ScalesVariant{});
     case Grouping::kScalesAndMinimums:
       return body(MinimumsVariant{});
+    case Grouping::kSuperblockScales:
+      return body(SixBitVariant{});
     default:
-      return layout.bits == 8 ? body(CommonVariant<8>{}) : body(CommonVariant<4>{});
+      break;
   }
+  if (layout.bits == 8) return body(CommonVariant<ByteCodes>{});
+  if constexpr (kHasNarrowDot) {
+    if (layout.consecutive && layout.levels[0] == -8) {
+      return body(CommonVariant<ConsecutiveCodes<8>>{});
+    }
+    if (layout.level_bits <= 6) return body(CommonVariant<TableCodes<6>>{});
+  }
+  body(CommonVariant<TableCodes<8>>{});
 }
 
 }  // namespace backend_plugin::ISA

@@ -14,6 +14,7 @@ enum class FormatTag : int32_t {
   kInt8,     // see integer/layout.h
   kInt4,     // the same
   kFloat8,   // see float8/layout.h
+  kInt6,     // see integer/layout.h
 };
 
 // An op receives the bytes of this struct as an int8 tensor. Unlike a torch custom class, a tensor

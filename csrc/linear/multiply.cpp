@@ -4,6 +4,7 @@
 #include "common/scratch.h"
 #include "compact/packing.h"
 #include "dispatch/kernels.h"
+#include "integer/describe.h"
 
 namespace backend_plugin {
 namespace {
@@ -26,48 +27,8 @@ constexpr int kStagingPanels = 2;
 // to other threads. They run on the calling thread.
 constexpr int64_t kMinParallelWork = 1 << 16;
 
-bool is_integer(FormatTag tag) { return tag == FormatTag::kInt8 || tag == FormatTag::kInt4; }
-
-// The bytes that a grouping stores for each output of each group.
-int bytes_per_group(Grouping grouping) {
-  switch (grouping) {
-    case Grouping::kNone:
-      return 0;
-    case Grouping::kInt8Scales:
-    case Grouping::kPowersOfTwo:
-    case Grouping::kFloat8Scales:
-      return 1;
-    case Grouping::kFloat16Scales:
-    case Grouping::kScalesAndMinimums:
-      return 2;
-    case Grouping::kFloat16ScalesAndZeros:
-      return 3;
-  }
-  fail("unknown grouping ", static_cast<int>(grouping));
-}
-
-IntegerLayout describe_integers(const WeightFormat& format, int64_t inputs) {
-  IntegerLayout layout{};
-  layout.bits = format.tag == FormatTag::kInt4 ? 4 : 8;
-  layout.grouping = format.grouping;
-  layout.group_bytes = bytes_per_group(format.grouping) * kPanelOutputs;
-  const int block = format.grouping == Grouping::kFloat8Scales ? kShortBlockInputs : kBlockInputs;
-  const int group_size = format.group_size;
-  require(group_size > 0 && group_size % block == 0, "a group must be a multiple of ", block,
-          " inputs, not ", group_size);
-  require(format.grouping < Grouping::kPowersOfTwo || (layout.bits == 4 && group_size == block),
-          "grouping ", static_cast<int>(format.grouping), " needs 4 bits and groups of ", block);
-  layout.blocks = static_cast<int>(ceil_div(inputs, block));
-  layout.group_blocks = group_size / block;
-  layout.factors_offset = kScalesBytes + ceil_div(inputs, group_size) * layout.group_bytes;
-  const bool has_factors = format.grouping == Grouping::kScalesAndMinimums;
-  const int64_t superblocks = has_factors ? ceil_div(layout.blocks, kSuperblockBlocks) : 0;
-  const int64_t header = layout.factors_offset + superblocks * kSuperblockBytes;
-  layout.codes_offset = ceil_div(header, kCacheLineBytes) * kCacheLineBytes;
-  layout.panel_bytes =
-      layout.codes_offset + int64_t{layout.blocks} * block * kPanelOutputs * layout.bits / 8;
-  std::copy_n(format.levels, kNibbleLevels, layout.levels);
-  return layout;
+bool is_integer(FormatTag tag) {
+  return tag == FormatTag::kInt8 || tag == FormatTag::kInt6 || tag == FormatTag::kInt4;
 }
 
 Float8Layout describe_float8(const WeightFormat& format, int64_t inputs) {
@@ -88,7 +49,7 @@ void require_panels(const char* name, const Tensor& packed, int64_t matrices, in
 
 int64_t most_block_rows(const MatrixShape& shape) {
   if (!is_integer(shape.format)) return kMaxBlockProductRows;
-  const int64_t row_bytes = shape.integers.grouping == Grouping::kFloat8Scales
+  const int64_t row_bytes = shape.integers.block_inputs == kShortBlockInputs
                                 ? shape.integers.blocks * sizeof(RoundedBlock<kShortBlockInputs>)
                                 : shape.integers.blocks * sizeof(RoundedBlock<kBlockInputs>);
   return std::clamp<int64_t>(kRoundedRowsBytes / row_bytes / kMaxGroupRows * kMaxGroupRows,
@@ -151,6 +112,7 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
       require_compact(name, packed, dtype, matrices, outputs, inputs);
       return shape;
     case FormatTag::kInt8:
+    case FormatTag::kInt6:
     case FormatTag::kInt4:
       shape.integers = describe_integers(format, inputs);
       require_panels(name, packed, matrices, panels, shape.integers.panel_bytes);

@@ -86,6 +86,7 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& index_te
       case FormatTag::kCompact:
         return expand_row(out.row(row), packed.data, indices[row]);
       case FormatTag::kInt8:
+      case FormatTag::kInt6:
       case FormatTag::kInt4:
         return integer_kernels_for(out.dtype).dequantize_row(
             out.row(row), packed.at(panel * shape.integers.panel_bytes), within, shape);

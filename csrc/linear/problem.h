@@ -33,7 +33,7 @@ struct MatrixShape {
   int panels;
   int depth;
   FormatTag format;
-  IntegerLayout integers;  // only for kInt8 and kInt4
+  IntegerLayout integers;  // only for kInt8, kInt6 and kInt4
   Float8Layout float8;     // only for kFloat8
 };
 

@@ -64,4 +64,19 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   return sum;
 }
 
+// Narrow weights need neither that nor a widening after every k-step, which halves the work.
+#define SIMD_HAS_NARROW_DOT
+template <int kSteps, typename Inputs>
+SIMD_INLINE Ints dot_narrow_quads(const Words (&weights)[kSteps], const Inputs& inputs, Ints sum) {
+  __m256i pairs = _mm256_maddubs_epi16((__m256i)weights[0], (__m256i)inputs(0));
+  SIMD_UNROLL for (int step = 1; step < kSteps; ++step) {
+    pairs = _mm256_add_epi16(pairs,
+                             _mm256_maddubs_epi16((__m256i)weights[step], (__m256i)inputs(step)));
+    asm("" : "+x"(pairs));
+  }
+  sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 }  // namespace backend_plugin::ISA

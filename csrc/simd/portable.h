@@ -100,4 +100,8 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
   return sum;
 }
 
+// An instruction set may also define SIMD_HAS_NARROW_DOT and dot_narrow_quads(weights, inputs,
+// sum), if that is faster than dot_quads on each weights[step] and inputs(step). The weights are
+// then unsigned, and so small that the sums of two bytes' products over all steps fit in 16 bits.
+
 }  // namespace backend_plugin::ISA

@@ -18,6 +18,7 @@ from backend_plugin.devices.cpu.weight_format import FormatTag, format_argument
 # For each encoding, the layout that its kernel reads and the function that produces it.
 _PACKERS: dict[Encoding, tuple[FormatTag, Callable[[Any], list[Tensor]]]] = {
     Encoding.INT8: (FormatTag.INT8, packing.pack_integers),
+    Encoding.INT6: (FormatTag.INT6, packing.pack_six_bits),
     Encoding.INT4: (FormatTag.INT4, packing.pack_integers),
     Encoding.UINT4: (FormatTag.INT4, packing.pack_superblocks),
     Encoding.FLOAT4: (FormatTag.INT4, packing.pack_float4),

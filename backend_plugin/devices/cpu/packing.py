@@ -11,7 +11,7 @@ from torch.nn import functional
 from backend_plugin.core.integers import GROUP_MULTIPLE, IntegerWeight
 from backend_plugin.core.quantized import Grouping
 from backend_plugin.core.small_floats import Float4Weight, Float8Weight
-from backend_plugin.core.superblocks import SuperblockWeight
+from backend_plugin.core.superblocks import SixBitWeight, SuperblockWeight
 
 # This is kPanelOutputs in csrc/linear/problem.h.
 PANEL_OUTPUTS = 16
@@ -42,9 +42,13 @@ def pack_float4(weight: Float4Weight) -> list[Tensor]:
 
 
 def pack_superblocks(weight: SuperblockWeight) -> list[Tensor]:
-    tables = [_by_panel(table.flatten(1)) for table in (weight.multiples, weight.factors)]
-    ones = torch.ones(weight.shape[0], dtype=torch.float32)
-    return _integer_panels(ones, tables, _nibble_quads(weight.codes))
+    return _superblock_panels(weight, _nibble_quads(weight.codes))
+
+
+def pack_six_bits(weight: SixBitWeight) -> list[Tensor]:
+    *first, last = weight.codes.contiguous().view(torch.int32).unflatten(1, (-1, 4)).unbind(2)
+    lines = [quad | (last >> 2 * index & 0x03030303) << 6 for index, quad in enumerate(first)]
+    return _superblock_panels(weight, torch.stack(lines, 2).flatten(1))
 
 
 def pack_float8(weight: Float8Weight) -> list[Tensor]:
@@ -54,6 +58,11 @@ def pack_float8(weight: Float8Weight) -> list[Tensor]:
     scales = _by_panel(weight.scales * _FLOAT8_DIVISOR)
     pairs = _by_panel(codes.contiguous().view(torch.int16))
     return [torch.cat([scales, pairs.view(*scales.shape[:2], -1)], 2).flatten(1)]
+
+
+def _superblock_panels(weight: SuperblockWeight | SixBitWeight, quads: Tensor) -> list[Tensor]:
+    tables = [_by_panel(table.flatten(1)) for table in (weight.multiples, weight.factors)]
+    return _integer_panels(torch.ones(weight.shape[0], dtype=torch.float32), tables, quads)
 
 
 def _integer_panels(scales: Tensor, tables: list[Tensor], quads: Tensor) -> list[Tensor]:

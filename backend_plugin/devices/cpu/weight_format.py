@@ -17,6 +17,7 @@ class FormatTag(IntEnum):
     INT8 = 2
     INT4 = 3
     FLOAT8 = 4
+    INT6 = 5
 
 
 class _WeightFormat(ctypes.Structure):

@@ -22,17 +22,18 @@ class LinearOps:
     def quantize(self, weight: Tensor, bits: int) -> IntegerWeight:
         """Each group's largest weight sets its scale. A device may search for a better one."""
         x, levels = weight.float(), NORMAL_LEVELS if bits == 4 else None
-        # The row's largest weight gets the largest group scale, 127, times the largest level, 127.
-        scales = (x.abs().amax(1) / 127**2).clamp(min=torch.finfo(torch.float32).tiny)
+        # The row's largest weight gets the largest group scale, 127, times the largest level.
+        reach = -levels[0] if levels else 127
+        scales = (x.abs().amax(1) / (127 * reach)).clamp(min=torch.finfo(torch.float32).tiny)
         blocks = functional.pad(x / scales[:, None], (0, -x.shape[1] % GROUP_MULTIPLE))
         blocks = blocks.unflatten(1, (-1, GROUP_MULTIPLE))
         largest = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
         if levels is None:
-            group_scales = (largest.abs() / 127).ceil().clamp(1, 127)
+            group_scales = (largest.abs() / reach).ceil().clamp(1, 127)
             codes = (blocks / group_scales).round()
         else:
             group_scales, table = (
-                (largest.abs() / 127).round().clamp(min=1).copysign(-largest),
+                (largest.abs() / reach).round().clamp(min=1).copysign(-largest),
                 x.new_tensor(levels),
             )
             codes = torch.bucketize(blocks / group_scales, (table[1:] + table[:-1]) / 2)

@@ -81,6 +81,20 @@ def test_the_largest_products_do_not_saturate(ops):
     assert_same_bits(ops.linear(x, ops.prepare_integer_linear(weight, None)), x @ values.float().T)
 
 
+@pytest.mark.parametrize(
+    ("lowest", "highest"), [(-8, 7), (-7, 8), (-32, 31), (-33, 31), (-32, 32), (-128, 127)]
+)
+def test_levels_of_any_range_give_exact_products(ops, lowest, highest):
+    """Narrow levels have kernels of their own, whose sums must not overflow."""
+    levels = tuple(torch.linspace(lowest, highest, 16).round().int().tolist())
+    codes = torch.arange(16, dtype=torch.int8)[:, None].repeat(1, 64)
+    weight = IntegerWeight(torch.float32, codes, torch.ones(16), levels)
+    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
+    prepared = ops.prepare_integer_linear(weight, None)
+    assert_same_bits(ops.linear(x, prepared), x @ weight.dense().T)
+    assert torch.equal(ops.weight_rows(prepared, torch.arange(16)), weight.dense())
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_row_is_the_same_in_any_batch_and_thread_count(ops, bits):
     weight = ops.quantize(random_weight(70, 1101, dtype=torch.float32), bits)
@@ -114,6 +128,17 @@ def test_the_search_for_4_bit_scales_beats_the_plain_choice(ops, reference, dtyp
         for each in (ops, reference)
     )
     assert ours < 0.95 * theirs < 0.083
+
+
+@pytest.mark.parametrize("levels", [EVEN_LEVELS, (-128, *range(-105, 120, 15))])
+def test_the_search_serves_other_levels_too(native, levels):
+    weight = random_weight(20, 320, dtype=torch.float32)
+    codes, groups = (torch.empty(20, size, dtype=torch.int8) for size in (320, 10))
+    scales = torch.empty(20)
+    native.quantize_weight.default(codes, scales, groups, weight, codes.new_tensor(levels))
+    rounded = IntegerWeight(torch.float32, codes, scales, levels, group_scales=groups).dense()
+    # Q4_0's rounding, which has even levels and no search, loses 0.086.
+    assert (rounded - weight).norm() / weight.norm() < 0.086
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -156,6 +181,7 @@ def test_a_checkpoints_16_bit_scales_stay_exact(dtype):
         (0, FormatTag.PLAIN, "packed must be float32"),
         (0, FormatTag.COMPACT, "holds bfloat16"),
         (0, FormatTag.INT8, r"packed must be int8 \[1, 1, 1152\]"),
+        (0, FormatTag.INT6, "6-bit codes need superblock scales"),
         (1, len(Grouping), f"unknown grouping {len(Grouping)}"),
         (2, 48, "multiple of 32 inputs, not 48"),
         (2, 0, "multiple of 32 inputs, not 0"),

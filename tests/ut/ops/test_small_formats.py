@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from backend_plugin.core.ops import Activation, ExpertActivation, QuantizedExperts
 from backend_plugin.core.small_floats import Float4Weight, Float8Weight
-from backend_plugin.core.superblocks import SuperblockWeight
+from backend_plugin.core.superblocks import SixBitWeight, SuperblockWeight
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 
 E4M3 = torch.float8_e4m3fn
@@ -45,13 +45,19 @@ def superblocks(outputs, inputs, dtype):
     return SuperblockWeight(dtype, random_bytes(outputs, inputs // 2), multiples, factors.half())
 
 
-FORMATS = [float8, mxfp4, nvfp4, superblocks]
+def six_bits(outputs, inputs, dtype):
+    multiples = random_bytes(outputs, inputs // 16).view(torch.int8)
+    factors = (random_bytes(outputs, -(-inputs // 256)) * 1e-6).half()
+    return SixBitWeight(dtype, random_bytes(outputs, inputs, most=63), multiples, factors)
+
+
+FORMATS = [float8, mxfp4, nvfp4, superblocks, six_bits]
 # Beyond a multiple of 32, these formats can have half a pair of inputs, or half a block.
-ODD_INPUTS = {float8: 3, nvfp4: 16}
+ODD_INPUTS = {float8: 3, nvfp4: 16, six_bits: 16}
 
 
 def exact_product(x, weight, bias=None):
-    """The kernels for 4-bit codes round each group of the rows to 8 bits."""
+    """The integer kernels round each group of the rows to 8 bits."""
     rows = x.float()
     if not isinstance(weight, Float8Weight):
         blocks = rows.unflatten(1, (-1, weight.format.group_size))
@@ -78,6 +84,17 @@ def test_linear_multiplies_the_stored_values(ops, make, shape, dtype, rows, bias
     assert_close(ops.linear(x, prepared), exact_product(x, weight, bias))
     indices = torch.tensor([outputs - 1, 0, outputs // 2])
     assert torch.equal(ops.weight_rows(prepared, indices), weight.dense()[indices])
+
+
+@pytest.mark.parametrize(
+    ("make", "code"), [(mxfp4, 0x77), (nvfp4, 0x77), (superblocks, 0xFF), (six_bits, 63)]
+)
+def test_the_largest_products_do_not_overflow(ops, make, code):
+    weight = make(3, 64, torch.float32)
+    weight.codes.fill_(code)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
+    prepared = ops.prepare_quantized_linear(weight, None)
+    assert_close(ops.linear(x, prepared), exact_product(x, weight))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -65,7 +65,10 @@ def test_untagged_calls_give_the_bits_of_tagged_ones(native, ops, tag):
     ("wrong", "message"),
     [
         (torch.tensor([5, 1, 32, *[0] * 16], dtype=torch.int32), "4 or 8 bits, not 5"),
-        (torch.tensor([8, 7, 32, *[0] * 16], dtype=torch.int32), "unknown grouping 7"),
+        (torch.tensor([8, 8, 32, *[0] * 16], dtype=torch.int32), "unknown grouping 8"),
+        (torch.tensor([8, 7, 16, *[0] * 16], dtype=torch.int32), "grouping 7 needs 6 bits"),
+        (torch.tensor([4, 6, 32, *range(1, 17)], dtype=torch.int32), "must be 0 to 15"),
+        (torch.tensor([4, 4, 32, *range(1, 17)], dtype=torch.int32), "must fit in 5 bits"),
         (torch.tensor([8, 4, 32, *[0] * 16], dtype=torch.int32), "grouping 4 needs 4 bits"),
         (torch.tensor([4, 5, 32, *[0] * 16], dtype=torch.int32), "and groups of 16"),
         (format_argument(FormatTag.FLOAT8), "a multiple of 32 inputs, up to 256, not 0"),
