@@ -47,6 +47,7 @@ _OPTIONAL = {
     "attention.key_length": _Setting("head_dim"),
     "attention.value_length": _Setting(None),
     "expert_count": _Setting(None, OFF),
+    "expert_shared_feed_forward_length": _Setting(None, OFF),
     "expert_used_count": _Setting(None, OFF),
     "rope.dimension_count": _Setting(None),
     "rope.freq_base": _Setting(None, _NUMBER),
@@ -156,8 +157,7 @@ def _family_and_settings(header: Header) -> tuple[_Family, dict[str, Any]]:
             f"These work: {', '.join(_FAMILIES)}. For another model, serve its original checkpoint "
             "with --quantization int8 or int4.",
         )
-    own = {key: value for key, value in header.metadata.items() if key.startswith(f"{name}.")}
-    given = {key.removeprefix(f"{name}."): value for key, value in own.items()}
+    given = header.own_keys()
     return _MIXTRAL if name == "llama" and given.get("expert_count") else _FAMILIES[name], given
 
 

@@ -31,6 +31,11 @@ class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, TensorPlace]
 
+    def own_keys(self) -> dict[str, Any]:
+        """The keys that start with the architecture's name, without it."""
+        prefix = f"{self.metadata.get('general.architecture')}."
+        return {k.removeprefix(prefix): x for k, x in self.metadata.items() if k.startswith(prefix)}
+
 
 def read_header(path: Path) -> Header:
     """If the model is split into several files, `path` may be any of them."""

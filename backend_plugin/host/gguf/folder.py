@@ -8,13 +8,14 @@ from pathlib import Path
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.gguf.checkpoint import FileTensor, GgufCheckpoint
 from backend_plugin.host.gguf.config import model_config
+from backend_plugin.host.gguf.dialects import in_standard_form
 from backend_plugin.host.gguf.file import parts_of, read_header
 from backend_plugin.host.gguf.tokenizer import generation_config, write_tokenizer
 
 
 def write_folder(path: Path, with_tokenizer: bool) -> Path:
     """The folder lasts as long as this process, because engines read it as they start."""
-    header, parts = read_header(path), parts_of(path)
+    header, parts = in_standard_form(read_header(path)), parts_of(path)
     tensors = {name: FileTensor(name, parts[x.part], x) for name, x in header.tensors.items()}
     config = model_config(header, lambda name: tensors[name].floats())
     GgufCheckpoint(path, header.tensors, config).refuse_unreadable_types()

@@ -20,7 +20,7 @@ from backend_plugin.host.gguf.file import read_header
 from backend_plugin.host.gguf.folder import write_folder
 from backend_plugin.host.gguf.shares import Matrix, Share
 from tests.data.write_gguf import FOLDER
-from tests.support.gguf_files import changed, stored
+from tests.support.gguf_files import changed, stored, write
 
 TYPES = gguf.GGMLQuantizationType
 LLAMA = (FOLDER / "llama.gguf").read_bytes()
@@ -78,6 +78,94 @@ def test_a_share_that_cuts_a_block_is_rounded():
 )
 def test_metadata_that_we_would_not_honour_is_refused(metadata, message):
     assert message in refusal(changed("llama", metadata))
+
+
+def published(name, keys, tensors=None):
+    """The config of a file that has a published file's keys, and a tiny one's tensors."""
+    fields, data = stored(name)
+    family = fields["general.architecture"]
+    metadata = {"general.architecture": family} | {f"{family}.{key}": x for key, x in keys.items()}
+    folder = write_folder(write(metadata, data | (tensors or {})), False)
+    return json.loads((folder / "config.json").read_text())
+
+
+QWEN3_CODER = {
+    "block_count": 48, "context_length": 262144, "embedding_length": 2048,
+    "feed_forward_length": 5472, "attention.head_count": 32, "attention.head_count_kv": 4,
+    "rope.freq_base": 1e7, "attention.layer_norm_rms_epsilon": 1e-6, "expert_used_count": 8,
+    "attention.key_length": 128, "attention.value_length": 128, "expert_count": 128,
+    "expert_feed_forward_length": 768, "expert_shared_feed_forward_length": 0,
+}  # fmt: skip
+GEMMA3_4B = {
+    "attention.head_count": 8, "attention.head_count_kv": 4, "attention.key_length": 256,
+    "attention.sliding_window": 1024, "attention.value_length": 256, "block_count": 34,
+    "context_length": 131072, "embedding_length": 2560, "feed_forward_length": 10240,
+}  # fmt: skip
+GEMMA3_VISION = {
+    "mm.tokens_per_image": 256, "vision.attention.head_count": 16,
+    "vision.attention.layer_norm_epsilon": 1e-6, "vision.block_count": 27,
+    "vision.embedding_length": 1152, "vision.feed_forward_length": 4304, "vision.image_size": 896,
+    "vision.num_channels": 3, "vision.patch_size": 14,
+}  # fmt: skip
+GEMMA3_STATED = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+GOOGLE_27B = GEMMA3_VISION | GEMMA3_STATED | {
+    "context_length": 131072, "block_count": 62, "embedding_length": 5376,
+    "feed_forward_length": 21504, "attention.head_count": 32, "attention.head_count_kv": 16,
+    "attention.key_length": 128, "attention.value_length": 128, "rope.scaling.type": "linear",
+    "rope.scaling.factor": 8.0, "attention.sliding_window": 1024,
+}  # fmt: skip
+OLLAMA_1B = {
+    "attention.head_count": 4, "attention.head_count_kv": 1, "attention.key_length": 256,
+    "attention.layer_norm_rms_epsilon": 1e-6, "attention.sliding_window": 512,
+    "attention.value_length": 256, "block_count": 26, "context_length": 32768,
+    "embedding_length": 1152, "feed_forward_length": 6912, "final_logit_softcapping": 30.0,
+    "rope.global.freq_base": 1e6, "rope.local.freq_base": 1e4,
+}  # fmt: skip
+ENCODER = dict.fromkeys(
+    ["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"], (np.ones(4, np.float32), TYPES.F32)
+)
+
+
+def test_qwen3_coder_has_a_shared_expert_of_no_size():
+    assert published("qwen3-moe", QWEN3_CODER)["moe_intermediate_size"] == 768
+    with pytest.raises(PluginError, match="expert_shared_feed_forward_length set to 768"):
+        published("qwen3-moe", QWEN3_CODER | {"expert_shared_feed_forward_length": 768})
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "factor"),
+    [
+        pytest.param(GOOGLE_27B, {}, 8, id="Google's QAT"),
+        pytest.param(GEMMA3_4B | GEMMA3_VISION, ENCODER, 8, id="Ollama's 4B"),
+        pytest.param(GEMMA3_4B, {}, 8, id="without its encoder"),
+        pytest.param(GEMMA3_4B | {"context_length": 8192}, ENCODER, 8, id="a shortened context"),
+        pytest.param(GOOGLE_27B | {"rope.scaling.factor": 2.0}, {}, 2, id="a factor of its own"),
+        pytest.param(OLLAMA_1B, {}, None, id="Ollama's 1B"),
+        pytest.param(GEMMA3_4B | GEMMA3_STATED, {}, None, id="llama.cpp's, without scaling"),
+    ],
+)
+def test_gemma3_gets_the_settings_of_its_original_from_any_converter(keys, tensors, factor):
+    config = published("gemma3", keys, tensors)
+    scaling = {"rope_type": "linear", "factor": factor} if factor else {"rope_type": "default"}
+    assert config["rope_parameters"] == {
+        "full_attention": {"rope_theta": 1e6, **scaling},
+        "sliding_attention": {"rope_theta": 1e4, "rope_type": "default"},
+    }
+    assert config["rms_norm_eps"] == pytest.approx(1e-6)
+    assert "final_logit_softcapping" not in config
+
+
+def test_ollamas_names_for_the_bases_of_rope_are_read():
+    bases = {"rope.global.freq_base": 5e5, "rope.local.freq_base": 5e3}
+    rope = published("gemma3", OLLAMA_1B | bases)["rope_parameters"]
+    assert [x["rope_theta"] for x in rope.values()] == [5e5, 5e3]
+
+
+def test_early_files_of_qwen_moe_take_the_experts_sizes_from_their_tensors():
+    keys = [f"qwen2moe.expert{x}_feed_forward_length" for x in ("", "_shared")]
+    folder = write_folder(changed("qwen2-moe", dict.fromkeys(keys)), False)
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["moe_intermediate_size"], config["shared_expert_intermediate_size"]) == (64, 32)
 
 
 def test_a_tensor_of_an_unknown_name_or_type_is_refused_by_both(tmp_path):
