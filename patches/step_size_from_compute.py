@@ -25,7 +25,7 @@ def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
         from vllm.usage.usage_lib import UsageContext
 
         from backend_plugin.host.current import current_device
-        from backend_plugin.host.sizing.step_size import default_step
+        from backend_plugin.host.sizing.step_size import default_step, least_default_step
 
         device = current_device()
         if not device.capabilities.shares_host_memory:
@@ -33,9 +33,12 @@ def _with_our_defaults(fill_in: Callable[..., None]) -> Callable[..., None]:
         is_offline = usage_context == UsageContext.LLM_CLASS
         tokens, requests = default_step(self, model_config, parallel_config, device, is_offline)
         defaults = {usage_context: tokens}, {usage_context: requests}
+        least = 0 if self.max_num_batched_tokens else least_default_step(self, model_config)
         # vLLM then adjusts these defaults to the other flags, as it would adjust its own.
         with rebound("step_size_from_compute", self, get_batch_defaults=lambda _: defaults):
-            return fill_in(self, usage_context, model_config, parallel_config)
+            fill_in(self, usage_context, model_config, parallel_config)
+        self.max_num_batched_tokens = max(self.max_num_batched_tokens or 0, least)
+        return None
 
     return fill_in_ours
 

@@ -5,9 +5,16 @@ from functools import cache
 import torch
 from tokenizers import Tokenizer, models
 
-from tests.support.tiny_models import model_folder, rename_weights, roughen, tiny_config
+from tests.support.tiny_models import (
+    COMMON,
+    RECIPES,
+    model_folder,
+    rename_weights,
+    roughen,
+    tiny_config,
+)
 
-IMAGE = {"gemma3": "<start_of_image>", "gemma4": "<image>"}
+IMAGE = {"gemma3": "<start_of_image>", "gemma4": "<image>", "gemma4-unified": "<image>"}
 _SPECIAL = {
     "boi_token": "<start_of_image>",
     "eoi_token": "<end_of_image>",
@@ -41,6 +48,30 @@ def _tokenizer():
     )
 
 
+def _unified(tokenizer):
+    """The processor and the config of the Gemma 4 that embeds its patches without a tower."""
+    import transformers as hf
+
+    processor = hf.Gemma4UnifiedProcessor(
+        hf.Gemma4UnifiedAudioFeatureExtractor(),
+        hf.Gemma4UnifiedImageProcessor(patch_size=4, max_soft_tokens=70),
+        tokenizer,
+        hf.Gemma4UnifiedVideoProcessor(patch_size=4),
+        image_seq_length=70,
+    )
+    text = {**COMMON, **RECIPES["gemma4"][1], "num_kv_shared_layers": 0}
+    widths = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
+    return processor, hf.Gemma4UnifiedConfig(
+        text_config={key: value for key, value in text.items() if "per_layer_input" not in key},
+        vision_config={**widths, "patch_size": 4, "num_soft_tokens": 70},
+        boi_token_id=tokenizer.boi_token_id,
+        eoi_token_id=tokenizer.eoi_token_id,
+        image_token_id=tokenizer.image_token_id,
+        video_token_id=processor.video_token_id,
+        audio_token_id=tokenizer.audio_token_id,
+    )
+
+
 @cache
 def tiny_gemma_with_images(name):
     """An image has 36 tokens in Gemma 3 and up to 70 in Gemma 4, more than the sliding window."""
@@ -58,6 +89,8 @@ def tiny_gemma_with_images(name):
             eoi_token_index=tokenizer.eoi_token_id,
             image_token_index=tokenizer.image_token_id,
         )
+    elif name == "gemma4-unified":
+        processor, config = _unified(tokenizer)
     else:
         pictures = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70)
         audio, videos = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4VideoProcessor(patch_size=4)
@@ -80,6 +113,8 @@ def tiny_gemma_with_images(name):
     model = roughen(hf.AutoModelForImageTextToText.from_config(config))
     if name == "gemma3":  # it starts as zeros, which would make all image tokens alike
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    if name == "gemma4-unified":  # zeros here would hide a patch's position
+        torch.nn.init.normal_(model.model.embed_vision.pos_embedding)
     model.save_pretrained(folder)
     if name == "gemma3":  # vLLM knows only the published names of the tower's weights
         rename_weights(folder, r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.")

@@ -22,6 +22,7 @@ from backend_plugin.host.step.participant import Participant, PassInputs
 _IN_FULL_ATTENTION = {
     "Gemma3ForConditionalGeneration": True,
     "Gemma4ForConditionalGeneration": False,
+    "Gemma4UnifiedForConditionalGeneration": False,
 }
 
 
@@ -38,11 +39,15 @@ def whole_image_problems(model: ModelConfig, device: Device) -> Iterator[tuple[s
         yield f"{subject} on the {device.name} device", way_out
 
 
+def tokens_for_item(item_tokens: int, drafts: int) -> int:
+    """A drafter needs room for its drafts, and makes the chunk before an item end a token early."""
+    return item_tokens + (1 + drafts if drafts else 0)
+
+
 def require_room_for_item(config: VllmConfig, item_tokens: int) -> None:
     """The scheduler would wait for ever for a step in which the item fits."""
     scheduler, speculation = config.scheduler_config, config.speculative_config
-    # A drafter needs room for its drafts, and makes the chunk before an item end a token early.
-    needed = item_tokens + (1 + speculation.num_speculative_tokens if speculation else 0)
+    needed = tokens_for_item(item_tokens, speculation.num_speculative_tokens if speculation else 0)
     limits = {
         "--max-num-batched-tokens": scheduler.max_num_batched_tokens,
         "--max-num-scheduled-tokens": scheduler.max_num_scheduled_tokens,

@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
+from backend_plugin.host.media.whole_images import sees_whole_images, tokens_for_item
 from backend_plugin.host.sizing.threads import budget_of_rank
 from backend_plugin.host.sizing.workload import Workload
 from backend_plugin.settings import Options
@@ -19,6 +20,8 @@ _FEWEST_TOKENS, _MOST_TOKENS = 256, 2048
 # With fewer rows than this, an expert's GEMM is limited by the time to read its weights.
 _ROWS_PER_EXPERT = 32
 _MOST_REQUESTS = 256
+# A drafter's checkpoint may set the number of drafts, and vLLM reads it after the step is sized.
+_MOST_IMPLIED_DRAFTS = 31
 
 
 def default_step(
@@ -43,6 +46,18 @@ def default_step(
     tokens = min(_MOST_TOKENS, 1 << (int(wanted).bit_length() - 1))
     # Half of a step stays free for prompts, however many requests are decoding.
     return max(tokens, 2 * (arguments.max_num_seqs or 0)), min(_MOST_REQUESTS, tokens // 2)
+
+
+def least_default_step(arguments: EngineArgs, model: ModelConfig) -> int:
+    """The tokens of a step that holds the largest image or video whole, beside any drafts.
+
+    vLLM's own floor leaves no room for drafts, and a short --max-model-len can undercut it.
+    """
+    if not sees_whole_images(model) or not (largest := arguments._get_min_mm_batched_tokens(model)):
+        return 0
+    asked = (arguments.speculative_config or {}).get("num_speculative_tokens")
+    drafts = max(int(asked or arguments.spec_tokens or 0), _MOST_IMPLIED_DRAFTS)
+    return tokens_for_item(largest[0], drafts)
 
 
 def _threads(arguments: EngineArgs, parallel: ParallelConfig, device: Device) -> int:
