@@ -17,6 +17,7 @@ from backend_plugin.compat.patching import rebind
 from backend_plugin.compat.probes import has_symbol
 from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.latent_cache import LatentCache
+from backend_plugin.host.quantization.on_load import RoundOnLoad
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization import QuantizationConfig
@@ -59,7 +60,9 @@ class PluginIndexer(OnDevice, nn.Module):
 
         self.wq_b = linear("wq_b", q_lora_rank, heads * size, quantized=True)
         if _LOADS_SEPARATELY:
-            self.wk = linear("wk", hidden_size, size, quantized=True)
+            # A checkpoint may hold this layer quantized, but --quantization leaves it exact.
+            is_stored = not isinstance(quant_config, RoundOnLoad)
+            self.wk = linear("wk", hidden_size, size, quantized=is_stored)
             self.weights_proj = linear("weights_proj", hidden_size, heads, quantized=False)
         else:
             name = f"{prefix}.wk_weights_proj"

@@ -18,6 +18,10 @@ from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.method import CheckpointMethod
 from backend_plugin.host.quantization.on_load import bits_on_load
 
+# These overrides leave the weight to `quant_method`. DeepSeek's reads it only on CUDA, and that of
+# Nemotron's audio tower only reshapes. They are named, because importing a model takes seconds.
+_PLAIN_FORWARDS = ("DeepSeekV2FusedQkvAProjLinear.forward", "_TowerLinear.forward")
+
 
 class PreparedMethod(UnquantizedLinearMethod):
     """Replaces a layer's `quant_method`. The layer's own code still shards and reduces."""
@@ -99,7 +103,8 @@ def _has_floats(layer: LinearBase) -> bool:
 
 
 def _has_plain_forward(layer: LinearBase) -> bool:
-    return type(layer).forward.__module__ == LinearBase.__module__
+    forward = type(layer).forward
+    return forward.__module__ == LinearBase.__module__ or forward.__qualname__ in _PLAIN_FORWARDS
 
 
 def prepare_linear_layer(layer: LinearBase, ops: Ops) -> None:
