@@ -89,6 +89,32 @@ def in_small_floats(source, kind, layers=PROJECTIONS):
     return edited(source, stored, config), edited(source, floats)
 
 
+def mimo_in_shares(source, shares, fused):
+    """The same for MiMo-V2, whose Q, K and V were rounded as each of `shares` ranks holds them."""
+    pack, config = FORMATS["fp8-128"]
+    rest, twin = in_small_floats(source, "fp8-128", r"(o|gate|up|down)_proj\.weight")
+    tensors, stored, floats = read_tensors(source), {}, {}
+    for stem in {name.partition("q_proj")[0] for name in tensors if "q_proj" in name}:
+        names = [f"{stem}{part}_proj.weight" for part in "qkv"]
+        held = zip(*(tensors[name].chunk(shares) for name in names), strict=True)
+        packed, values = zip(*(pack(torch.cat(share)) for share in held), strict=True)
+        ends = torch.tensor([len(tensors[name]) // shares for name in names[:2]]).cumsum(0)
+
+        def apart(pieces, ends):
+            return map(torch.cat, zip(*(x.tensor_split(ends) for x in pieces), strict=True))
+
+        floats |= zip(names, apart(values, ends), strict=True)
+        for suffix, own_ends in (("", ends), ("_scale_inv", -(-ends // 128))):
+            pieces = [share[f"weight{suffix}"] for share in packed]
+            if fused:
+                stored |= {f"{stem}qkv_proj.weight{suffix}": torch.cat(pieces)}
+                stored |= dict.fromkeys(names)
+            else:
+                stored |= zip((x + suffix for x in names), apart(pieces, own_ends), strict=True)
+    layout = {"attention_projection_layout": "fused_qkv"} if fused else {}
+    return edited(rest, stored, config, **layout), edited(twin, floats)
+
+
 def gpt_oss_in_mxfp4(source):
     """The same for gpt-oss, whose floats are [experts, inputs, outputs]."""
     stored, floats = {}, {}

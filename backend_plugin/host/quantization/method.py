@@ -18,6 +18,7 @@ from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.fields import ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Format, Stored
+from backend_plugin.host.quantization.mimo import is_own_share
 
 
 def refuse_split_inputs(layer_name: str, stored: Format, inputs: int, ranks: int) -> None:
@@ -80,9 +81,7 @@ class CheckpointMethod(LinearMethodBase):
         self._dtype = params_dtype
         self._whole_inputs = input_size
         self.refuse_split(input_size // self._inputs)
-        refuse_split_outputs(
-            self._layer_name, self.format, self._parts, output_size // sum(self._parts)
-        )
+        self._refuse_parts(self._parts, output_size // sum(self._parts))
         # vLLM's loaders read this to find each part's rows in a table of blocks.
         vars(layer)["weight_block_size"] = [self.format.output_multiple, self.format.group_size]
         self._stored = self.format.stored(self._parts, self._inputs)
@@ -96,9 +95,15 @@ class CheckpointMethod(LinearMethodBase):
 
     def refuse_column_split(self, layer: nn.Module, ranks: int) -> None:
         """For a layer that was built on one rank. Ranks may share a KV head, but never cut one."""
-        least = layer.head_size if isinstance(layer, QKVParallelLinear) else 1
-        parts = [max(size // ranks, least) for size in self._parts]
-        refuse_split_outputs(self._layer_name, self.format, parts, ranks)
+        parts = [max(size // ranks, 1) for size in self._parts]
+        if isinstance(layer, QKVParallelLinear):
+            parts[1:3] = max(parts[1], layer.head_size), max(parts[2], layer.v_head_size)
+        self._refuse_parts(parts, ranks)
+
+    def _refuse_parts(self, parts: Sequence[int], ranks: int) -> None:
+        model = get_current_vllm_config().model_config
+        if not is_own_share(model, self._layer_name, ranks):
+            refuse_split_outputs(self._layer_name, self.format, parts, ranks)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RuntimeError(f"{self._layer_name} was called before its weight was packed")

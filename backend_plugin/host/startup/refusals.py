@@ -19,6 +19,7 @@ from backend_plugin.host.layers.sparse_config import (
     sparse_pipeline_problems,
 )
 from backend_plugin.host.media.whole_images import sees_whole_images, whole_image_problems
+from backend_plugin.host.quantization.mimo import mimo_split_problems
 from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
@@ -122,6 +123,8 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         yield from _cache_dtype_problems(config, device, model_runs=not model_problems)
         yield from _chunked_attention_problems(config)
         yield from sparse_pipeline_problems(config)
+        yield from mimo_split_problems(config)
+        yield from _dory_problems(config)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
@@ -244,6 +247,18 @@ def _mimo_problems(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield (
             "a MiMo-V2 config without rope_theta",
             "Add rope_theta and swa_rope_theta to config.json, as the published config has them.",
+        )
+
+
+def _dory_problems(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    if config.model_config.architecture != "DoryForCausalLM":
+        return
+    if config.parallel_config.world_size > 1:
+        yield "Dory on several ranks", "vLLM's class runs on only one."
+    if getattr(config.model_config.hf_text_config, "recurrent_kv_cache_mode", "") == "last_loop":
+        yield (
+            "Dory with recurrent_kv_cache_mode last_loop",
+            "An answer would depend on how its prompt was chunked. Set it to per_loop.",
         )
 
 
