@@ -59,11 +59,13 @@ class Case:
     config: dict = field(default_factory=dict)  # its fields beyond `SMALL`
     variant: str = ""
     served_config: dict = field(default_factory=dict)  # fields that only vLLM gets to see
-    renamed: tuple[str, str] | None = None  # a pattern in tensors' names, and its published form
+    # A pattern in tensors' names, and its published form.
+    renamed: tuple[str, str | Callable] | None = None
     text_model: "Case | None" = None  # inside a vision model, of which only the text is served
     departure: Departure | None = None
     refusal: str = ""  # what start-up says that the plugin does not support
     unchecked: str = ""  # why the two cannot be compared
+    failure: str = ""  # the error with which vLLM then stops, in `doctor` as at start-up
     in_ci: bool = False
 
     @property
@@ -94,6 +96,23 @@ def _round_activation(model):
         layer.mlp.act_fn.bfloat16()
 
 
+def _attend_to_raw_input(model):
+    first, inputs = model.model.layers[0], []
+    first.input_layernorm.register_forward_pre_hook(lambda _, given: inputs.append(given))
+    first.self_attn.register_forward_pre_hook(lambda *_: inputs.pop())
+
+
+def _as_dory_blocks(match):
+    """Published checkpoints number a layer's attention and its MLP as two blocks."""
+    offset, name = {
+        "self_attn": (0, "mixer"),
+        "lambda_1": (0, "attn_alpha"),
+        "mlp": (1, "mixer"),
+        "lambda_2": (1, "mlp_alpha"),
+    }[match[2]]
+    return f"layers.{2 * int(match[1]) + offset}.{name}"
+
+
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _BIASED_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _CONVOLUTION = {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 64, "block_dim": 64}
@@ -113,6 +132,7 @@ _GEMMA3_TEXT = Case("gemma3_text", _ALTERNATING)
 _GEMMA4_TEXT = Case(
     "gemma4_text", {**_GEMMA4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 )
+_LLAMA4_TEXT = Case("llama4_text", {"num_experts_per_tok": 1, "attention_chunk_size": 32})
 _QWEN3_5_TEXT, _QWEN3_5_MOE_TEXT = Case("qwen3_5_text"), Case("qwen3_5_moe_text")
 _MINISTRAL3 = Case(
     "ministral3",
@@ -146,7 +166,8 @@ _DENSE = [
             "n_output_layers": 2,
             "num_hidden_layers": 8,
         },
-        unchecked="vLLM reads other tensors than transformers saves",
+        renamed=(r"layers\.(\d+)\.(self_attn|lambda_1|mlp|lambda_2)", _as_dory_blocks),
+        departure=Departure("does not normalise the first attention's input", _attend_to_raw_input),
     ),
     Case("exaone", served_config=_named("ExaoneForCausalLM")),
     Case("falcon", {"num_kv_heads": 1, "ffn_hidden_size": 256}),
@@ -281,8 +302,8 @@ _WITH_EXPERTS = [
         },
         refusal=_OWN_KERNELS,
     ),
-    Case("laguna", unchecked="vLLM expects its routing bias under another name"),
-    Case("llama4_text", {"num_experts_per_tok": 1, "attention_chunk_size": 32}),
+    Case("laguna", _ALTERNATING),
+    _LLAMA4_TEXT,
     Case(
         "longcat_flash",
         {
@@ -327,6 +348,7 @@ _WITH_EXPERTS = [
         {"moe_shared_expert_intermediate_size": 96, "score_function": "sigmoid"},
         served_config=_named("Param2MoEForCausalLM"),
         unchecked="vLLM expects the config class that comes with the checkpoint",
+        failure="'Param2MoeConfig' object has no attribute 'rope_theta'",
     ),
     Case(
         "phimoe",
@@ -415,6 +437,7 @@ _RECURRENT = [
 _WITH_VISION = [
     Case("gemma3", text_model=_GEMMA3_TEXT),
     Case("gemma4", text_model=_GEMMA4_TEXT),
+    Case("llama4", text_model=_LLAMA4_TEXT),
     Case("mistral3", text_model=_MINISTRAL3),
     Case("qwen3_5", text_model=_QWEN3_5_TEXT),
     Case("qwen3_5_moe", text_model=_QWEN3_5_MOE_TEXT),

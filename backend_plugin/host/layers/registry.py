@@ -8,6 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
+from backend_plugin.host.layers.laguna import register_laguna
 from backend_plugin.host.layers.latent import register_latent_attention
 from backend_plugin.host.layers.sparse_config import complete_sparse_config, is_sparse
 
@@ -26,6 +27,8 @@ def register_layers(model: ModelConfig) -> None:
         # Under tensor parallelism, vLLM would pad narrow experts for its GPU kernels.
         model.hf_text_config.min_moe_intermediate_per_partition = 0
         _register_kimi_layers()
+    if model.architecture == "LagunaForCausalLM":
+        _register_laguna()
 
 
 @cache
@@ -62,3 +65,8 @@ def _register_kimi_layers() -> None:
     from backend_plugin.host.layers.kimi import register_kimi_layers
 
     register_kimi_layers()
+
+
+@cache
+def _register_laguna() -> None:
+    register_laguna()

@@ -59,8 +59,10 @@ class CheckpointAccount:
                 raise findings.checkpoint_error(self._checkpoint, [problem]) from error
             raise
         except (AttributeError, KeyError) as error:
-            # This is how vLLM fails on an expert's tensor for which it has no parameter.
-            if ".experts." in ledger.latest and ledger.latest.rpartition(".")[2] in str(error):
+            # This is how vLLM's experts, and some models, fail on a tensor without a parameter.
+            name = ledger.latest
+            is_of_expert = ".experts." in name and name.rpartition(".")[2] in str(error)
+            if is_of_expert or error.args == (name,):
                 problem = f"The model has no place for {ledger.latest}."
                 raise findings.checkpoint_error(self._checkpoint, [problem]) from error
             raise
