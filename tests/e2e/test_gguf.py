@@ -28,27 +28,49 @@ def error_of(device, name, path=None, **settings):
     return error_against(truth(name), output)
 
 
-@pytest.mark.parametrize("name", MODELS)
+def exhaustive(*values, **settings):
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **settings)
+
+
+# CI has time for one engine for each of the newer families. The first two get theirs on the cpu.
+LEFT_OUT = ("qwen35", "gemma4", "gemma4-moe", "qwen35-moe-routed")
+
+
+@pytest.mark.parametrize("name", [exhaustive(x) if x in LEFT_OUT else x for x in MODELS])
 def test_each_family_gives_the_logits_of_its_original(name):
-    """The mixed file has tensors of type Q6_K, which are rounded."""
-    assert error_of("reference", name) < (0.03 if name == "llama-mixed" else 1e-4)
+    """Q5_0 is rounded to 8 bits, and every other type here keeps its values."""
+    assert error_of("reference", name) < (0.03 if MODELS[name][1] == "Q5_0" else 1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen35-moe", "gemma4-moe"])
+def test_reordered_tensors_can_be_expanded_to_floats(name):
+    assert 1e-3 < error_of("reference", name, quantization="int8") < 0.03
 
 
 @pytest.mark.version_sensitive
-@pytest.mark.parametrize("name", ["qwen3-moe", "llama-mixed", "qwen2", "gemma3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-moe", "llama-mixed", "qwen2", "gemma3", "qwen35", "gemma4"]
+)
 def test_the_cpu_runs_them_without_a_copy_in_floats(name):
     with small_engine(FOLDER / f"{name}.gguf") as llm:
         (output,) = generate(llm, [PROMPT], SCORED)
         left = [key for key, x in runner_of(llm).model.named_parameters() if x.dim() > 1]
         generate(llm, [PROMPT, PROMPT[:9]], greedy(6))  # These steps check their replays.
-    assert [key for key in left if ".gate." not in key] == []
+    assert [key for key in left if ".gate." not in key and ".conv1d." not in key] == []
     assert error_against(truth(name), output) < (0.07 if name == "llama-mixed" else 0.02)
 
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("llama", ranks(tensor=2)), ("qwen3-moe", ranks(tensor=2, pipeline=2))],
-    ids=["one KV head", "experts"],
+    [
+        pytest.param("llama", ranks(tensor=2), id="one KV head"),
+        pytest.param("qwen3-moe", ranks(tensor=2, pipeline=2), id="experts"),
+        exhaustive("qwen35", ranks(tensor=2), id="tiled value heads"),
+        exhaustive("qwen35-moe", ranks(tensor=2, pipeline=2), id="rounded tiles"),
+        exhaustive("gemma4", ranks(tensor=2), id="an embedding for each layer"),
+        exhaustive("gemma4-moe", ranks(tensor=2), id="keys as values"),
+    ],
 )
 def test_ranks_divide_a_file(name, layout):
     with small_engine(FOLDER / f"{name}.gguf", **layout) as llm:
@@ -120,6 +142,7 @@ def test_a_tensor_that_the_family_lacks_is_refused(tensor):
         ({"hf_config_path": SMOLLM}, "--hf-config-path with a GGUF file"),
         ({"skip_tokenizer_init": False}, "Add --tokenizer"),
         ({"speculative_config": {"model": "a.gguf"}}, "a GGUF file as a drafter"),
+        ({"speculative_config": {"method": "mtp"}}, "MTP with a GGUF file"),
     ],
 )
 def test_refused_settings(settings, message):

@@ -1,9 +1,7 @@
-"""A GGUF file's tensors, with the names and the layout that transformers has for them."""
+"""A GGUF file's tensors, with the names and the values that transformers has for them."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,75 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.host.gguf.blocks import FLOAT_TYPES, Rows, as_floats, block_sizes
-from backend_plugin.host.gguf.config import ROPE_DIVISORS
-from backend_plugin.host.gguf.file import TensorPlace, parts_of, read_rows
+from backend_plugin.host.gguf.blocks import as_floats, block_sizes
+from backend_plugin.host.gguf.file import TensorPlace, parts_of
+from backend_plugin.host.gguf.layout import in_original_layout
+from backend_plugin.host.gguf.names import original_name
+from backend_plugin.host.gguf.rope import ROPE_DIVISORS
+from backend_plugin.host.gguf.tensor import FileTensor
 
-_OUTER_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-}
-_PROJECTIONS = ("gate", "up", "down")
-_LAYER_NAMES = {
-    "attn_norm": "input_layernorm",
-    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
-    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    **{f"ffn_{x}": f"mlp.{x}_proj" for x in _PROJECTIONS},
-    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in _PROJECTIONS},
-    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in _PROJECTIONS},
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-}
-_GEMMA_NORMS = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_NAMES_BY_MODEL_TYPE = {
-    "gemma2": _GEMMA_NORMS,
-    "gemma3_text": _GEMMA_NORMS,
-    "mixtral": {
-        "ffn_gate_inp": "block_sparse_moe.gate",
-        "ffn_gate_exps": "block_sparse_moe.experts.w1",
-        "ffn_down_exps": "block_sparse_moe.experts.w2",
-        "ffn_up_exps": "block_sparse_moe.experts.w3",
-    },
-}
-_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(\w+)\.(weight|bias)")
-
-
-@dataclass(frozen=True)
-class FileTensor:
-    name: str  # in the file
-    path: Path
-    place: TensorPlace
-    # For Llama, the converter pairs each row in the first half of a head with one in the second.
-    paired_head_size: int = 0
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.place.type not in FLOAT_TYPES
-
-    def rows(self, rows: range) -> Rows:
-        stored = read_rows(self.path, self.place, rows)
-        return self._unpaired(stored) if len(self.place.shape) > 1 else stored
-
-    def floats(self, expert: int | None = None) -> Tensor:
-        """The whole tensor, or one matrix of three dimensions."""
-        shape = self.place.shape if expert is None else self.place.shape[1:]
-        count = math.prod(shape[:-1])
-        first = count * (expert or 0)
-        values = as_floats(self.rows(range(first, first + count)), self.place.type).view(shape)
-        return values if len(shape) > 1 else self._unpaired(values)
-
-    def _unpaired(self, rows: Any) -> Any:
-        if not self.paired_head_size:
-            return rows
-        order = np.arange(len(rows)).reshape(-1, self.paired_head_size // 2, 2)
-        return rows[order.swapaxes(1, 2).flatten()]
+_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
+# These models' norms add 1 to their weights, and so has the converter.
+_WITH_SHIFTED_NORMS = ("gemma", "gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
+_KEYS_AND_VALUES = ("attn_k.weight", "attn_k_norm.weight", "attn_v.weight")
 
 
 def no_place_for(name: str) -> PluginError:
@@ -91,12 +31,19 @@ class GgufCheckpoint:
 
     def __init__(self, path: Path, places: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         self.tensors: dict[str, FileTensor] = {}
-        self._model_type, parts = config["model_type"], parts_of(path)
+        self._config, parts = config, parts_of(path)
         for name, fields in places.items():
             if name != ROPE_DIVISORS:
                 place = TensorPlace(*fields)
-                tensor = FileTensor(name, parts[place.part], place)
-                self.tensors[self._renamed(name, config)] = self._with_pairing(tensor, config)
+                self._add(FileTensor(name, parts[place.part], place))
+
+    def find(self, name: str) -> FileTensor | None:
+        """Unlike `tensors`, this knows that some of Gemma 4's layers take keys as values."""
+        match = re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.v_proj\.weight", name)
+        if match and self._config.get("attention_k_eq_v"):
+            is_full = self._config["layer_types"][int(match[1])] == "full_attention"
+            name = name.replace("v_proj", "k_proj") if is_full else name
+        return self.tensors.get(name)
 
     def floats(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """What a checkpoint of floats would hold in place of one of `tensors`."""
@@ -106,8 +53,13 @@ class GgufCheckpoint:
                 yield name.replace(".experts.", f".experts.{expert}."), tensor.floats(expert)
         elif name.endswith("shared_expert_gate.weight"):
             yield name, tensor.floats().view(1, -1)
-        elif self._model_type.startswith("gemma") and name.endswith("norm.weight"):
-            yield name, tensor.floats() - 1  # Gemma's norms add 1, and so has the converter.
+        elif name.endswith("conv1d.weight"):
+            yield name, tensor.floats().unsqueeze(1)
+        elif name.endswith("A_log"):
+            yield name, _log_of_decay(tensor)
+        elif name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight"):
+            is_shifted = self._config["model_type"] in _WITH_SHIFTED_NORMS
+            yield name, tensor.floats() - int(is_shifted)
         else:
             yield name, tensor.floats()
 
@@ -123,23 +75,28 @@ class GgufCheckpoint:
                     "Use a file of another type, such as Q4_K_M.",
                 ) from None
 
-    def _renamed(self, name: str, config: Mapping[str, Any]) -> str:
-        match = _NAME.fullmatch(name)
-        layer, stem, kind = match.groups() if match else (None, "", "")
-        inner = _LAYER_NAMES | _NAMES_BY_MODEL_TYPE.get(self._model_type, {})
-        if layer is None and stem in _OUTER_NAMES:
-            return f"{_OUTER_NAMES[stem]}.{kind}"
-        if layer is not None and stem in inner and int(layer) < config["num_hidden_layers"]:
-            return f"model.layers.{layer}.{inner[stem]}.{kind}"
-        raise no_place_for(name)
+    def _add(self, stored: FileTensor) -> None:
+        match, layers = _IN_LAYER.fullmatch(stored.name), self._config["num_hidden_layers"]
+        layer, inner = (int(match[1]), match[2]) if match else (None, stored.name)
+        if layer is not None:
+            if layer >= layers:
+                raise no_place_for(stored.name)
+            # Gemma 4's checkpoints keep these for layers that read another layer's cache.
+            is_sharing = layer >= layers - self._config.get("num_kv_shared_layers", 0)
+            if is_sharing and inner in _KEYS_AND_VALUES:
+                return
+        for part, tensor in in_original_layout(inner, stored, self._config):
+            name = original_name(self._config["model_type"], layer, part)
+            if name is None or name in self.tensors:
+                raise no_place_for(stored.name)
+            self.tensors[name] = tensor
 
-    def _with_pairing(self, tensor: FileTensor, config: Mapping[str, Any]) -> FileTensor:
-        is_rotated = re.search(r"\.attn_[qk]\.", tensor.name)
-        if self._model_type not in ("llama", "mixtral") or not is_rotated:
-            return tensor
-        if (head_size := config["head_dim"]) % 2 or tensor.place.shape[0] % head_size:
-            raise PluginError(
-                f"The GGUF file's {tensor.name} has the shape {tensor.place.shape}, which does not "
-                f"fit heads of size {head_size}."
-            )
-        return replace(tensor, paired_head_size=head_size)
+
+def _log_of_decay(tensor: FileTensor) -> Tensor:
+    """The converter has stored -exp(A_log)."""
+    if not ((values := tensor.floats()) <= 0).all():
+        raise PluginError(
+            f"The tensor {tensor.name} of {tensor.path} must hold only negative numbers. Download "
+            "or write the file again."
+        )
+    return values.neg().log()

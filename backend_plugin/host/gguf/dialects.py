@@ -1,9 +1,10 @@
-"""Restates a header as llama.cpp's converter writes it today.
+"""Restates a header as llama.cpp's converter writes it today for the text model alone.
 
 Ollama has a converter of its own, which also wrote Google's QAT files. It leaves out what Ollama
 takes for granted, and puts a model's image and audio encoders in the same file.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,13 @@ _Keys = dict[str, Any]
 _Tensors = dict[str, TensorPlace]
 
 _ENCODER_KEYS = ("audio.", "mm.", "vision.")
-_ENCODER_TENSORS = ("a.", "mm.", "v.")
+_ENCODER_TENSORS = ("a.", "mm.", "model.vision_tower.", "v.")
+_ENCODER_TOKENS = ("image_token_id", "vision_end_token_id", "vision_start_token_id")
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _SCALED_GEMMA3_CONTEXT = 131072
 
 
 def in_standard_form(header: Header) -> Header:
-    """What is left describes the text model alone."""
     name = str(header.metadata.get("general.architecture"))
     if name not in _RESTATERS:
         return header
@@ -58,6 +60,37 @@ def _qwen2_moe(keys: _Keys, tensors: _Tensors) -> None:
             keys.setdefault(key, tensors[name].shape[-1])
 
 
+def _gemma4(keys: _Keys, tensors: _Tensors) -> None:
+    _drop_encoders(keys, tensors)
+    _rename_endings(tensors, ".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale")
+
+
+def _delta_net(keys: _Keys, tensors: _Tensors) -> None:
+    _drop_encoders(keys, tensors)
+    _drop(keys, _ENCODER_TOKENS)
+    _drop_mtp_layers(keys, tensors)
+    _rename_endings(tensors, ".ssm_dt", ".ssm_dt.bias")
+    # Ollama lists the KV heads of every layer, with 0 for a recurrent one.
+    heads = keys.get("attention.head_count_kv")
+    if isinstance(heads, list) and len(counts := set(heads) - {0}) == 1:
+        keys["attention.head_count_kv"] = counts.pop()
+        keys.setdefault("attention.recurrent_layers", [count == 0 for count in heads])
+    recurrent, layers = keys.get("attention.recurrent_layers"), keys.get("block_count")
+    if isinstance(recurrent, list) and type(layers) is int:
+        keys["attention.recurrent_layers"] = recurrent[:layers]
+
+
+def _drop_mtp_layers(keys: _Keys, tensors: _Tensors) -> None:
+    """They only draft tokens. llama.cpp counts them as the model's last layers."""
+    _drop(tensors, ("mtp.",))
+    total, extra = keys.get("block_count"), keys.get("nextn_predict_layers")
+    if type(total) is int and type(extra) is int and 0 <= extra < total:
+        keys["block_count"] = total - keys.pop("nextn_predict_layers")
+        for name in list(tensors):
+            if (match := _LAYER.match(name)) and total - extra <= int(match[1]) < total:
+                del tensors[name]
+
+
 def _drop_encoders(keys: _Keys, tensors: _Tensors) -> bool:
     """Returns whether there was any trace of one."""
     return _drop(keys, _ENCODER_KEYS) | _drop(tensors, _ENCODER_TENSORS)
@@ -76,7 +109,14 @@ def _rename(entries: dict[str, Any], old: str, new: str) -> None:
         entries[new] = entries.pop(old)
 
 
+def _rename_endings(tensors: _Tensors, old: str, new: str) -> None:
+    for name in [name for name in tensors if name.endswith(old)]:
+        _rename(tensors, name, name.removesuffix(old) + new)
+
+
 _RESTATERS: dict[str, Callable[[_Keys, _Tensors], None]] = {
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "qwen2moe": _qwen2_moe,
+    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _delta_net),
 }

@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.gguf.checkpoint import FileTensor, GgufCheckpoint
+from backend_plugin.host.gguf.checkpoint import GgufCheckpoint
 from backend_plugin.host.gguf.config import model_config
 from backend_plugin.host.gguf.dialects import in_standard_form
 from backend_plugin.host.gguf.file import parts_of, read_header
+from backend_plugin.host.gguf.tensor import FileTensor
 from backend_plugin.host.gguf.tokenizer import generation_config, write_tokenizer
 
 

@@ -100,7 +100,7 @@ class GgufLoader(BaseModelLoader):
             return
         weights = [matrix.read(self._dtype, self._ops) for matrix in planned.matrices]
         bias = fused_bias(first) if isinstance(first, LinearBase) else None
-        method = prepared_from(weights, bias, self._ops)
+        method = prepared_from(weights, bias, self._ops, planned.matrices[0].input_order)
         for layer in planned.layers:
             layer.quant_method = method
 

@@ -17,17 +17,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.utils import get_pp_missing_layer_names
 
-from backend_plugin.core.errors import PluginError
-from backend_plugin.host.gguf.checkpoint import FileTensor, GgufCheckpoint, no_place_for
+from backend_plugin.host.gguf.checkpoint import GgufCheckpoint, no_place_for
 from backend_plugin.host.gguf.shares import Matrix, Share
+from backend_plugin.host.gguf.tensor import FileTensor
 from backend_plugin.host.layers.linear import can_be_replaced
 
+# The tensor for each section of a fused layer. Ranks divide every section separately.
 _FUSED_PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": (*["in_proj_qkv"] * 3, "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 
 
 class Planned(NamedTuple):
@@ -53,7 +57,7 @@ def plan_layers(model: nn.Module, checkpoint: GgufCheckpoint, with_tables: bool)
 
 def refuse_extra_tensors(model: nn.Module, checkpoint: GgufCheckpoint) -> None:
     """vLLM's models skip some tensors for which they have no parameter, such as biases."""
-    known = set()
+    known = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     for name, _ in model.named_parameters(remove_duplicate=False):
         *stem, layer, kind = name.split(".")
         known |= {".".join([*stem, part, kind]) for part in _FUSED_PARTS.get(layer, (layer,))}
@@ -71,22 +75,26 @@ def tensors_of_this_stage(model: nn.Module, checkpoint: GgufCheckpoint) -> dict[
 
 def _plan_linear(layer: LinearBase, checkpoint: GgufCheckpoint) -> Iterator[Planned]:
     stem, _, last = layer.prefix.rpartition(".")
-    tensors = _quantized(checkpoint, stem, _FUSED_PARTS.get(last, (last,)))
-    if not tensors:
+    parts = _FUSED_PARTS.get(last, (last,))
+    if not (tensors := _quantized(checkpoint, stem, parts)):
         return
     outputs, inputs = layer.weight.shape
+    if isinstance(layer, RowParallelLinear):
+        tensors[0].require_shape(outputs, layer.input_size)
+        share = Share(tensors[0], range(outputs), _nth(layer.tp_rank, inputs))
+        yield Planned([layer], [Matrix([share])])
+        return
     sizes = getattr(layer, "output_partition_sizes", [outputs])
-    shares = []
-    for index, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
-        if isinstance(layer, RowParallelLinear):
-            _require_shape(tensor, size, layer.input_size)
-            shares.append(Share(tensor, range(size), _nth(layer.tp_rank, inputs)))
-            continue
-        ranks = layer.tp_size if outputs < layer.output_size else 1
+    ranks = layer.tp_size if outputs < layer.output_size else 1
+    shares, heights = [], dict.fromkeys(parts, 0)
+    for index, (part, tensor, size) in enumerate(zip(parts, tensors, sizes, strict=True)):
         # With more ranks than KV heads, neighbouring ranks have the same head.
         copies = layer.num_kv_head_replicas if isinstance(layer, QKVParallelLinear) and index else 1
-        _require_shape(tensor, size * ranks // copies, inputs)
-        shares.append(Share(tensor, _nth(layer.tp_rank % ranks // copies, size), range(inputs)))
+        first = heights[part] + layer.tp_rank % ranks // copies * size
+        shares.append(Share(tensor, range(first, first + size), range(inputs)))
+        heights[part] += size * ranks // copies
+    for part, tensor in zip(parts, tensors, strict=True):
+        tensor.require_shape(heights[part], inputs)
     runs = groupby(shares, lambda share: Matrix([share]).exact_type)
     yield Planned([layer], [Matrix(list(run)) for _, run in runs])
 
@@ -99,22 +107,24 @@ def _plan_experts(layer: RoutedExperts, checkpoint: GgufCheckpoint) -> Iterator[
         if tensors := _quantized(checkpoint, layer.layer_name, parts):
             *ups, down = tensors
             for tensor in ups:
-                _require_shape(tensor, moe.num_experts, whole, hidden)
-            _require_shape(down, moe.num_experts, hidden, whole)
+                tensor.require_shape(moe.num_experts, whole, hidden)
+            down.require_shape(moe.num_experts, hidden, whole)
             up = Matrix([Share(tensor, own, range(hidden)) for tensor in ups])
             yield Planned([layer], [up, Matrix([Share(down, range(hidden), own)])], moe.num_experts)
 
 
 def _plan_tables(model: nn.Module, checkpoint: GgufCheckpoint) -> Iterator[Planned]:
     users: dict[str, list[VocabParallelEmbedding]] = {}
-    for table in model.modules():
-        if isinstance(table, VocabParallelEmbedding):
+    for path, table in model.named_modules():
+        if f"{path}.weight" == _LAYER_EMBEDDING:
+            users[_LAYER_EMBEDDING] = [table]
+        elif isinstance(table, VocabParallelEmbedding):
             is_own_head = isinstance(table, ParallelLMHead) and _HEAD in checkpoint.tensors
             users.setdefault(_HEAD if is_own_head else _EMBEDDING, []).append(table)
     for name, tables in users.items():
-        tensor, table = checkpoint.tensors[name], tables[0]
-        if tensor.is_quantized:
-            _require_shape(tensor, table.org_vocab_size, table.embedding_dim)
+        tensor, table = checkpoint.tensors.get(name), tables[0]
+        if tensor and tensor.is_quantized:
+            tensor.require_shape(table.org_vocab_size, table.embedding_dim)
             shard = table.shard_indices
             rows = range(shard.org_vocab_start_index, shard.org_vocab_end_index)
             share = Share(tensor, rows, range(table.embedding_dim))
@@ -124,17 +134,9 @@ def _plan_tables(model: nn.Module, checkpoint: GgufCheckpoint) -> Iterator[Plann
 def _quantized(checkpoint: GgufCheckpoint, stem: str, parts: Sequence[str]) -> list[FileTensor]:
     """Nothing, unless all parts exist and one is quantized. Accounting reports a missing one."""
     names = [f"{stem}.{part}.weight" for part in parts]
-    found = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
+    found = [tensor for name in names if (tensor := checkpoint.find(name))]
     return found if len(found) == len(parts) and any(x.is_quantized for x in found) else []
 
 
 def _nth(index: int, size: int) -> range:
     return range(index * size, (index + 1) * size)
-
-
-def _require_shape(tensor: FileTensor, *shape: int) -> None:
-    if tensor.place.shape != list(shape):
-        raise PluginError(
-            f"The tensor {tensor.name} of {tensor.path} has the shape {tensor.place.shape}, but "
-            f"the file's metadata implies {list(shape)}. Download or write the file again."
-        )

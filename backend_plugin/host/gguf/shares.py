@@ -12,7 +12,7 @@ from backend_plugin.core.errors import PluginError
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.gguf import blocks
-from backend_plugin.host.gguf.checkpoint import FileTensor
+from backend_plugin.host.gguf.tensor import FileTensor
 
 # No more weights than this are in floats at once, while a matrix is rounded.
 _WEIGHTS_AT_ONCE = 2**22
@@ -23,8 +23,17 @@ class Share(NamedTuple):
     rows: range
     columns: range
 
+    @property
+    def stored_columns(self) -> list[range]:
+        """Where the file has the columns. A rank has the same stretch of every tile."""
+        tiles, width = self.tensor.column_tiles.group_size, self.tensor.shape[-1]
+        if len(self.columns) == width:
+            return [self.columns]
+        first, size = self.columns.start // tiles, len(self.columns) // tiles
+        return [range(start, start + size) for start in range(first, width, width // tiles)]
+
     def of_expert(self, expert: int) -> "Share":
-        first = expert * self.tensor.place.shape[1] + self.rows.start
+        first = expert * self.tensor.shape[1] + self.rows.start
         return self._replace(rows=range(first, first + len(self.rows)))
 
 
@@ -38,7 +47,7 @@ class Matrix(NamedTuple):
     def exact_type(self) -> str | None:
         """The type in which the matrix keeps its values, or None if it must be rounded."""
         kind, *others = {share.tensor.place.type for share in self.shares}
-        cuts_a_block = len(self.shares[0].columns) % blocks.block_sizes(kind)[0]
+        cuts_a_block = len(self.shares[0].stored_columns[0]) % blocks.block_sizes(kind)[0]
         return kind if kind in blocks.EXACT_TYPES and not others and not cuts_a_block else None
 
     @property
@@ -49,6 +58,15 @@ class Matrix(NamedTuple):
     def packed_bytes(self) -> int:
         bits = blocks.PACKED_BITS[kind] if (kind := self.exact_type) else blocks.ROUNDED_BITS
         return int(self.weights * bits / 8)
+
+    @property
+    def input_order(self) -> Tensor | None:
+        """The input that each column takes. A block spans several heads, so columns cannot move."""
+        tensor, _, columns = self.shares[0]
+        tiles = tensor.column_tiles
+        return (
+            torch.from_numpy(tiles.places(len(columns)).argsort()) if tiles.group_size > 1 else None
+        )
 
     def of_expert(self, expert: int) -> "Matrix":
         return Matrix([share.of_expert(expert) for share in self.shares])
@@ -68,25 +86,27 @@ class Matrix(NamedTuple):
         )
 
     def _floats(self) -> Iterator[Tensor]:
-        for tensor, rows, columns in self.shares:
+        for share in self.shares:
+            tensor, rows, _ = share
             step = max(1, _WEIGHTS_AT_ONCE // tensor.place.shape[-1])
-            # A piece must hold whole heads, because their rows may be reordered.
-            step += -step % (tensor.paired_head_size or 1)
             for first in range(0, len(rows), step):
                 values = blocks.as_floats(
                     tensor.rows(rows[first : first + step]), tensor.place.type
                 )
                 if not values.isfinite().all():
                     raise _not_finite(tensor)
-                yield values[:, columns.start : columns.stop]
+                yield torch.cat([values[:, x.start : x.stop] for x in share.stored_columns], 1)
         if self.padding:
             yield torch.zeros(self.padding, len(self.shares[0].columns), dtype=torch.float32)
 
 
 def _exact_rows(share: Share, kind: str) -> blocks.Rows:
     values, size = blocks.block_sizes(kind)
-    first, end = (x // values * size for x in (share.columns.start, share.columns.stop))
-    rows = share.tensor.rows(share.rows)[:, first:end]
+    stored = share.tensor.rows(share.rows)
+    runs = [
+        stored[:, x.start // values * size : x.stop // values * size] for x in share.stored_columns
+    ]
+    rows = np.concatenate(runs, 1) if len(runs) > 1 else runs[0]
     if not blocks.has_finite_scales(rows, kind):
         raise _not_finite(share.tensor)
     return rows

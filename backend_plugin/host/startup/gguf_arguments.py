@@ -51,3 +51,5 @@ def _problems(arguments: EngineArgs) -> Iterator[tuple[str, str]]:
         yield f"--load-format {arguments.load_format} with a GGUF file", "Leave it out."
     if arguments.hf_config_path:
         yield "--hf-config-path with a GGUF file", "Change single fields with --hf-overrides."
+    if str((arguments.speculative_config or {}).get("method")).endswith("mtp"):
+        yield "MTP with a GGUF file", "Use the ngram method, or the model's original checkpoint."
