@@ -40,10 +40,15 @@ CHECKPOINTS = {
     "step-mtp": drafters.tiny_step,
     "step-mtp-in-two-groups": lambda: drafters.tiny_step(mixed_modules=True),
     "draft-model": drafters.tiny_draft_model,
+    "sparse-deepseek-mtp": lambda: drafters.tiny_deepseek_mtp("deepseek-v32"),
+    "sparse-glm-mtp": lambda: drafters.tiny_deepseek_mtp("glm-dsa"),
 }
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * ("sparse" in x)) for x in CHECKPOINTS],
+)
 def test_drafts_equal_a_plain_rendering(name):
     checkpoint = CHECKPOINTS[name]()
     with speculating_engine(checkpoint.folder, checkpoint.speculation) as llm:

@@ -25,6 +25,11 @@ NO_NEW_REFERENCE_OP = (
 )
 # These run little of it that the others do not.
 FEW_NEW_REFERENCE_OPS = ("falcon-h1", "gemma3", "nemotron-h", "qwen3-moe", "qwen3.5", "step3.5")
+IN_BFLOAT16_IN_CI = ("llama", "qwen3-next", "granite-hybrid", "deepseek-v3")
+
+
+def checkpoint_of(name):
+    return ASSEMBLED_FAMILIES[name]() if name in ASSEMBLED_FAMILIES else tiny_model(name)
 
 
 @pytest.mark.parametrize(
@@ -47,13 +52,24 @@ FEW_NEW_REFERENCE_OPS = ("falcon-h1", "gemma3", "nemotron-h", "qwen3-moe", "qwen
     ],
 )
 def test_family_agrees_with_transformers(device, name):
-    model = ASSEMBLED_FAMILIES[name]() if name in ASSEMBLED_FAMILIES else tiny_model(name)
+    model = checkpoint_of(name)
     assert_matches_transformers(model, on_device(device, run_under_pressure, model, device))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3-next", "granite-hybrid", "deepseek-v3"])
-def test_in_bfloat16_nothing_that_the_scheduler_does_changes_a_bit(name):
-    with small_engine(tiny_model(name), dtype="bfloat16") as llm:
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        *((name, None) for name in IN_BFLOAT16_IN_CI),
+        *(
+            pytest.param(name, quantization, marks=pytest.mark.exhaustive)
+            for name in NAMES
+            for quantization in (None, "int4")
+            if quantization or name not in IN_BFLOAT16_IN_CI
+        ),
+    ],
+)
+def test_in_bfloat16_nothing_that_the_scheduler_does_changes_a_bit(name, quantization):
+    with small_engine(checkpoint_of(name), dtype="bfloat16", quantization=quantization) as llm:
         alone = [generate(llm, [prompt], greedy(16))[0] for prompt in PROMPTS]
         assert llm.reset_prefix_cache()
         assert_same(press(llm, greedy(16)), alone * 3, tolerance=0)

@@ -169,6 +169,12 @@ def test_mamba2_with_experts():
     assert_ranks_equal_one(tiny_model("granite-hybrid"), ranks(2))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["llama4", "longcat", "mimo-v2", "gemma4", "olmo-hybrid"])
+def test_other_families_on_two_ranks(name):
+    assert_ranks_equal_one(tiny_model(name), ranks(2))
+
+
 def test_images_are_encoded_on_the_first_stage_and_positioned_on_all():
     images = {"image": [disc("red"), disc("blue", (64, 128))]}
     prompt = {"prompt": f"Compare {QWEN_IMAGE} with {QWEN_IMAGE}. They", "multi_modal_data": images}

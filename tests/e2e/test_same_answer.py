@@ -8,6 +8,7 @@ import torch
 from backend_plugin.runner.sampler import Sampler
 from tests.support.engine import counter, generate, greedy, runner_of
 from tests.support.hub import GPT2, SMOLLM
+from tests.support.lightning import tiny_ling
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted
@@ -18,6 +19,7 @@ UNEVEN = {"intermediate_size": 136}
 CASES = {
     # In float32, which hides no difference by rounding it away.
     **{name: (name, {}) for name in [*DENSE, *FAMILIES] if name not in ("llama3-rope", "qwen2")},
+    "ling": ("ling", {}),
     "int8": ("qwen3-moe", {"quantization": "int8", "dtype": "bfloat16"}),
     "int4": ("qwen2", {"quantization": "int4", "kv_cache_dtype": "int8_per_token_head"}),
     "quantized-experts": ("qwen3-moe", {"checkpoint": "awq"}),
@@ -29,7 +31,7 @@ CASES = {
 ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "jamba", "int4")
 # Other cases call the same kernels as these.
 EXHAUSTIVE = (
-    "falcon-h1", "gemma3", "llama4", "longcat", "mistral", "nemotron-h", "phi3",
+    "falcon-h1", "gemma3", "ling", "llama4", "longcat", "mistral", "nemotron-h", "phi3",
     "quantized-experts", "qwen3", "qwen3-moe", "qwen3.5", "smollm",
 )  # fmt: skip
 PARAMS = greedy(16, logprobs=None)
@@ -75,6 +77,8 @@ def test_batches_chunks_cache_hits_preemption_drafts_threads_and_replay(case, lo
     settings = dict(settings)
     if kind := settings.pop("checkpoint", None):
         model, _ = quantized(tiny_model(name, moe_intermediate_size=96), kind)
+    elif name == "ling":
+        model = tiny_ling()
     else:
         model = name if "/" in name else tiny_model(name, **UNEVEN)
     # With a number of its own, the worker leaves the thread count to this test.

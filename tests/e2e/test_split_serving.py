@@ -81,7 +81,9 @@ def test_mamba2_states_with_a_shared_group_from_two_ranks_to_one(lab):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["lfm2-moe", "kimi-linear", "ling", "jamba", "glm-dsa"])
+@pytest.mark.parametrize(
+    "name", ["lfm2-moe", "kimi-linear", "ling", "jamba", "glm-dsa", "olmo-hybrid"]
+)
 def test_other_kinds_of_cache_from_one_rank_to_two(lab, name):
     lab(give_one_engines_answers, tiny_ling() if name == "ling" else tiny_model(name), [], [TP2])
 

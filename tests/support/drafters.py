@@ -125,10 +125,13 @@ def tiny_qwen_mtp():
 
 
 @cache
-def tiny_deepseek_mtp():
+def tiny_deepseek_mtp(name="deepseek-v3"):
+    """`name` is a recipe with latent attention. If that is sparse, so is the module's."""
+    target = true_model(tiny_model(name))
+    layer = f"model.layers.{target.config.num_hidden_layers}."
+    own_indexer = {"indexer_types": ["full"]} if name == "glm-dsa" else {}
     torch.manual_seed(1)
-    module = Module(tiny_config("deepseek-v3", num_hidden_layers=1, first_k_dense_replace=0))
-    target, layer = true_model(tiny_model("deepseek-v3")), "model.layers.2."
+    module = Module(tiny_config(name, num_hidden_layers=1, first_k_dense_replace=0, **own_indexer))
     weights = {
         **module.layer_weights(layer),
         f"{layer}eh_proj.weight": module.join.weight,
@@ -138,7 +141,7 @@ def tiny_deepseek_mtp():
         f"{layer}shared_head.head.weight": target.lm_head.weight,
         f"{layer}embed_tokens.weight": target.model.embed_tokens.weight,
     }
-    folder = extend("deepseek-v3", weights, num_nextn_predict_layers=1)
+    folder = extend(name, weights, num_nextn_predict_layers=1)
 
     def step(embeddings, hidden):
         first_blank = torch.cat([torch.zeros(1, HIDDEN), embeddings[1:]])  # as vLLM serves it
