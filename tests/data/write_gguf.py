@@ -71,7 +71,11 @@ MODELS = {
     "qwen3-moe-routed": ("qwen3_moe", "Q4_0", {**EXPERTS, "norm_topk_prob": True}),
     "qwen3-moe": ("qwen3_moe", "Q8_0", {**ALL_EXPERTS, "num_hidden_layers": 2}),
     "qwen3-next": ("qwen3_next", "Q4_0", {**DELTA_NET, **EXPERTS, **SHARED_EXPERT}),
-    "qwen35": ("qwen3_5_text", "Q8_0", {**DELTA_NET, "tie_word_embeddings": True}),
+    # Each of two ranks gets two key heads, and so its own value heads are tiled too.
+    "qwen35": ("qwen3_5_text", "Q8_0", {
+        **DELTA_NET, "linear_num_key_heads": 4, "linear_num_value_heads": 12,
+        "tie_word_embeddings": True,
+    }),
     "qwen35-moe": ("qwen3_5_moe_text", "Q5_0", {**DELTA_NET, **ALL_EXPERTS, **SHARED_EXPERT}),
     "qwen35-moe-routed": ("qwen3_5_moe_text", "Q4_0", {**DELTA_NET, **EXPERTS, **SHARED_EXPERT}),
     "gemma": ("gemma", "Q8_0", GEMMA),

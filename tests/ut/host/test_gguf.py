@@ -242,8 +242,8 @@ def test_the_projections_of_a_delta_net_may_be_apart():
     """Files have them so, unless the converter is recent."""
     data, tensors = stored("qwen35")[1], {}
     for joined, parts, first in [
-        ("attn_qkv_gate", ("attn_qkv", "attn_gate"), 256),
-        ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), 6),
+        ("attn_qkv_gate", ("attn_qkv", "attn_gate"), 512),
+        ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), 12),
     ]:
         rows, kind = data[f"blk.0.{joined}.weight"]
         tensors[f"blk.0.{joined}.weight"] = None
@@ -267,10 +267,11 @@ def test_each_rank_reads_its_own_value_heads_from_every_tile(kind, exact_type):
     name = "blk.0.ssm_out.weight"
     path = FOLDER / ("qwen35.gguf" if kind == "Q8_0" else "qwen35-moe.gguf")
     tensor = FileTensor(name, path, read_header(path).tensors[name], column_tiles=Tiles(3, 32))
-    matrix = Matrix([Share(tensor, range(64), range(96, 192))])
+    half = tensor.shape[1] // 2
+    matrix = Matrix([Share(tensor, range(64), range(half, 2 * half))])
     assert (tensor.place.type, matrix.exact_type) == (kind, exact_type)
     dense = matrix.read(torch.float32, ReferenceOps(torch.device("cpu"))).dense()
-    expected = tensor.floats()[:, 96:][:, matrix.input_order]
+    expected = tensor.floats()[:, half:][:, matrix.input_order]
     torch.testing.assert_close(dense, expected, rtol=0, atol=expected.abs().max() / 200)
 
 
@@ -278,7 +279,7 @@ def test_each_rank_reads_its_own_value_heads_from_every_tile(kind, exact_type):
     ("name", "key", "value", "message"),
     [
         ("qwen35", "ssm.v_head_reordered", False, "ssm.v_head_reordered set to False"),
-        ("qwen35", "ssm.group_count", 4, "does not fit ssm.group_count"),
+        ("qwen35", "ssm.group_count", 5, "does not fit ssm.group_count"),
         ("qwen35", "ssm.state_size", 32, "but the file's metadata implies"),
         ("qwen35", "rope.dimension_count", 64, "beside heads of size 32"),
         ("qwen35", "nextn_predict_layers", 3, "nextn_predict_layers"),
@@ -297,7 +298,7 @@ def test_layers_that_the_model_could_not_have_are_refused(name, key, value, mess
 
 
 def test_a_state_that_would_grow_is_refused():
-    path = changed("qwen35", tensors={"blk.0.ssm_a": (np.ones(6, np.float32), TYPES.F32)})
+    path = changed("qwen35", tensors={"blk.0.ssm_a": (np.ones(12, np.float32), TYPES.F32)})
     with pytest.raises(PluginError, match="must hold only negative numbers"):
         contents(path)
 
