@@ -20,15 +20,17 @@ struct Dot<Float8<Element>> {
   using Column = Halves;
 
   SIMD_INLINE static Column load_column(const void* source) { return load_bits<Halves>(source); }
-  SIMD_INLINE static Vec value(Column column, int index) {
-    return from_high_float8(index == 0 ? column << 8 : column);
+  SIMD_INLINE static auto part(Column column, int index) {
+    return part_of(index, [&](int at) { return from_high_float8(at == 0 ? column << 8 : column); });
   }
-  SIMD_INLINE static auto part(Column column, [[maybe_unused]] int index) {
+  // value(0) and value(1) are the weights of the k-step's two inputs.
+  template <typename Values>
+  SIMD_INLINE static auto part_of([[maybe_unused]] int index, const Values& value) {
     if constexpr (kParts == 2) {
-      return value(column, index);
+      return value(index);
     } else {
       // A value has four significant bits, so the upper half of its float32 is its bfloat16.
-      return (Words)value(column, 0) >> 16 | (Words)value(column, 1);
+      return (Words)value(0) >> 16 | (Words)value(1);
     }
   }
   template <typename Part>
@@ -37,16 +39,24 @@ struct Dot<Float8<Element>> {
   }
 };
 
-// Adds one group's `unscaled` sums to sums[row][panel][16], which start from zero if `fresh`.
+// Adds one vector of a group's sums to sums[row][panel][16], which start from zero if `fresh`.
+template <int kPanels>
+SIMD_INLINE void add_scaled(float* sums, bool fresh, int row, int vector, Vec unscaled,
+                            const Strip& scales) {
+  const char* panel = scales.panels[vector / kPanelVectors];
+  const auto scale = load_bits<Vec>(panel + vector % kPanelVectors * sizeof(Vec));
+  float* sum = sums + row * kPanels * kPanelOutputs + vector * kLanes;
+  store(sum, fma(unscaled, scale, fresh ? Vec{} : load(sum)));
+}
+
+// The same for all of a group's sums, which are laid out like `sums`.
 template <int kPanels>
 [[gnu::noinline, gnu::flatten]] void add_group(float* sums, bool fresh, const float* unscaled,
                                                int rows, const Strip& scales) {
   for (int row = 0; row < rows; ++row) {
     SIMD_UNROLL for (int vector = 0; vector < kPanels * kPanelVectors; ++vector) {
-      const char* panel = scales.panels[vector / kPanelVectors];
-      const auto scale = load_bits<Vec>(panel + vector % kPanelVectors * sizeof(Vec));
-      store(sums, fma(load(unscaled), scale, fresh ? Vec{} : load(sums)));
-      sums += kLanes, unscaled += kLanes;
+      add_scaled<kPanels>(sums, fresh, row, vector, load(unscaled), scales);
+      unscaled += kLanes;
     }
   }
 }

@@ -13,7 +13,7 @@
 
 #include "common/scratch.h"
 #include "compact/kernel.h"
-#include "float8/dot.h"
+#include "float8/stream.h"
 #include "linear/tile.h"
 
 namespace backend_plugin::ISA {
@@ -68,6 +68,12 @@ class BlockProduct {
       const int end = lesser(slab + slab_depth_, shape_.depth);
       stage(slab, end);
       for (int strip = 0; strip < strips_.count(); ++strip) {
+        if constexpr (kScaled && kPanels == kStreamingPanels) {
+          if (streaming()) {
+            stream_groups({strip, slab}, end);
+            continue;
+          }
+        }
         const RowElement* rows = staged_;
         for (int input = slab; input < end; input += chunk_depth_, rows += rows_ * kChunk) {
           const Place here{strip, input};
@@ -131,9 +137,22 @@ class BlockProduct {
       for (int input = begin; input < end; input += chunk_depth_, target += rows_ * kChunk) {
         const int count = lesser(chunk_depth_, shape_.inputs - input);
         stage_row(target, x + input, count);
-        if (count % 2) target[count] = RowElement{};
+        // A group of 8-bit floats may be multiplied whole, with its padding.
+        const int padded = kScaled ? chunk_depth_ : round_up(count, 2);
+        for (int at = count; at < padded; ++at) target[at] = RowElement{};
       }
     }
+  }
+
+  void stream_groups(Place first, int end) {
+    float* sums = sums_ + int64_t{first.strip} * sums_per_strip_;
+    with_constant<lesser(kStreamingRows, kSumRegisters / kPanelVectors / kPanels)>(
+        rows_, [&](auto constant) {
+          stream_float8<Stored, decltype(constant)::value, kPanels>(
+              sums, first.input == 0, staged_, strip_at(first), end - first.input, chunk_depth_);
+        });
+    if (end == shape_.depth)
+      strips_.template write<T>(shape_, product_, first.strip, sums, 0, rows_);
   }
 
   void multiply_groups(const RowElement* rows, Place here, Place next) {

@@ -136,6 +136,19 @@ def test_a_row_is_the_same_in_any_batch_and_thread_count(ops, make):
         assert_same_bits(ops.linear(x[-rows:], prepared), whole[-rows:])
 
 
+def test_a_long_row_of_8_bit_floats_is_the_same_in_any_batch(ops):
+    """One row takes two slabs here, and two rows take three. The last group is not full."""
+    weight = float8(40, 8231, torch.float32, group=32)
+    x, prepared = (
+        random_tensor(3, 8231, dtype=torch.float32),
+        ops.prepare_quantized_linear(weight, None),
+    )
+    whole = ops.linear(x, prepared)
+    assert_close(whole, exact_product(x, weight))
+    for rows in (1, 2):
+        assert_same_bits(ops.linear(x[:rows], prepared), whole[:rows])
+
+
 @pytest.mark.parametrize("make", FORMATS)
 def test_experts_compute_what_linear_layers_do(ops, make):
     def two_experts(outputs, inputs):
