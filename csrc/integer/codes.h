@@ -69,6 +69,11 @@ struct TableCodes {
   }
 };
 
+// A row's `offset` is its codes' sum times minus this. Zero points need that sum even without a
+// bias.
+template <typename Codes>
+constexpr int kOffsetFactor = greater(1, Codes::kBias);
+
 // The last argument of `read`.
 template <typename Codes>
 SIMD_INLINE Words biased_levels(const IntegerLayout& layout) {

@@ -18,11 +18,11 @@ constexpr int kIntegerPanels = 2;
 // other rows in its group.
 template <typename T, int kInputs>
 [[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock<kInputs>* block, int stride, const T* x,
-                                               int inputs) {
+                                               int inputs, int offset_factor) {
   const auto round = [&](const T* source) {
     const Rounding rounding = round_to_bytes(block->codes, source, kInputs);
     block->scale = rounding.scale;
-    block->offset = -128 * rounding.sum;
+    block->offset = -offset_factor * rounding.sum;
   };
   for (; inputs >= kInputs; inputs -= kInputs, x += kInputs, block += stride) round(x);
   if (inputs > 0) {
@@ -72,7 +72,8 @@ void round_and_multiply(const MatrixShape& shape, const Product& product, int fi
   for_each_group(static_cast<int>(product.rows), kIntegerGroupRows, [&](int first, int count) {
     for (int row = 0; row < count; ++row) {
       round_row(rounded + first * blocks + row, count,
-                reinterpret_cast<const T*>(product.x[first + row]), shape.inputs);
+                reinterpret_cast<const T*>(product.x[first + row]), shape.inputs,
+                kOffsetFactor<typename Variant::Codes>);
     }
   });
   with_constant<kIntegerGroupRows>(static_cast<int>(product.rows), [&](auto rows) {

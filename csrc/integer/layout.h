@@ -72,7 +72,7 @@ template <int kInputs>
 struct RoundedBlock {
   int8_t codes[kInputs];
   float scale;
-  int32_t offset;  // -128 times the codes' sum, which cancels a bias in the weights' codes
+  int32_t offset;  // a multiple of the codes' sum, which cancels a bias in the weights' codes
 };
 
 }  // namespace backend_plugin

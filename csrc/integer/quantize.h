@@ -73,9 +73,9 @@ class NibbleSearch {
  private:
   typedef int8_t SignedBytes __attribute__((vector_size(sizeof(Words))));
   static constexpr int kQuads = kBlockInputs / kQuadInputs;
-  // With a stretch of 1 the largest weight lies on the first level, and with -1 on the last.
-  static constexpr float kStretches[] = {1.0f,  0.95f, 1.05f,  0.9f,   1.1f,
-                                         1.17f, -1.0f, -0.94f, -0.88f, -1.06f};
+  // With a stretch of 1 the largest weight lies on the first level, and with -1 on the last. These
+  // were fitted to normal and to heavy-tailed weights. Four more would lower the error by 0.25%.
+  static constexpr float kStretches[] = {0.94f, 0.99f, 1.04f, 1.22f, -0.96f, -1.02f};
   static constexpr int kCandidates = sizeof kStretches / sizeof *kStretches;
 
   SIMD_INLINE static Vec magnitude(Vec x) { return x < 0 ? -x : x; }

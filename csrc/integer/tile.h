@@ -69,11 +69,7 @@ class IntegerTile {
 
   // The integer sums start from this, which cancels the bias of the weights' bytes.
   SIMD_INLINE static Ints without_bias(const Block& row) {
-    if constexpr (Codes::kBias == 0) {
-      return Ints{};
-    } else {
-      return (Ints{} + row.offset) >> __builtin_ctz(128 / Codes::kBias);
-    }
+    return Ints{} + (Codes::kBias == 0 ? 0 : row.offset);
   }
 
   SIMD_INLINE static Words quad_of(const Block& row, int step) {
@@ -142,15 +138,14 @@ class IntegerTile {
     }
   }
 
-  // Changes the sums as if `amount` were subtracted from every weight of the block. A row's
-  // `offset` is -128 times the sum of its codes.
+  // Changes the sums as if `amount` were subtracted from every weight of the block.
   SIMD_INLINE void subtract(Vec (&dots)[kRows], Vec amount) const {
     const Block* rows = rows_;
     // Without the empty asm, every grouping would keep the offsets in scalar registers.
     asm("" : "+r"(rows));
     SIMD_UNROLL for (int row = 0; row < kRows; ++row) {
-      dots[row] =
-          fma(amount * 0x1p-7f, __builtin_convertvector(Ints{} + rows[row].offset, Vec), dots[row]);
+      dots[row] = fma(amount * (1.0f / kOffsetFactor<Codes>),
+                      __builtin_convertvector(Ints{} + rows[row].offset, Vec), dots[row]);
     }
   }
 
