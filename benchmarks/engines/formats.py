@@ -28,22 +28,25 @@ def q4_k_m(lab: Lab) -> Iterator[Comparison]:
 
 
 def rounding(lab: Lab) -> Iterator[Comparison]:
-    """The processor time of loading the model, with its reading and packing."""
+    """The processor time of loading the model, with its reading and packing.
+
+    The last row rounds nothing, and shows how much of that time any loading takes.
+    """
     billions = weight_bytes("1.7B") / 2 / 1e9
 
-    def seconds(quantization: str) -> float:
+    def seconds(quantization: str | None) -> float:
         with lab.ours("1.7B", quantization=quantization, worker_cls=_TIMED_WORKER) as engine:
             return engine.ask("call_worker", method="loading_cpu_seconds") / billions
 
-    names = ("int4", "int8")
+    names = ("int4", "int8", None)
     figures = lab.in_turns(*(partial(seconds, name) for name in names))
     for name, own in zip(names, figures, strict=True):
         yield Comparison(
-            f"Loading a billion weights as {name}",
+            f"Loading a billion weights as {name or 'bf16'}",
             "CPU s",
             own,
             "The limit",
             [_ROUNDING_SECONDS] * len(own),
-            1,
+            1 if name else None,
             less_is_better=True,
         )

@@ -51,7 +51,7 @@ def device_bytes(model):
         if isinstance(layer, RoutedExperts):
             total += method._experts.up.panels.nbytes + method._experts.down.panels.nbytes
         elif isinstance(method, PreparedMethod):
-            total += method._parts[0].panels.nbytes
+            total += sum(part.panels.nbytes for part in method._parts)
     return total
 
 

@@ -16,7 +16,7 @@ from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.method import CheckpointMethod
-from backend_plugin.host.quantization.on_load import bits_on_load
+from backend_plugin.host.quantization.on_load import bits_of_outputs, bits_on_load
 
 # These overrides leave the weight to `quant_method`. DeepSeek's reads it only on CUDA, and that of
 # Nemotron's audio tower only reshapes. They are named, because importing a model takes seconds.
@@ -115,13 +115,16 @@ def prepare_linear_layer(layer: LinearBase, ops: Ops) -> None:
         return
     if not _has_floats(layer):
         return
-    if _has_plain_forward(layer):
-        prepared = _prepare(ops, layer.weight.data, bias, bits_on_load(layer))
-        release(layer.weight)
+    if is_rounded(layer):
+        sizes, bits = zip(*bits_of_outputs(layer), strict=True)
+        rounded = list(map(ops.quantize, layer.weight.data.split(sizes), bits))
+        layer.quant_method = prepared_from(rounded, bias, ops)
     else:
-        # A subclass with a `forward` of its own, such as a router's, may read the weight too.
         prepared = ops.prepare_linear(layer.weight.data, bias)
-    layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+        layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
+    # A subclass with a `forward` of its own, such as a router's, may read the weight too.
+    if _has_plain_forward(layer):
+        release(layer.weight)
 
 
 def prepared_from(
@@ -159,18 +162,16 @@ def _prepare_heads(model: nn.Module, ops: Ops, bits: int | None) -> None:
     for head in output_heads(model):
         if head.weight.numel():
             address = head.weight.data_ptr()
-            method = PreparedMethod(
-                ops, _prepare(ops, head.weight.data, None, bits), has_bias=False
-            )
+            method = PreparedMethod(ops, _prepare_head(ops, head.weight.data, bits), has_bias=False)
             for tied in [table for table in tables if table.weight.data_ptr() == address]:
                 tied.quant_method = method
                 release(tied.weight)
 
 
-def _prepare(ops: Ops, weight: Tensor, bias: Tensor | None, bits: int | None) -> Any:
+def _prepare_head(ops: Ops, weight: Tensor, bits: int | None) -> Any:
     if bits is None:
-        return ops.prepare_linear(weight, bias)
-    return ops.prepare_integer_linear(ops.quantize(weight, bits), bias)
+        return ops.prepare_linear(weight, None)
+    return ops.prepare_integer_linear(ops.quantize(weight, bits), None)
 
 
 def _tied_heads(

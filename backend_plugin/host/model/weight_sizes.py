@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.layers.linear import LinearBase
 
 from backend_plugin.core.integers import GROUP_MULTIPLE
 from backend_plugin.host.gguf.loader import GgufLoader
@@ -12,7 +13,11 @@ from backend_plugin.host.layers.linear import output_heads
 from backend_plugin.host.model.early_packing import layers_packed_early, weights_of
 from backend_plugin.host.quantization.experts import Projection
 from backend_plugin.host.quantization.formats import SCALE_BYTES
-from backend_plugin.host.quantization.on_load import bits_on_load, head_bits_on_load
+from backend_plugin.host.quantization.on_load import (
+    bits_of_outputs,
+    bits_on_load,
+    head_bits_on_load,
+)
 
 
 class WeightSizes(NamedTuple):
@@ -43,12 +48,14 @@ def weight_sizes(
 def _packed_bytes(layer: nn.Module) -> int:
     if experts := checkpoint_experts_of(layer):
         return experts.count * (_matrix_bytes(experts.up) + _matrix_bytes(experts.down))
+    if isinstance(layer, LinearBase):
+        return sum(_rounded_bytes(layer.weight[:n], bits) for n, bits in bits_of_outputs(layer))
     bits = bits_on_load(layer)
     assert bits is not None
     return sum(_rounded_bytes(weight, bits) for weight in weights_of(layer))
 
 
-def _rounded_bytes(weight: nn.Parameter, bits: int) -> int:
+def _rounded_bytes(weight: Tensor, bits: int) -> int:
     """Each block of inputs has its codes and an int8 scale."""
     blocks = -(-weight.shape[-1] // GROUP_MULTIPLE)
     return weight.shape[:-1].numel() * (blocks * (GROUP_MULTIPLE * bits // 8 + 1) + SCALE_BYTES)

@@ -69,3 +69,19 @@ def bits_on_load(layer: "LinearBase | RoutedExperts") -> int | None:
     """The bits to which the layer is rounded as it is packed, or None if it stays as it is."""
     config = layer.quant_config
     return config.bits if isinstance(config, RoundOnLoad) else None
+
+
+def bits_of_outputs(layer: "LinearBase") -> list[tuple[int, int]]:
+    """The runs of a rounded layer's outputs, each as its length and its bits.
+
+    Attention's values keep 8 bits. They are a small share of the weights, but in 4 bits they would
+    cause a third of the model's whole error.
+    """
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+
+    outputs, bits = len(layer.weight), bits_on_load(layer)
+    assert bits is not None
+    if bits == 8 or not isinstance(layer, QKVParallelLinear):
+        return [(outputs, bits)]
+    queries_and_keys = sum(layer.output_partition_sizes[:2])
+    return [(queries_and_keys, bits), (outputs - queries_and_keys, 8)]
