@@ -28,25 +28,21 @@ def q4_k_m(lab: Lab) -> Iterator[Comparison]:
 
 
 def rounding(lab: Lab) -> Iterator[Comparison]:
-    """The processor time of loading the model, with its reading and packing.
-
-    The last row rounds nothing, and shows how much of that time any loading takes.
-    """
+    """The processor time of rounding, and of the whole load, which also reads and packs."""
     billions = weight_bytes("1.7B") / 2 / 1e9
 
-    def seconds(quantization: str | None) -> float:
+    def load(quantization: str | None) -> dict[str, float]:
         with lab.ours("1.7B", quantization=quantization, worker_cls=_TIMED_WORKER) as engine:
-            return engine.ask("call_worker", method="loading_cpu_seconds") / billions
+            return engine.ask("call_worker", method="cpu_seconds")
 
-    names = ("int4", "int8", None)
-    figures = lab.in_turns(*(partial(seconds, name) for name in names))
-    for name, own in zip(names, figures, strict=True):
-        yield Comparison(
-            f"Loading a billion weights as {name or 'bf16'}",
-            "CPU s",
-            own,
-            "The limit",
-            [_ROUNDING_SECONDS] * len(own),
-            1 if name else None,
-            less_is_better=True,
-        )
+    def seconds(rounds: list[dict[str, float]], phase: str) -> list[float]:
+        return [each[phase] / billions for each in rounds]
+
+    names = ("int4", "int8")
+    plain, *rounded = lab.in_turns(*(partial(load, name) for name in (None, *names)))
+    compare = partial(Comparison, less_is_better=True)
+    for name, rounds in zip(names, rounded, strict=True):
+        own, limit = seconds(rounds, "rounding"), [_ROUNDING_SECONDS] * len(rounds)
+        yield compare(f"Rounding a billion weights to {name}", "CPU s", own, "The limit", limit, 1)
+        own, theirs = seconds(rounds, "loading"), seconds(plain, "loading")
+        yield compare(f"Loading a billion weights as {name}", "CPU s", own, "As bf16", theirs)
