@@ -1,14 +1,15 @@
 """Writes the tiny quantized checkpoints beside this file, each with its own library.
 
 They need other releases of torch and transformers than vLLM does, so the tests do not install them.
-In an environment with `gptqmodel` 7.6, with `auto-round` 0.16, or with `autoawq` 0.2.9 and
-`transformers` 4.51:
+In an environment with `gptqmodel` 7.6, with `auto-round` 0.16, with `llmcompressor` 0.15, or with
+`autoawq` 0.2.9 and `transformers` 4.51:
 
-    python tests/data/write_quantized.py gptq|auto-round|awq
+    python tests/data/write_quantized.py gptq|auto-round|llm-compressor|awq
 
 `logits.safetensors` has what the library itself computes from the checkpoint, for `PROMPT`.
 """
 
+import copy
 import os
 import shutil
 import sys
@@ -37,6 +38,11 @@ def write_source(folder, model_type="llama", **more):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
     tokenizer.save_pretrained(folder)
     return tokenizer, torch.randint(3, VOCAB, (16, 64)).tolist()
+
+
+def write_experts(folder):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    return write_source(folder, "qwen3_moe", head_dim=16, norm_topk_prob=True, **experts)
 
 
 def keep(written, name, model):
@@ -84,8 +90,7 @@ def awq(source, written):
 def auto_round(source, written):
     from auto_round import AutoRound
 
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    write_source(source, "qwen3_moe", head_dim=16, norm_topk_prob=True, **experts)
+    write_experts(source)
     for name, symmetric in {"auto-round-moe": True, "auto-round-moe-zeros": False}.items():
         layers = {"o_proj": {"bits": 16}, "down_proj": {"bits": 8, "group_size": 64}}
         settings = {"bits": 4, "group_size": 32, "sym": symmetric, "layer_config": layers}
@@ -95,6 +100,32 @@ def auto_round(source, written):
         keep(folder, name, AutoModelForCausalLM.from_pretrained(folder, device_map="cpu"))
 
 
+def llm_compressor(source, written):
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    tokenizer, _ = write_experts(source)
+    for name, scheme in {"fp8-moe": "FP8_DYNAMIC", "nvfp4-moe": "NVFP4A16"}.items():
+        model = AutoModelForCausalLM.from_pretrained(source)
+        ignored = ["lm_head", "re:.*mlp.gate$"]
+        recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=ignored)
+        oneshot(model=model, processor=tokenizer, recipe=recipe)
+        # The files are not read back, because transformers drops NVFP4 experts' global scales.
+        unsaved = copy.deepcopy(model)
+        # The library would round the activations to FP8 as well, which the plugin does not.
+        for layer in unsaved.modules():
+            if hasattr(layer, "quantization_scheme"):
+                layer.quantization_scheme.input_activations = None
+        model.save_pretrained(written, save_compressed=True)
+        keep(written, name, unsaved)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as written:
-        {"gptq": gptq, "awq": awq, "auto-round": auto_round}[sys.argv[1]](source, written)
+        tools = {
+            "gptq": gptq,
+            "awq": awq,
+            "auto-round": auto_round,
+            "llm-compressor": llm_compressor,
+        }
+        tools[sys.argv[1]](source, written)

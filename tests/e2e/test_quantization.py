@@ -31,7 +31,16 @@ from tests.support.tiny_models import model_folder, tiny_model
 from tests.support.truth import true_logprobs
 from tests.support.vision import tiny_qwen_vl
 
-WRITTEN = ["gptq-4", "gptq-4-zeros", "gptq-8", "awq-4", "auto-round-moe", "auto-round-moe-zeros"]
+WRITTEN = [
+    "gptq-4",
+    "gptq-4-zeros",
+    "gptq-8",
+    "awq-4",
+    "auto-round-moe",
+    "auto-round-moe-zeros",
+    "fp8-moe",
+    "nvfp4-moe",
+]
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 INT8 = {"num_bits": 8, "strategy": "channel"}
 SCHEMES = {
@@ -76,7 +85,7 @@ def score(device, model, prompt, **settings):
     # The libraries' own logits come from float16 or bfloat16.
     [pytest.param("cpu", 0.06, marks=pytest.mark.version_sensitive), ("reference", 0.03)],
 )
-def test_gptq_awq_and_auto_round_give_their_librarys_logits(device, tolerance, name):
+def test_a_checkpoint_gives_the_logits_of_the_library_that_wrote_it(device, tolerance, name):
     truth = load_file(FOLDER / name / "expected/logits.safetensors")["logits"].log_softmax(1)
     assert error_against(truth, score(device, FOLDER / name, PROMPT)) < tolerance
 
