@@ -1,6 +1,7 @@
 """Laguna's checkpoints keep the routing bias among the experts' tensors, where vLLM skips it."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -27,5 +28,6 @@ class ExpertsWithRoutingBias(RoutedExperts):
         yield from loaded
 
 
+@cache
 def register_laguna() -> None:
     substitute(RoutedExperts, ExpertsWithRoutingBias)

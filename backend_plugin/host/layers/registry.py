@@ -28,7 +28,7 @@ def register_layers(model: ModelConfig) -> None:
         model.hf_text_config.min_moe_intermediate_per_partition = 0
         _register_kimi_layers()
     if model.architecture == "LagunaForCausalLM":
-        _register_laguna()
+        register_laguna()
 
 
 @cache
@@ -65,8 +65,3 @@ def _register_kimi_layers() -> None:
     from backend_plugin.host.layers.kimi import register_kimi_layers
 
     register_kimi_layers()
-
-
-@cache
-def _register_laguna() -> None:
-    register_laguna()

@@ -74,8 +74,8 @@ def bits_on_load(layer: "LinearBase | RoutedExperts") -> int | None:
 def bits_of_outputs(layer: "LinearBase") -> list[tuple[int, int]]:
     """The runs of a rounded layer's outputs, each as its length and its bits.
 
-    Attention's values keep 8 bits. They are a small share of the weights, but in 4 bits they would
-    cause a third of the model's whole error.
+    Attention's values keep 8 bits. They are a small share of the weights, but in 4 bits they cause
+    almost a third of SmolLM2-1.7B's whole error.
     """
     from vllm.model_executor.layers.linear import QKVParallelLinear
 
