@@ -32,6 +32,7 @@ add_library(ops STATIC
   csrc/linear/multiply.cpp
   csrc/linear/op.cpp
   csrc/linear/packing.cpp
+  csrc/low_rank/op.cpp
   csrc/norm/op.cpp
   csrc/recurrent/batch.cpp
   csrc/recurrent/op.cpp

@@ -5,6 +5,7 @@
 
 #include "common/op.h"
 #include "common/tensor.h"
+#include "low_rank/ops.h"
 
 namespace backend_plugin {
 
@@ -182,6 +183,7 @@ void for_each_op(Visitor&& visit) {
         "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
         "Tensor write_slots) -> ()",
         Op<mamba2_scan>{});
+  for_each_low_rank_op(visit);
 }
 
 }  // namespace backend_plugin

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from backend_plugin.core.integers import IntegerWeight
+from backend_plugin.core.low_rank import LowRankOps
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
 from backend_plugin.core.quantized import QuantizedWeight
 
@@ -77,7 +78,7 @@ class AttentionOptions:
     alibi_slopes: Tensor | None = None  # float32 [heads]
 
 
-class Ops(Protocol):
+class Ops(LowRankOps, Protocol):
     """A device's ops. Subclass `ReferenceOps`, which defines each result, to implement them.
 
     A `prepare_*` op runs once, while the model loads, and returns a weight in whatever form the

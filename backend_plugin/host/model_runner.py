@@ -21,7 +21,9 @@ from backend_plugin.core.plan import Phase, StepPlan
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.layers import cache_layers
 from backend_plugin.host.connector.participant import KVTransfer
+from backend_plugin.host.lora.participant import Adapters
 from backend_plugin.host.media.participant import Media
+from backend_plugin.host.media.prompt_embeddings import PromptEmbeddings
 from backend_plugin.host.media.whole_images import WholeImages, sees_whole_images
 from backend_plugin.host.model.calls import ModelCalls
 from backend_plugin.host.model.drafters import load_drafter
@@ -69,6 +71,12 @@ class PluginModelRunner:
             self.participants.append(self.media)
         if sees_whole_images(model_config):
             self.participants.append(WholeImages(model_config, self.model, device.torch_device))
+        if model_config.enable_prompt_embeds:
+            self.participants.append(PromptEmbeddings(config, self.model, device.torch_device))
+        self.adapters: Adapters | None = None
+        if config.lora_config:
+            self.adapters = Adapters(config, self.model, device)
+            self.participants.append(self.adapters)
         self._failures: dict[str, str] = {}
         self._unfinished: ComputedStep | None = None
         self._participants_saw_pass = False

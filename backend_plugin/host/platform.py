@@ -135,6 +135,10 @@ class PluginPlatform(Platform):
         return super().get_device_communicator_cls()
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "backend_plugin.host.lora.wrapper.PluginPunicaWrapper"
+
+    @classmethod
     def validate_request(
         cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
     ) -> None:

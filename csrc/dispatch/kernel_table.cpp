@@ -5,6 +5,7 @@
 #include "dispatch/kernels.h"
 #include "experts/kernel.h"
 #include "linear/kernel.h"
+#include "low_rank/kernel.h"
 #include "norm/kernel.h"
 #include "recurrent/conv_kernel.h"
 #include "recurrent/mamba1_kernel.h"
@@ -32,6 +33,7 @@ constexpr Kernels kKernels = {
     scan<T, true, true>,
     scan_mamba1<T>,
     scan<T, false>,
+    kLowRankKernels<T>,
 };
 
 extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};

@@ -10,6 +10,7 @@
 #include "common/dtype.h"
 #include "experts/kind.h"
 #include "linear/problem.h"
+#include "low_rank/problem.h"
 #include "recurrent/problem.h"
 #include "sparse/problem.h"
 
@@ -34,6 +35,7 @@ struct Kernels {
   void (*scan_delta_by_row)(const ScanProblem&, const RecurrentTask&);
   void (*scan_mamba1)(const Mamba1Problem&, const RecurrentTask&);
   void (*scan_mamba2)(const ScanProblem&, const RecurrentTask&);
+  LowRankKernels low_rank;
 };
 
 struct KernelTable {

@@ -7,18 +7,20 @@ from torch import Tensor
 
 from backend_plugin.core.ops import Activation, AttentionOptions
 from backend_plugin.devices.cpu.linear import CpuLinearOps
+from backend_plugin.devices.cpu.low_rank import CpuLowRankOps
 from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
-class CpuOps(CpuLinearOps, CpuRecurrentOps, ReferenceOps):
+class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
     """The KV cache has the layout of csrc/kv_cache/layout.h, so only these ops can read it."""
 
     def __init__(self, library: Any) -> None:
         """`library` is torch.ops.backend_plugin."""
         ReferenceOps.__init__(self, torch.device("cpu"))
         CpuLinearOps.__init__(self, library)
+        CpuLowRankOps.__init__(self, library)
         CpuRecurrentOps.__init__(self, library)
         # Naming the overload saves resolving it on every call.
         self._write_kv_cache = library.write_kv_cache.default

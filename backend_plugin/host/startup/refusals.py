@@ -18,6 +18,7 @@ from backend_plugin.host.layers.sparse_config import (
     sparse_model_problems,
     sparse_pipeline_problems,
 )
+from backend_plugin.host.lora.refusals import lora_problems
 from backend_plugin.host.media.whole_images import sees_whole_images, whole_image_problems
 from backend_plugin.host.quantization.mimo import mimo_split_problems
 from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
@@ -30,7 +31,6 @@ _USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run sev
 
 # The refusals of flags whose names say too little, or that have better advice than the default.
 _EXPLAINED_FLAGS = {
-    "--enable-lora": ("LoRA (--enable-lora)", _LEAVE_OUT),
     "--quantization-config": (
         "--quantization-config",
         "Leave it out: --quantization int8 and int4 take no settings, and a quantized checkpoint "
@@ -125,6 +125,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         yield from sparse_pipeline_problems(config)
         yield from mimo_split_problems(config)
         yield from _dory_problems(config)
+        yield from lora_problems(config, device)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
@@ -146,7 +147,6 @@ def _features(config: VllmConfig) -> dict[str, object]:
     """
     parallel, model = config.parallel_config, config.model_config
     features = {
-        "--enable-lora": config.lora_config,
         "--ec-transfer-config": config.ec_transfer_config,
         "--watermark-config": config.watermark_config,
         "--weight-transfer-config": config.weight_transfer_config,
@@ -159,8 +159,6 @@ def _features(config: VllmConfig) -> dict[str, object]:
         "--enable-expert-parallel": parallel.enable_expert_parallel,
     }
     if model is not None:
-        features["--logits-processors"] = model.logits_processors
-        features["--enable-prompt-embeds"] = model.enable_prompt_embeds
         features["--return-sampling-mask"] = model.return_sampling_mask
         if (media := model.multimodal_config) is not None:
             features["--enable-mm-embeds"] = media.enable_mm_embeds

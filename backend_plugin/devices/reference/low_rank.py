@@ -1,0 +1,5 @@
+"""The definition of the ops of LoRA adapters."""
+
+
+class LowRankOps:
+    pass

@@ -1,0 +1,1 @@
+"""Serves LoRA adapters, through the adapter manager of vLLM."""

@@ -1,0 +1,1 @@
+#include "low_rank/ops.h"
