@@ -13,6 +13,19 @@ from backend_plugin.runner.request import Request, Work
 _PLACEHOLDER = -1
 
 
+def prompt_token_ids(new: NewRequestData) -> list[int]:
+    """A new list of the prompt's tokens. Token 0 stands wherever the request gives an embedding.
+
+    The placeholder that vLLM puts at such a position may lie outside the model's vocabulary.
+    """
+    if new.prompt_token_ids is None:
+        return [0] * len(new.prompt_embeds)
+    if new.prompt_embeds is None or new.prompt_is_token_ids is None:
+        return list(new.prompt_token_ids)
+    marked = zip(new.prompt_token_ids, new.prompt_is_token_ids, strict=True)
+    return [token if is_token else 0 for token, is_token in marked]
+
+
 class RequestTable:
     def __init__(self, admit: Callable[[NewRequestData], Request]) -> None:
         self._admit = admit
