@@ -100,8 +100,8 @@ lanes: $(if $(WHEEL),,wheel) ## Test one wheel on every release
 	if [[ $$failed ]]; then echo "Failed lanes:$$failed" >&2; exit 1; fi
 
 system-tools: SUDO = $(if $(filter 0,$(shell id -u)),,sudo -n)
-system-tools: PACKAGES = ccache qemu-user g++-aarch64-linux-gnu iproute2 libibverbs1 libnuma1 libcurl4
-system-tools: ## Install the emulators, the cross compiler, ccache and Mooncake's libraries with apt
+system-tools: PACKAGES = ccache espeak-ng qemu-user g++-aarch64-linux-gnu iproute2 libibverbs1 libnuma1 libcurl4
+system-tools: ## Install the emulators, the cross compiler, ccache, espeak-ng and Mooncake's libraries with apt
 	@dpkg -s $(PACKAGES) >/dev/null 2>&1 || { \
 		$(SUDO) apt-get update -qq; \
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive \
@@ -202,10 +202,10 @@ $(ENV)/pyvenv.cfg: | $(UV)
 $(ENV)/.packages: pyproject.toml $(if $(FROM_SOURCE),$(SOURCE).commit) | $(ENV)/pyvenv.cfg
 	@echo "Installing vLLM $(VLLM) into $(ENV)"
 ifeq ($(FROM_SOURCE),)
-	$(INSTALL) -r pyproject.toml --extra mooncake --group test vllm==$(VLLM)
+	$(INSTALL) -r pyproject.toml --extra audio --extra mooncake --group test vllm==$(VLLM)
 else
 	VLLM_TARGET_DEVICE=empty CARGO_NET_OFFLINE=true RUSTUP_AUTO_INSTALL=0 \
-		$(INSTALL) -r pyproject.toml --extra mooncake --group test -r $(SOURCE)/requirements/cuda.txt \
+		$(INSTALL) -r pyproject.toml --extra audio --extra mooncake --group test -r $(SOURCE)/requirements/cuda.txt \
 		--reinstall-package vllm ./$(SOURCE)
 endif
 	$(ENV)/bin/python scripts/bytecode.py $(if $(filter $(NEWEST),$(VLLM)),,--lazy)
