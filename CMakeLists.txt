@@ -16,7 +16,9 @@ include_directories(csrc)
 # The ops, free of torch. A binding adds the thread pool.
 add_library(ops STATIC
   csrc/activation/op.cpp
+  csrc/arithmetic/op.cpp
   csrc/attention/batch.cpp
+  csrc/attention/encoder.cpp
   csrc/attention/op.cpp
   csrc/attention/schedule.cpp
   csrc/common/scratch.cpp

@@ -23,6 +23,10 @@ void lookahead_attention(const Tensor& out, const Tensor& query, const Tensor& c
                          int64_t window, double soft_cap, const OptionalTensor& sinks,
                          const OptionalTensor& alibi_slopes);
 
+void encoder_attention(const Tensor& out, const Tensor& query, const Tensor& key,
+                       const Tensor& value, const Tensor& query_starts, double scale,
+                       int64_t window);
+
 void write_latent_cache(const Tensor& cache, const Tensor& latent, const Tensor& slots);
 
 void latent_attention(const Tensor& out, const Tensor& query, const Tensor& cache,
@@ -39,6 +43,11 @@ void sparse_latent_attention(const Tensor& out, const Tensor& query, const Tenso
 
 void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
               const OptionalTensor& residual, double epsilon, double weight_offset);
+
+void layer_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
+                const OptionalTensor& bias, double epsilon);
+
+void add(const Tensor& out, const Tensor& x, const Tensor& y);
 
 void rotary_embedding(const Tensor& positions, const Tensor& query, const OptionalTensor& key,
                       const Tensor& cos_sin, int64_t head_size, bool neox_style);
@@ -112,6 +121,10 @@ void for_each_op(Visitor&& visit) {
         "Tensor query_starts, Tensor seq_lens, float scale, int window, float soft_cap, "
         "Tensor? sinks, Tensor? alibi_slopes) -> ()",
         Op<lookahead_attention>{});
+  visit("encoder_attention",
+        "(Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor query_starts, "
+        "float scale, int window) -> ()",
+        Op<encoder_attention>{});
   visit("write_latent_cache", "(Tensor(a!) cache, Tensor latent, Tensor slots) -> ()",
         Op<write_latent_cache>{});
   visit("latent_attention",
@@ -130,6 +143,10 @@ void for_each_op(Visitor&& visit) {
         "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor(b!)? residual, float epsilon, "
         "float weight_offset) -> ()",
         Op<rms_norm>{});
+  visit("layer_norm",
+        "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor? bias, float epsilon) -> ()",
+        Op<layer_norm>{});
+  visit("add", "(Tensor(a!) out, Tensor x, Tensor y) -> ()", Op<add>{});
   visit("rotary_embedding",
         "(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor cos_sin, int head_size, "
         "bool neox_style) -> ()",

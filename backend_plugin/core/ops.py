@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.core.integers import IntegerWeight
@@ -123,6 +125,34 @@ class Ops(LowRankOps, Protocol):
         `lookahead`, int32 [tokens], says how many. They are in the same step, and a token sees at
         least as far as the one before it. A window still counts back from the token itself.
         """
+
+    def plan_encoder_attention(self, starts: NDArray[np.int32], tokens: int) -> Any:
+        """Build the metadata of a ragged batch, for `encoder_attention`.
+
+        `starts` holds each sequence's first row, and then the end of the last. On a device with
+        static shapes, the rest of the `tokens` rows are padding.
+        """
+
+    def encoder_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        plan: Any,
+        scale: float,
+        window: int = 0,
+    ) -> None:
+        """Attend each token to its whole sequence, with no cache and no causal mask.
+
+        The tensors are [tokens, heads, size], and `key` and `value` may have fewer heads. With a
+        `window`, a token sees only the keys that are less than that many positions away.
+        """
+
+    def layer_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
+    ) -> Tensor:
+        """Normalise the last dimension of `x` to a mean of 0 and a variance of 1."""
 
     def rms_norm(
         self,

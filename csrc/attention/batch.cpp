@@ -26,6 +26,11 @@ void require_query_and_out(const Tensor& query, const Tensor& out) {
   require_tensor("out", out, query.dtype, {query.sizes[0], query.sizes[1], kAnySize});
 }
 
+int checked_window(int64_t window) {
+  require(window >= 0, "window must be positive, or 0 for none, not ", window);
+  return window > 0 && window < kMaxPosition ? static_cast<int>(window) : kMaxPosition;
+}
+
 AttentionProblem describe_attention(const Tensor& out, const Tensor& query, const PagedCache& cache,
                                     double scale) {
   const int64_t heads = query.sizes[1];

@@ -11,6 +11,9 @@ constexpr int kMaxPosition = 1 << 30;
 
 void require_query_and_out(const Tensor& query, const Tensor& out);
 
+// Turns an op's argument, which is 0 for none, into AttentionProblem::window.
+int checked_window(int64_t window);
+
 // Describes plain causal attention, whose window is kMaxPosition.
 AttentionProblem describe_attention(const Tensor& out, const Tensor& query, const PagedCache& cache,
                                     double scale);

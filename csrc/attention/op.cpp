@@ -34,10 +34,9 @@ void attend(const Tensor& out, const Tensor& query, const PagedCache& cache,
             double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
             const OptionalTensor& alibi_slopes, const OptionalTensor& lookahead = std::nullopt) {
   AttentionProblem problem = describe_attention(out, query, cache, scale);
-  require(window >= 0, "window must be positive, or 0 for none, not ", window);
+  problem.window = checked_window(window);
   require(soft_cap >= 0 && std::isfinite(soft_cap),
           "soft_cap must be positive, or 0 for none, not ", soft_cap);
-  if (window > 0 && window < kMaxPosition) problem.window = static_cast<int>(window);
   problem.soft_cap = static_cast<float>(soft_cap);
   problem.sinks = per_head("sinks", sinks, query.sizes[1]);
   problem.alibi_slopes = per_head("alibi_slopes", alibi_slopes, query.sizes[1]);

@@ -1,6 +1,7 @@
 // This file is compiled once per instruction set. The macro ISA names the set's namespace, and
 // ISA_HEADER its header in simd/.
 #include "activation/kernel.h"
+#include "arithmetic/kernel.h"
 #include "attention/kernel.h"
 #include "dispatch/kernels.h"
 #include "experts/kernel.h"
@@ -21,6 +22,8 @@ constexpr Kernels kKernels = {
     merge_attention<T>,
     score_index<T>,
     rms_norm_row<T>,
+    layer_norm_row<T>,
+    add_rows<T>,
     rotate_head<T>,
     activation_row<T>,
     gated_activation_row<T>,

@@ -22,6 +22,9 @@ struct Kernels {
   void (*score_index)(const IndexProblem&, const IndexTask&);
   void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,
                        float epsilon, float weight_offset);
+  void (*layer_norm_row)(void* out, const void* x, const void* weight, const void* bias,
+                         int64_t size, float epsilon);
+  void (*add_rows)(void* out, const void* x, const void* y, int64_t size);
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
   void (*activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);

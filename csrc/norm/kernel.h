@@ -1,10 +1,11 @@
-// RMS normalisation of one row, after adding it to the residual stream if there is one.
+// RMSNorm and LayerNorm of one row.
 #pragma once
 
 #include "simd/vec.h"
 
 namespace backend_plugin::ISA {
 
+// If there is a residual stream, the row is added to it first.
 template <typename T>
 [[gnu::flatten]] void rms_norm_row(void* out_row, const void* x_row, const void* weight_row,
                                    void* residual_row, int64_t size, float epsilon,
@@ -28,6 +29,29 @@ template <typename T>
     Vec value = load(x + at, count) * scale;
     if (weight != nullptr) value *= load(weight + at, count) + weight_offset;
     store(out + at, value, count);
+  });
+}
+
+// The variance is summed around the mean, in a second pass. Subtracting the squared mean from the
+// mean square would lose most digits in a row whose mean is large.
+template <typename T>
+[[gnu::flatten]] void layer_norm_row(void* out_row, const void* x_row, const void* weight_row,
+                                     const void* bias_row, int64_t size, float epsilon) {
+  const T *x = static_cast<const T*>(x_row), *weight = static_cast<const T*>(weight_row);
+  const T* bias = static_cast<const T*>(bias_row);
+  Vec sum{}, squares{};
+  for_each_vector(size, [&](int64_t at, int count) { sum += load(x + at, count); });
+  const float mean = sum_lanes(sum) / size;
+  for_each_vector(size, [&](int64_t at, int count) {
+    const Vec centred = lane_numbers() < count ? load(x + at, count) - mean : Vec{};
+    squares = fma(centred, centred, squares);
+  });
+  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+  for_each_vector(size, [&](int64_t at, int count) {
+    Vec value = (load(x + at, count) - mean) * scale;
+    if (weight != nullptr) value *= load(weight + at, count);
+    if (bias != nullptr) value += load(bias + at, count);
+    store(static_cast<T*>(out_row) + at, value, count);
   });
 }
 

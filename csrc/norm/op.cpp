@@ -19,4 +19,18 @@ void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
   });
 }
 
+void layer_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
+                const OptionalTensor& bias, double epsilon) {
+  require_floating("x", x);
+  const int64_t size = x.row_size();
+  require_like("out", out, x, size);
+  if (weight) require_tensor("weight", *weight, x.dtype, {size});
+  if (bias) require_tensor("bias", *bias, x.dtype, {size});
+  const auto normalise = kernels_for(x.dtype).layer_norm_row;
+  parallel_for(x.rows(), size, [&](int64_t row) {
+    normalise(out.row(row), x.row(row), weight ? weight->data : nullptr,
+              bias ? bias->data : nullptr, size, static_cast<float>(epsilon));
+  });
+}
+
 }  // namespace backend_plugin

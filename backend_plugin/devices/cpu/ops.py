@@ -10,6 +10,7 @@ from backend_plugin.devices.cpu.linear import CpuLinearOps
 from backend_plugin.devices.cpu.low_rank import CpuLowRankOps
 from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
+from backend_plugin.devices.reference.encoder import RaggedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
@@ -26,10 +27,12 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
         self._write_kv_cache = library.write_kv_cache.default
         self._paged_attention = library.paged_attention.default
         self._lookahead_attention = library.lookahead_attention.default
+        self._encoder_attention = library.encoder_attention.default
         self._write_latent_cache = library.write_latent_cache.default
         self._latent_attention = library.latent_attention.default
         self._choose_keys = library.choose_keys.default
         self._sparse_latent_attention = library.sparse_latent_attention.default
+        self._layer_norm = library.layer_norm.default
         self._rms_norm = library.rms_norm.default
         self._rotary_embedding = library.rotary_embedding.default
         self._gated_activation = library.gated_activation.default
@@ -54,6 +57,18 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
         self._lookahead_attention(
             out, query, cache, lookahead, *_attention_arguments(plan, options)
         )
+
+    def encoder_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        plan: RaggedBatch,
+        scale: float,
+        window: int = 0,
+    ) -> None:
+        self._encoder_attention(out, query, key, value, plan.starts, scale, window)
 
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: PagedBatch) -> None:
         self._write_latent_cache(cache, latent, plan.slots)
@@ -89,6 +104,13 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
         self._sparse_latent_attention(
             out, query, cache, chosen, plan.block_table, plan.query_starts, plan.seq_lens, scale
         )
+        return out
+
+    def layer_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
+    ) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._layer_norm(out, x, weight, bias, epsilon)
         return out
 
     def rms_norm(

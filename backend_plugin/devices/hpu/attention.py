@@ -7,7 +7,9 @@ because a stale NaN times an attention weight of zero is still NaN.
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.core.ops import AttentionOptions
@@ -19,6 +21,7 @@ from backend_plugin.devices.hpu.attention_metadata import (
     plan_attention,
 )
 from backend_plugin.devices.hpu.fallback import note_fallback
+from backend_plugin.devices.hpu.pieces import upload
 from backend_plugin.devices.hpu.vendor import Bridge
 from backend_plugin.devices.reference.attention import Cache
 from backend_plugin.runner.padding import join
@@ -55,6 +58,26 @@ class AttentionOps:
     ) -> None:
         keys, values = cache
         out.copy_(self._attend(query, lambda pick: (pick(keys), pick(values)), plan, options))
+
+    def plan_encoder_attention(self, starts: NDArray[np.int32], tokens: int) -> DeviceMetadata:
+        """The number of each token's sequence. The padding forms one more."""
+        return upload(np.searchsorted(starts, np.arange(tokens), side="right"), self.device)
+
+    def encoder_attention(
+        self,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        plan: DeviceMetadata,
+        scale: float,
+        window: int = 0,
+    ) -> None:
+        hidden = plan[:, None] != plan
+        if window:
+            places = torch.arange(len(query), device=query.device)
+            hidden = hidden | ((places[:, None] - places).abs() >= window)
+        out.copy_(self._fused(query, key, value, hidden, scale))
 
     def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: DeviceMetadata) -> None:
         cache.flatten(0, 2).index_copy_(0, plan.slots, latent)
@@ -107,12 +130,20 @@ class AttentionOps:
             return join(
                 [_attend_plainly(x, key, value, at[:, None] - places, options) for x, at in parts]
             )
+        is_causal = blocks is None and not 0 < window < len(query)
+        hidden = None if is_causal else _hidden(positions[:, None] - places, window)
+        return self._fused(query, key, value, hidden, options.scale)
+
+    def _fused(
+        self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float
+    ) -> Tensor:
+        """`hidden` is [queries, keys], or None for the causal mask."""
         mask = None
-        if blocks is not None or 0 < window < len(query):
-            hidden = _hidden(positions[:, None] - places, window)[None, None]
+        if hidden is not None:
+            hidden = hidden[None, None]
             mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill(hidden, -math.inf)
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-        return self.bridge.attention(query, key, value, mask, options.scale)[0].transpose(0, 1)
+        return self.bridge.attention(query, key, value, mask, scale)[0].transpose(0, 1)
 
 
 def _beyond_fused_sdpa(key: Tensor, value: Tensor, options: AttentionOptions) -> str | None:

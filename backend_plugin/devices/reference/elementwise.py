@@ -15,6 +15,11 @@ _ACTIVATIONS = {
 
 
 class ElementwiseOps:
+    def layer_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
+    ) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
+
     def rms_norm(
         self,
         x: Tensor,

@@ -16,7 +16,7 @@ from backend_plugin.devices.cpu.device import CpuDevice
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.devices.reference.ops import ReferenceOps
 
-OPS = {name for name in vars(Ops) if not name.startswith("_")}
+OPS = {name for name in dir(Ops) if not name.startswith("_")}
 BF16 = torch.bfloat16
 
 
