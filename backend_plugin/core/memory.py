@@ -71,6 +71,17 @@ def require_room_for_cache(size: int, flag: str, memory: Memory, demand: CacheDe
         )
 
 
+def require_room_for_steps(memory: Memory, demand: CacheDemand) -> None:
+    """The check for a model that has no cache."""
+    if demand.activations > memory.free:
+        raise PluginError(
+            f"A step needs {format_bytes(demand.activations)} for activations, but "
+            f"{format_bytes(memory.free)} is left after the weights. Lower "
+            "--max-num-batched-tokens and --max-model-len, or allow more memory."
+            + _advice_on_images(demand)
+        )
+
+
 def cache_budget(
     memory: Memory, demand: CacheDemand, *, utilization: float | None, shared: bool
 ) -> int:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
 
 INTEGER_CACHE = "int8_per_token_head"  # the one quantized `--kv-cache-dtype` that we take
+# vLLM's names for causal attention, for attention without a cache, and for cross-attention.
+DECODER, ENCODER_ONLY, CROSS = "decoder", "encoder_only", "encoder_decoder"
 LOOKAHEAD = "lookahead"  # the side input for `Ops.lookahead_attention`, in passes that need it
 _PREFERRED_BLOCK_SIZE = 64  # the keys that the CPU's attention kernel takes at a time
 _SCALE_BYTES = 8  # an int8 cache has a float32 scale for each key, and one for each value
@@ -42,7 +44,7 @@ def refuse_head_size(size: int, device: Device) -> None:
 
 
 class PluginAttention(ReportsCache, AttentionImpl):
-    """One layer. Its `attn_metadata` is what `Ops.plan_attention` made for its cache group."""
+    """One layer. Its `attn_metadata` comes from `KVCache.plan_groups`."""
 
     looks_ahead = False  # whether the tokens of an image see each other in this layer
 
@@ -56,7 +58,7 @@ class PluginAttention(ReportsCache, AttentionImpl):
         sliding_window: int | None = None,
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
-        attn_type: str = "decoder",
+        attn_type: str = DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
         **variants: Any,
@@ -71,7 +73,12 @@ class PluginAttention(ReportsCache, AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self._ops = device.ops
         self._owns_cache = kv_sharing_target_layer_name is None
-        self._sinks = sinks
+        self._sinks, self._kind = sinks, attn_type
+        if attn_type != DECODER and (logits_soft_cap or alibi_slopes or sinks is not None):
+            raise UnsupportedError(
+                f"{attn_type} attention with a soft cap, ALiBi or sinks",
+                "docs/models.md lists the models that run.",
+            )
         slopes = None
         if alibi_slopes is not None:
             slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device.torch_device)
@@ -87,17 +94,25 @@ class PluginAttention(ReportsCache, AttentionImpl):
         self,
         layer: "Attention",
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
         attn_metadata: DeviceMetadata,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if self._owns_cache:
-            self._ops.write_kv_cache(kv_cache, key, value, attn_metadata)
-            self.report_cached()
+        if key is not None and value is not None:
+            if self._kind == ENCODER_ONLY:
+                scale, window = self._options.scale, self._options.window
+                self._ops.encoder_attention(output, query, key, value, attn_metadata, scale, window)
+                return output
+            if self._kind == CROSS:  # its keys come only once, and are not the queries' tokens
+                writes, attn_metadata = attn_metadata
+                self._ops.write_kv_cache(kv_cache, key, value, writes)
+            elif self._owns_cache:
+                self._ops.write_kv_cache(kv_cache, key, value, attn_metadata)
+                self.report_cached()
         if self.looks_ahead and LOOKAHEAD in (given := get_forward_context().additional_kwargs):
             self._ops.lookahead_attention(
                 output, query, kv_cache, given[LOOKAHEAD], attn_metadata, self._options

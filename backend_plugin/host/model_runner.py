@@ -18,10 +18,12 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunne
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.plan import Phase, StepPlan
+from backend_plugin.host.attention import DECODER
 from backend_plugin.host.cache.kv_cache import KVCache
-from backend_plugin.host.cache.layers import cache_layers
+from backend_plugin.host.cache.layers import attention_kind, cache_layers
 from backend_plugin.host.connector.participant import KVTransfer
 from backend_plugin.host.lora.participant import Adapters
+from backend_plugin.host.media.audio_encoder import AudioEncoder
 from backend_plugin.host.media.participant import Media
 from backend_plugin.host.media.prompt_embeddings import PromptEmbeddings
 from backend_plugin.host.media.whole_images import WholeImages, sees_whole_images
@@ -32,7 +34,10 @@ from backend_plugin.host.parallel.pipeline import Stage
 from backend_plugin.host.step.participant import Participant, PassInputs
 from backend_plugin.host.step.requests import RequestTable
 from backend_plugin.host.tasks.generation import Generation
+from backend_plugin.host.tasks.pooling import Pooling
 from backend_plugin.host.tasks.task import ComputedStep, Task
+from backend_plugin.host.tasks.token_types import TokenTypes, takes_token_types
+from backend_plugin.host.tasks.transcription import generation_class
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.padding import SPARE_BLOCK
 from backend_plugin.runner.request import Request, Work
@@ -48,7 +53,9 @@ class PluginModelRunner:
         self.config, self.device, self.stage = config, device, Stage()
         model_config = config.model_config
         self.model = load_model(config, model_config, device, get_world_group())
-        self._layer_names = set(cache_layers(config))  # before a drafter adds its own
+        # The layers that cache a pass's own tokens, before a drafter adds its layers.
+        layers = cache_layers(config).items()
+        self._layer_names = {name for name, layer in layers if attention_kind(layer) == DECODER}
         self.drafter = load_drafter(config, self.model, device, self.stage)
         prepare_model(self.model, model_config, device)
         if self.drafter:
@@ -63,27 +70,44 @@ class PluginModelRunner:
                 "Use fewer stages, or move layers to it with VLLM_PP_LAYER_PARTITION.",
             )
         self.requests = RequestTable(self.task.admit)
-        self.participants: list[Participant] = []
         self.media: Media | None = None
+        self.adapters: Adapters | None = None
         self.transfer: KVTransfer | None = None
-        if model_config.is_multimodal_model or model_config.uses_mrope:
+        self.participants: list[Participant] = []
+        self._add_participants()
+        # Some models keep state of their own for a prompt's images, and layers report a prompt's
+        # cache to the KV connector. Neither happens where text is pooled.
+        self._replays_prompts = isinstance(self.task, Pooling) and self.media is None
+        self._failures: dict[str, str] = {}
+        self._unfinished: ComputedStep | None = None
+        self._participants_saw_pass = False
+
+    def _add_participants(self) -> None:
+        config, model_config, device = self.config, self.config.model_config, self.device
+        if isinstance(self.task, Participant):
+            self.participants.append(self.task)
+        if model_config.attn_type == "encoder_only" and takes_token_types(self.model):
+            self.participants.append(TokenTypes(device.torch_device))
+        if model_config.is_encoder_decoder:
+            self.participants.append(AudioEncoder(config, self.model, device.torch_device))
+        elif model_config.is_multimodal_model or model_config.uses_mrope:
             self.media = Media(config, self.model, device.torch_device)
             self.participants.append(self.media)
         if sees_whole_images(model_config):
             self.participants.append(WholeImages(model_config, self.model, device.torch_device))
         if model_config.enable_prompt_embeds:
             self.participants.append(PromptEmbeddings(config, self.model, device.torch_device))
-        self.adapters: Adapters | None = None
         if config.lora_config:
             self.adapters = Adapters(config, self.model, device)
             self.participants.append(self.adapters)
-        self._failures: dict[str, str] = {}
-        self._unfinished: ComputedStep | None = None
-        self._participants_saw_pass = False
 
     def create_task(self) -> Task:
+        if self.config.model_config.runner_type == "pooling":
+            return Pooling(self.config, self.stage, self.model, self.device)
         # The lambda looks the method up at each call, so that it can be replaced on an instance.
-        return Generation(self.config, self.stage, lambda x: self.compute_logits(x), self.drafter)
+        return generation_class(self.model)(
+            self.config, self.stage, lambda x: self.compute_logits(x), self.drafter
+        )
 
     def create_cache(self, plan: KVCacheConfig) -> None:
         """Allocates the KV cache that vLLM's config describes, and starts whatever needs it."""
@@ -142,11 +166,14 @@ class PluginModelRunner:
         """
         inputs = self._before_pass(batch, plan)
         received = inputs.arguments["intermediate_tensors"] = self.stage.receive()
-        # A pass over prompt tokens needs the model's Python: layers report to the KV connector,
-        # and some models keep state of their own for images.
         decodes = Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases
         out = self.calls.run(
-            self.cache, plan, inputs.arguments, inputs.side_inputs, replayable=decodes
+            self.cache,
+            plan,
+            inputs.arguments,
+            inputs.side_inputs,
+            inputs.encoder_keys,
+            replayable=decodes or self._replays_prompts,
         )
         self._after_pass(inputs)
         return self.stage.finish(received, out)
@@ -166,6 +193,11 @@ class PluginModelRunner:
 
     def take_drafts(self) -> DraftTokenIds | None:
         return self.task.take_drafts() if isinstance(self.task, Generation) else None
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        """vLLM's worker calls this when a request for scores is abandoned."""
+        if isinstance(self.task, Pooling):
+            self.task.late_interaction.release_queries(query_keys)
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
         plan = plan_step(batch, self._groups)

@@ -19,10 +19,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
 from backend_plugin.core.plan import StepPlan
-from backend_plugin.host.cache.layers import cache_layers
+from backend_plugin.host.cache.layers import attending_layers, cache_layers
 from backend_plugin.host.cache.trial import TrialCache
 from backend_plugin.host.model.decoder_layers import DecoderLayers
 from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.tasks.generation import Generation
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
 from backend_plugin.runner.padding import (
@@ -48,7 +49,7 @@ class PaddedModelRunner(PluginModelRunner):
 
     def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
-        self.layers = DecoderLayers(self.models, cache_layers(config))
+        self.layers = DecoderLayers(self.models, attending_layers(config))
         self._growth = Options.parse(config.additional_config).bucket_growth or DEFAULT_GROWTH
 
     def create_cache(self, plan: KVCacheConfig) -> None:
@@ -71,7 +72,7 @@ class PaddedModelRunner(PluginModelRunner):
     def warm_up(self) -> None:
         self._rehearse("Warm-up", Buckets.shapes)
         # Only the last stage of a pipeline has hidden states.
-        if "generate" in self.task.names and self._examples[0].numel():
+        if isinstance(self.task, Generation) and self._examples[0].numel():
             for rows in self._logit_rows:
                 self.compute_logits(self._examples[0].expand(rows, -1))
         if self._network:
@@ -124,7 +125,9 @@ class PaddedModelRunner(PluginModelRunner):
             block_size=self._smallest_block(),
             growth=self._growth,
         )
-        own = buckets(tokens=tokens, width=width)
+        # The size of the encoders' outputs is part of a pass's shape, so a pass gets only one.
+        prompts_alone = self.config.model_config.is_encoder_decoder
+        own = buckets(tokens=tokens, width=width, prompts_alone=prompts_alone)
         self.passes = Passes("model", own)
         self._logit_rows = ladder(max(own.short_tokens[-1], LOGIT_ROWS_AT_ONCE), self._growth)
         self._network = None

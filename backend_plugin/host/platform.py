@@ -135,13 +135,13 @@ class PluginPlatform(Platform):
         return super().get_device_communicator_cls()
 
     @classmethod
-    def get_punica_wrapper(cls) -> str:
-        return "backend_plugin.host.lora.wrapper.PluginPunicaWrapper"
-
-    @classmethod
     def validate_request(
         cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
     ) -> None:
+        from vllm.sampling_params import SamplingParams
+
         from backend_plugin.host.step.sampling_params import validate_sampling_params
 
-        validate_sampling_params(params)
+        # vLLM checks the parameters of a pooling request, and only its own poolers read them.
+        if isinstance(params, SamplingParams):
+            validate_sampling_params(params)

@@ -58,7 +58,9 @@ class Buckets:
         max_length: int,
         block_size: int,
         growth: float = DEFAULT_GROWTH,
+        prompts_alone: bool = False,  # whether even a short prompt starts in a long pass
     ) -> None:
+        self.prompts_alone = prompts_alone
         self.width, self._requests, self._block_size = width, requests, block_size
         self._blocks_of_one = self.blocks_for(max_length)
         self.long_tokens = ladder(min(tokens, max_length), growth, _PROMPT_MULTIPLE)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.core.log import logger
-from backend_plugin.core.plan import NO_SLOT, GroupPlan, StatePlan, StepPlan
+from backend_plugin.core.plan import NO_SLOT, GroupPlan, Phase, StatePlan, StepPlan
 from backend_plugin.runner.buckets import Buckets, Shape, fit
 
 SPARE_BLOCK = 0  # vLLM's null block, which no request owns. All padding is written there.
@@ -74,14 +74,18 @@ def divide_step(step: StepPlan, buckets: Buckets) -> list[PaddedStep]:
     The order stays, since a request may read a prefix that an earlier one writes in this step.
     """
     counts, lengths = np.diff(step.query_starts).tolist(), _longest_lengths(step)
+    is_long = [
+        count > buckets.width or (buckets.prompts_alone and phase is Phase.PREFILL)
+        for count, phase in zip(counts, step.phases, strict=True)
+    ]
     passes, first = [], 0
     while first < len(counts):
         end = first + 1
-        if counts[first] > buckets.width:
+        if is_long[first]:
             shape = buckets.long(counts[first], lengths[first])
         else:
             blocks = buckets.blocks_for(lengths[first])
-            while end < len(counts) and counts[end] <= buckets.width:
+            while end < len(counts) and not is_long[end]:
                 if (more := blocks + buckets.blocks_for(lengths[end])) > buckets.most_blocks:
                     break
                 blocks, end = more, end + 1

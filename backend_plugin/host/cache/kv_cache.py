@@ -14,8 +14,11 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.core.plan import DeviceMetadata, GroupLayout, GroupPlan, StatePlan, StepPlan
+from backend_plugin.host.attention import CROSS, ENCODER_ONLY
 from backend_plugin.host.cache.layers import (
+    attending_layers,
     attention_chunk_size,
+    attention_kind,
     bind_cache,
     cache_layers,
     cache_owner,
@@ -25,10 +28,12 @@ from backend_plugin.host.cache.layers import (
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part, allocate_part, view_parts
 from backend_plugin.host.cache.planner import CacheGroup, read_group
 from backend_plugin.runner.chunked_attention import split_into_chunks
+from backend_plugin.runner.cross_attention import EncoderKeys
 
-# Names one set of attention metadata: a group's index or, for those of its layers that attend
-# within chunks, that index and the chunk size.
-MetadataKey = int | tuple[int, int]
+# Names one set of attention metadata. It is a group's index, or ENCODER_ONLY for layers without a
+# cache. A group's layers that attend within chunks add the chunk size, and those that attend to an
+# encoder add CROSS.
+MetadataKey = int | str | tuple[int, int | str]
 
 
 class KVCache:
@@ -67,11 +72,17 @@ class KVCache:
             self._group_of[name] = self._group_of[owner]
 
         self._metadata_keys: dict[str, MetadataKey] = dict(self._group_of)
-        self._chunkings = set[tuple[int, int]]()
+        self._chunkings, self._cross_groups = set[tuple[int, int]](), set[int]()
         for name, layer in self._layers.items():
             if size := attention_chunk_size(layer):
                 self._metadata_keys[name] = chunking = self._group_of[name], size
                 self._chunkings.add(chunking)
+            elif attention_kind(layer) == CROSS:
+                self._metadata_keys[name] = self._group_of[name], CROSS
+                self._cross_groups.add(self._group_of[name])
+        encoders = attending_layers(self._config).keys() - self._layers.keys()
+        self._metadata_keys.update(dict.fromkeys(encoders, ENCODER_ONLY))
+        self._has_encoder = bool(encoders)
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Zero and copy the blocks that the scheduler names, before the step runs."""
@@ -90,7 +101,9 @@ class KVCache:
         indices = sorted({self._group_of[name] for name in layer_names})
         return {index: self._groups[index] for index in indices}
 
-    def plan_groups(self, step: StepPlan) -> dict[MetadataKey, DeviceMetadata]:
+    def plan_groups(
+        self, step: StepPlan, encoder_keys: EncoderKeys | None = None
+    ) -> dict[MetadataKey, DeviceMetadata]:
         """The device's attention metadata for each of the step's cache groups.
 
         The device gets the step as the group sees it, so that it finds the group's lengths even
@@ -106,7 +119,21 @@ class KVCache:
         for index, size in self._chunkings:
             if isinstance(group := step.groups.get(index), GroupPlan):
                 metadata[index, size] = ops.plan_attention(*split_into_chunks(step, group, size))
+        if self._has_encoder:
+            tokens = len(step.token_ids)
+            metadata[ENCODER_ONLY] = ops.plan_encoder_attention(step.query_starts, tokens)
+        if encoder_keys is not None:
+            for index in self._cross_groups:
+                metadata[index, CROSS] = self._plan_cross_attention(step, encoder_keys, index)
         return metadata
+
+    def _plan_cross_attention(
+        self, step: StepPlan, keys: EncoderKeys, index: int
+    ) -> DeviceMetadata:
+        """The metadata for reading. In a pass with new keys, it follows that for writing them."""
+        plan, block_size = self._device.ops.plan_attention, self._groups[index].block_size
+        reads = plan(*keys.plan_reads(step, index, block_size))
+        return (plan(*keys.plan_writes(index, block_size)), reads) if keys.new else reads
 
     def forward_context(
         self, step: StepPlan, metadata: Mapping[MetadataKey, DeviceMetadata]

@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import PluginAttentionBackend
+from backend_plugin.host.attention import DECODER, ENCODER_ONLY, PluginAttentionBackend
 from backend_plugin.host.cache.parts import DeclaresCacheParts, Part
 from backend_plugin.host.cache.state_kinds import state_kind
 from backend_plugin.host.current import current_device
@@ -17,10 +17,20 @@ from backend_plugin.host.current import current_device
 DRAFT_PREFIX = "draft_model"  # keeps the names of a drafter's layers apart from the target's
 
 
-def cache_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
+def attending_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
     """Every attention and recurrent layer that has been built so far, by name."""
     layers = config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayerBase)}
+
+
+def cache_layers(config: VllmConfig) -> dict[str, AttentionLayerBase]:
+    """The same without the layers of a text encoder, which have no cache."""
+    layers = attending_layers(config).items()
+    return {name: layer for name, layer in layers if attention_kind(layer) != ENCODER_ONLY}
+
+
+def attention_kind(layer: AttentionLayerBase) -> str:
+    return layer.attn_type if isinstance(layer, Attention) else DECODER
 
 
 def cache_owner(layer: Attention) -> str:
@@ -67,7 +77,7 @@ def _attention_parts(spec: AttentionSpec) -> tuple[Part, ...]:
 
 def refuse_foreign_layers(config: VllmConfig) -> None:
     """Stop at a layer that would look for CUDA kernels when it first ran, or ignore its mask."""
-    for layer in cache_layers(config).values():
+    for layer in attending_layers(config).values():
         if subject := _foreign_trait(layer):
             raise UnsupportedError(subject, "docs/models.md lists the models that run.")
 
@@ -80,8 +90,7 @@ def _foreign_trait(layer: AttentionLayerBase) -> str | None:
     backend = layer.get_attn_backend()
     if not issubclass(backend, PluginAttentionBackend):
         return f"{layers} that insist on vLLM's {backend.__name__}"
-    if backend.get_builder_cls() is not AttentionMetadataBuilder and not attention_chunk_size(
-        layer
-    ):
+    has_known_mask = attention_chunk_size(layer) or attention_kind(layer) != DECODER
+    if backend.get_builder_cls() is not AttentionMetadataBuilder and not has_known_mask:
         return f"{layers}, whose attention is not plainly causal"
     return None

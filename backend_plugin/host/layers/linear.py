@@ -15,6 +15,7 @@ from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.ops import Ops
 from backend_plugin.core.quantized import QuantizedWeight
+from backend_plugin.host.layers.torch_layers import TiedEmbedding, convert
 from backend_plugin.host.quantization.method import CheckpointMethod
 from backend_plugin.host.quantization.on_load import bits_of_outputs, bits_on_load
 
@@ -162,10 +163,14 @@ def _prepare_heads(model: nn.Module, ops: Ops, bits: int | None) -> None:
     for head in output_heads(model):
         if head.weight.numel():
             address = head.weight.data_ptr()
-            method = PreparedMethod(ops, _prepare_head(ops, head.weight.data, bits), has_bias=False)
+            prepared = _prepare_head(ops, head.weight.data, bits)
+            method = PreparedMethod(ops, prepared, has_bias=False)
             for tied in [table for table in tables if table.weight.data_ptr() == address]:
                 tied.quant_method = method
                 release(tied.weight)
+            for plain in model.modules():
+                if isinstance(plain, nn.Embedding) and plain.weight is head.weight:
+                    convert(plain, TiedEmbedding, ops, prepared)
 
 
 def _prepare_head(ops: Ops, weight: Tensor, bits: int | None) -> Any:

@@ -10,6 +10,10 @@ from backend_plugin.host.layers.experts import register_experts
 from backend_plugin.host.layers.fused import register_fused_layers
 from backend_plugin.host.layers.laguna import register_laguna
 from backend_plugin.host.layers.latent import register_latent_attention
+from backend_plugin.host.layers.media_attention import (
+    register_media_attention,
+    register_whisper_attention,
+)
 from backend_plugin.host.layers.sparse_config import complete_sparse_config, is_sparse
 
 
@@ -29,12 +33,15 @@ def register_layers(model: ModelConfig) -> None:
         _register_kimi_layers()
     if model.architecture == "LagunaForCausalLM":
         register_laguna()
+    if model.is_encoder_decoder:
+        register_whisper_attention()
 
 
 @cache
 def _register_common_layers() -> None:
     register_fused_layers()
     register_experts()
+    register_media_attention()
     register_latent_attention()
     register_backend(
         AttentionBackendEnum.FLASH_ATTN_DIFFKV,

@@ -12,6 +12,7 @@ from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from backend_plugin.compat.patching import rebound
 from backend_plugin.core.log import logger
+from backend_plugin.host.current import current_device
 
 # A bad item fails at the same line on every rank. If the others have not arrived after this long,
 # they are waiting for this rank inside the encoder, and the engine has to stop.
@@ -24,7 +25,9 @@ class UnusableItemError(Exception):
 
 class MediaEncoder:
     def __init__(self, model: SupportsMultiModal, device: torch.device) -> None:
-        self._model, self._device, self._shards = model, device, get_tp_group()
+        self._device, self._shards = device, get_tp_group()
+        # The lambda looks the method up at each call, so that it can be replaced on an instance.
+        self._embed = current_device().wrap_model(lambda **inputs: model.embed_multimodal(**inputs))
         # With this flag every rank has the whole encoder, and a call's items are dealt out among
         # them. One item would then fail on one rank, and leave the others waiting for its result.
         if getattr(model, "use_data_parallel", False):
@@ -37,7 +40,7 @@ class MediaEncoder:
                 [(item.modality, item.data)], device=self._device
             )
             with self._without_accelerator():
-                (rows,) = self._model.embed_multimodal(**inputs)
+                (rows,) = self._embed(**inputs)
             problem = _problem_with(rows, item)
         except Exception as error:
             logger.debug("The encoder failed.", exc_info=True)

@@ -10,6 +10,7 @@ from vllm.forward_context import get_forward_context
 from backend_plugin.core.device import Device
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache.kv_cache import KVCache
+from backend_plugin.runner.cross_attention import EncoderKeys
 from backend_plugin.settings import Options
 
 
@@ -27,11 +28,12 @@ class ModelCalls:
         plan: StepPlan,
         inputs: Mapping[str, Any],
         side_inputs: Mapping[str, Tensor | Hashable] | None = None,
+        encoder_keys: EncoderKeys | None = None,
         *,
         replayable: bool = True,
     ) -> Any:
-        """`inputs` are the model's keyword arguments. `PassInputs` describes `side_inputs`."""
-        metadata = cache.plan_groups(plan)
+        """`inputs` are the model's keyword arguments. `PassInputs` describes the next two."""
+        metadata = cache.plan_groups(plan, encoder_keys)
         side_inputs = side_inputs or {}
         if clashing := inputs.keys() & side_inputs.keys():
             raise ValueError(f"The side input {min(clashing)} is named like a model's argument.")

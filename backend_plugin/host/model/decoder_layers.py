@@ -41,8 +41,7 @@ class _BoundAttention(_Bound):
     ) -> Tensor:
         query = query.reshape(-1, self.num_heads, self.head_size)
         key, value = (
-            None if x is None else x.reshape(len(query), self.num_kv_heads, -1)
-            for x in (key, value)
+            None if x is None else x.reshape(len(x), self.num_kv_heads, -1) for x in (key, value)
         )
         out = query.new_empty(len(query), self.num_heads, self.head_size_v, dtype=output_dtype)
         self.impl.forward(self, query, key, value, self.kv_cache, self.bound_metadata, out)
@@ -59,7 +58,7 @@ class DecoderLayers:
     def __init__(
         self, models: Sequence[nn.Module], names: Mapping[str, AttentionLayerBase]
     ) -> None:
-        """`names` holds the layers that have a cache, by vLLM's names for them."""
+        """`names` holds the attention and recurrent layers, by vLLM's names for them."""
         self.after_each: Callable[[], None] = lambda: None
         # A step may take several passes. A layer's cache is complete only in the last.
         self.in_last_pass = False

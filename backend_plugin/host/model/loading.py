@@ -23,6 +23,7 @@ from backend_plugin.host.layers.base import OnDevice
 from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import prepare_linear_layers
 from backend_plugin.host.layers.registry import register_layers
+from backend_plugin.host.layers.torch_layers import convert_torch_layers
 from backend_plugin.host.model.accounting.reading import CheckpointAccount
 from backend_plugin.host.model.early_packing import EarlyPacking
 from backend_plugin.host.model.weight_sizes import weight_sizes
@@ -152,6 +153,7 @@ def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -
     for layer in model.modules():
         if isinstance(layer, OnDevice):
             layer.prepare_weights()
+    convert_torch_layers(model, model_config, device.ops)
     # If the output layer has its own dtype, vLLM uses its weight directly, so it is not packed.
     prepare_linear_layers(
         model,

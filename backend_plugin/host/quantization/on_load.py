@@ -68,7 +68,9 @@ def head_bits_on_load(model: "ModelConfig") -> int | None:
 def bits_on_load(layer: "LinearBase | RoutedExperts") -> int | None:
     """The bits to which the layer is rounded as it is packed, or None if it stays as it is."""
     config = layer.quant_config
-    return config.bits if isinstance(config, RoundOnLoad) else None
+    # A classifier's head is a few rows, and their errors would go straight into the scores.
+    is_classifier = getattr(layer, "prefix", "").rpartition(".")[2] == "score"
+    return config.bits if isinstance(config, RoundOnLoad) and not is_classifier else None
 
 
 def bits_of_outputs(layer: "LinearBase") -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from backend_plugin.core.memory import (
     pool_demands,
     require_one_request_fits,
     require_room_for_cache,
+    require_room_for_steps,
 )
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
 from backend_plugin.host.current import current_device
@@ -66,6 +67,9 @@ def size_cache(
     """
     cache = config.cache_config
     demand, block = pool_demands([one for one, _ in needs]), sum(size for _, size in needs)
+    if not block:  # a text encoder has no cache
+        require_room_for_steps(memory, demand)
+        return 0
     from_variable = _bytes_from_variable() if device.capabilities.shares_host_memory else 0
     if from_variable and (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes):
         warn_once(f"{_CPU_BUILDS_VARIABLE} has no effect, because a flag sizes the KV cache.")

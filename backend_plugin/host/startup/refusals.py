@@ -12,7 +12,13 @@ from backend_plugin.compat.probes import has_symbol
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.attention import INTEGER_CACHE, refuse_head_size
+from backend_plugin.host.attention import (
+    CROSS,
+    DECODER,
+    ENCODER_ONLY,
+    INTEGER_CACHE,
+    refuse_head_size,
+)
 from backend_plugin.host.layers.sparse_config import (
     is_sparse,
     sparse_model_problems,
@@ -110,7 +116,7 @@ def refuse_unsupported_attention(layer: AttentionSelectorConfig, device: Device)
     for field, subject in _UNSUPPORTED_ATTENTION.items():
         if getattr(layer, field):
             raise UnsupportedError(subject, _OTHER_MODEL)
-    if layer.attn_type != "decoder":
+    if layer.attn_type not in (DECODER, ENCODER_ONLY, CROSS):
         raise UnsupportedError(f"{layer.attn_type} attention layers", _OTHER_MODEL)
     refuse_head_size(layer.head_size, device)
 
@@ -125,6 +131,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         yield from sparse_pipeline_problems(config)
         yield from mimo_split_problems(config)
         yield from _dory_problems(config)
+        yield from _task_problems(config)
         yield from lora_problems(config, device)
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
@@ -197,10 +204,28 @@ def _chunked_attention_problems(config: VllmConfig) -> Iterator[tuple[str, str]]
         yield "a drafter on a hybrid cache with chunked local attention", way_out
 
 
+def _task_problems(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    model, speculation = config.model_config, config.speculative_config
+    if model.runner_type == "pooling":
+        kind, speculates = "a pooling model", speculation is not None
+    elif model.is_encoder_decoder:
+        kind, speculates = "Whisper", speculation is not None and speculation.method != "ngram"
+    else:
+        return
+    if speculates:
+        yield f"this --speculative-config with {kind}", _LEAVE_OUT
+    if config.kv_transfer_config is not None:
+        yield f"KV transfer with {kind}", "Leave out --kv-transfer-config, and run several servers."
+    if model.enable_prompt_embeds and model.is_encoder_decoder:
+        yield f"--enable-prompt-embeds with {kind}", _LEAVE_OUT
+
+
 def _model_problems(model: ModelConfig, device: Device) -> Iterator[tuple[str, str]]:
     kinds = {
-        f"{model.runner_type} models": model.runner_type not in ("generate", "draft"),
-        "encoder-decoder models": model.is_encoder_decoder,
+        f"{model.runner_type} models": model.runner_type not in ("generate", "draft", "pooling"),
+        "encoder-decoder models other than Whisper": (
+            model.is_encoder_decoder and model.architecture != "WhisperForConditionalGeneration"
+        ),
         "diffusion models": model.is_diffusion,
         # Where a sparse model does, `sparse_model_problems` gives the more exact reason.
         "models that call GPU kernels of their own": not is_sparse(model)

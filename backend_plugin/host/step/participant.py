@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.runner.cross_attention import EncoderKeys
 from backend_plugin.runner.request import Work
 
 
@@ -29,6 +30,7 @@ class PassInputs:
     arguments: dict[str, Any]  # the model's keyword arguments
     # For layers, which find these by name in `get_forward_context().additional_kwargs`.
     side_inputs: dict[str, Tensor | Hashable] = field(default_factory=dict)
+    encoder_keys: EncoderKeys | None = None  # for a model with cross-attention
 
 
 class Participant:

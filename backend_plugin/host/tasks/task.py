@@ -23,12 +23,15 @@ class ComputedStep:
 
 
 class Task(Protocol):
-    names: ClassVar[tuple[str, ...]]  # vLLM's names for it, which select the server's routes
     # True if vLLM computes grammar masks during the forward pass, and then asks for the result in
     # a second call. Otherwise the result is returned at once.
     waits_for_grammar: ClassVar[bool]
     # False if the task can serve a model that has no layer with a cache, such as an encoder.
     needs_cache: ClassVar[bool]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """vLLM's names for it, which select the server's routes."""
 
     def start(self, cache: KVCache) -> None:
         """Called once, when the KV cache exists and before the first forward pass."""
