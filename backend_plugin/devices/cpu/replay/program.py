@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.devices.cpu.extension import Extension
+from backend_plugin.devices.cpu.replay.native_ops import with_native_op
 from backend_plugin.devices.cpu.replay.recorder import (
     OUR_NAMESPACE,
     Call,
@@ -48,7 +49,8 @@ class Program:
         self._inputs = [self._tensor(view) for view in recording.inputs]
         self._output = map_leaves(self._tensor, recording.output)
         self._calls: list[Callable[[], Any]] = []
-        for namespace, calls in itertools.groupby(recording.calls, lambda call: call.op.namespace):
+        recorded = map(with_native_op, recording.calls)
+        for namespace, calls in itertools.groupby(recorded, lambda call: call.op.namespace):
             if namespace == OUR_NAMESPACE:
                 self._calls.append(extension.replay_function(self._encode(calls)))
             else:
