@@ -20,6 +20,8 @@ def _check_tokens(validate: Callable[..., None]) -> Callable[..., None]:
         from vllm.exceptions import VLLMValidationError
 
         validate(self, encoder_input, decoder_input)
+        if "prompt_embeds" in decoder_input:
+            return  # patches/checked_prompt_embeddings.py knows which of its tokens count
         size = self.model_config.get_vocab_size()
         # An image's placeholder tokens may lie outside the vocabulary, as they are not embedded.
         media = [

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from backend_plugin.core.plan import Phase
+from backend_plugin.runner.sampling.candidate_scores import CandidateScores
+from backend_plugin.runner.sampling.processors import RequestProcessors
 from backend_plugin.runner.sampling.prompt_logprobs import PromptLogprobs
 from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.sampling.settings import SamplingSettings
+from backend_plugin.runner.sampling.thinking import ThinkingBudget
 
 _UNKNOWN = -1  # stands for a token that this pipeline stage was never told
 
@@ -24,10 +27,14 @@ class Request:
     state_slots: dict[tuple[int, int], int] = field(default_factory=dict)
     rules: LogitRules = field(init=False)
     prompt_logprobs: PromptLogprobs | None = field(init=False, default=None)
+    candidate_scores: CandidateScores | None = field(init=False, default=None)
+    thinking: ThinkingBudget | None = field(init=False, default=None)
+    processors: RequestProcessors | None = field(init=False, default=None)
+    failure: str | None = field(init=False, default=None)  # why it must end at its first step
 
     def __post_init__(self) -> None:
         self.rules = LogitRules(self.sampling, self.token_ids[: self.prompt_len])
-        self._collect_prompt_logprobs()
+        self._start_from_known_tokens()
 
     @property
     def output_len(self) -> int:
@@ -44,13 +51,27 @@ class Request:
         self.token_ids += [_UNKNOWN] * missing
         if missing < 0:
             del self.token_ids[missing:]
-            self._collect_prompt_logprobs()
+            self._start_from_known_tokens()
         self.token_ids[self.computed : self.computed + len(next_tokens)] = next_tokens
 
-    def _collect_prompt_logprobs(self) -> None:
-        # Prompt logprobs go out with the first token. A request that resumes later has sent them.
-        if self.sampling.prompt_logprobs is not None and self.output_len == 0:
-            self.prompt_logprobs = PromptLogprobs(self.token_ids[:], self.sampling.prompt_logprobs)
+    def leave_batch(self) -> None:
+        """The request has finished, or has been preempted."""
+        if self.processors:
+            self.processors.release()
+
+    def _start_from_known_tokens(self) -> None:
+        """Starts afresh whatever follows the request's tokens, and may have seen dropped ones."""
+        settings = self.sampling
+        self.leave_batch()
+        if settings.thinking_budget is not None and settings.thinking_markers:
+            self.thinking = ThinkingBudget(settings.thinking_budget, settings.thinking_markers)
+        # A prompt's scores go out with the first token. A request that resumes later has sent them.
+        if settings.prompt_logprobs is not None and self.output_len == 0:
+            self.prompt_logprobs = PromptLogprobs(
+                self.token_ids, settings.prompt_logprobs, settings.prompt_logprobs_start
+            )
+        if settings.candidates is not None and self.output_len == 0:
+            self.candidate_scores = CandidateScores(settings.candidates, settings.candidates_start)
 
 
 class Work:

@@ -19,6 +19,8 @@ from backend_plugin.runner.sampling.distribution import (
 from backend_plugin.runner.sampling.grammar import apply_grammar_mask
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_logprobs
 
+_FORCED_LOGIT = 1e9  # vLLM's value, which shows under --logprobs-mode processed_logits
+
 
 @dataclass(frozen=True)
 class Row:
@@ -45,25 +47,47 @@ class Sampler:
     def sample(self, logits: Tensor, rows: Sequence[Row]) -> tuple[list[int], Logprobs | None]:
         """Returns the tokens, and their logprobs if any request wants them.
 
-        `logits` is float32 [rows, vocab], and is overwritten.
+        `logits` is float32 [rows, vocab], and is overwritten. A request with logits processors
+        must have all its rows in one call.
         """
-        if self.masked_token_ids:
-            logits[:, self.masked_token_ids] = -math.inf
-        for index, row in enumerate(rows):
-            if row.grammar_mask is not None:
-                apply_grammar_mask(logits[index], row.grammar_mask)
+        self._mask(logits, rows)
+        forced = _forced_tokens(logits, rows)
         scored = [i for i, row in enumerate(rows) if row.request.sampling.logprobs is not None]
         scores = self.mode.scores(logits[scored]) if scored and not self.mode.processed else None
 
         for index, row in enumerate(rows):
             if row.request.rules.applies(row.output_len):
                 row.request.rules.apply(logits[index], row.output)
+        self._run_processors(logits, rows)
+        for index, token in forced.items():
+            logits[index] = -math.inf
+            logits[index, token] = _FORCED_LOGIT
         tokens = self._choose(logits, rows, keep_processed=bool(scored) and scores is None)
         if not scored:
             return tokens.tolist(), None
         if scores is None:
             scores = self.mode.scores(logits[scored])
         return tokens.tolist(), _report(scores, tokens, scored, rows)
+
+    def _mask(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        if self.masked_token_ids:
+            logits[:, self.masked_token_ids] = -math.inf
+        for index, row in enumerate(rows):
+            if row.grammar_mask is not None:
+                apply_grammar_mask(logits[index], row.grammar_mask)
+
+    def _run_processors(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        for end, row in enumerate(rows, 1):
+            request = row.request
+            if request.processors is None or (end < len(rows) and rows[end].request is request):
+                continue
+            own = slice(end - len(row.assumed) - 1, end)
+            request.processors.apply(logits[own], request.token_ids, row.assumed)
+            if request.processors.declined:
+                request.processors = None
+            else:
+                # vLLM would reject a token outside the grammar, so a processor cannot revive one.
+                self._mask(logits[own], rows[own])
 
     @staticmethod
     def _choose(logits: Tensor, rows: Sequence[Row], keep_processed: bool) -> Tensor:
@@ -79,6 +103,17 @@ class Sampler:
                 temperatures = logits.new_tensor([[setting.temperature] for setting in settings])
                 logits[drawn] = (logits[drawn] / temperatures).masked_fill(weights == 0, -math.inf)
         return tokens
+
+
+def _forced_tokens(masked: Tensor, rows: Sequence[Row]) -> dict[int, int]:
+    """The token that a spent thinking budget demands, by row. It waits while a mask forbids it."""
+    forced = {}
+    for index, row in enumerate(rows):
+        if budget := row.request.thinking:
+            token = budget.forced_token(row.request.token_ids, row.assumed)
+            if token is not None and masked[index, token] > -math.inf:
+                forced[index] = token
+    return forced
 
 
 def _report(scores: Tensor, tokens: Tensor, scored: list[int], rows: Sequence[Row]) -> Logprobs:

@@ -14,7 +14,7 @@ from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.logit_parts import logits_in_parts
-from backend_plugin.runner.sampling.logprobs import Logprobs
+from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode
 
 # Takes this rank's choices and returns the first rank's. Tensor-parallel ranks must all choose the
 # same tokens and draft counts, but their timings differ, and so may rounding on different CPUs.
@@ -34,6 +34,8 @@ class StepResult:
     token_ids: list[list[int]]  # per request; empty in the middle of a prompt
     logprobs: Logprobs | None = None  # a row for each of those tokens
     prompt_logprobs: dict[str, Logprobs] = field(default_factory=dict)
+    candidate_scores: dict[str, Tensor] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # why each of these requests must end
     # The ids of the requests whose new tokens are meaningless.
     corrupted: set[str] = field(default_factory=set)  # their logits held NaN
     cornered: set[str] = field(default_factory=set)  # their own rules forbade every token
@@ -59,12 +61,11 @@ def finish_step(
     rows, hidden_rows = [], list[int]()
     for work, end in zip(forward.batch, ends, strict=True):
         request = work.request
-        if collector := request.prompt_logprobs:
+        if request.failure:
+            result.failures[request.id] = request.failure
+        elif request.prompt_logprobs or request.candidate_scores:
             hidden = forward.hidden[end - work.count : end]
-            collector.add(request.computed, hidden, compute_logits, sampler.mode)
-            if work.samples:
-                result.prompt_logprobs[request.id] = collector.result
-                request.prompt_logprobs = None
+            _score_prompt(work, hidden, compute_logits, sampler.mode, result)
         if work.samples:
             masks = grammar_masks.get(request.id)
             places = (
@@ -81,6 +82,24 @@ def finish_step(
         _keep_accepted(forward.batch, rows, sampled, result)
     remember_states(forward.batch, forward.plan)
     return result
+
+
+def _score_prompt(
+    work: Work,
+    hidden: Tensor,
+    compute_logits: Callable[[Tensor], Tensor],
+    mode: ScoreMode,
+    result: StepResult,
+) -> None:
+    request = work.request
+    if logprobs := request.prompt_logprobs:
+        logprobs.add(request.computed, hidden, compute_logits, mode)
+        if work.samples:
+            result.prompt_logprobs[request.id], request.prompt_logprobs = logprobs.result, None
+    if scores := request.candidate_scores:
+        scores.add(request.computed, hidden, compute_logits, mode)
+        if work.samples:
+            result.candidate_scores[request.id], request.candidate_scores = scores.result, None
 
 
 @dataclass
@@ -101,7 +120,8 @@ def _sample_rows(
     count_nans: bool,
 ) -> _Sampled:
     sampled, reports = _Sampled(), []
-    for part, logits in logits_in_parts(hidden, compute_logits):
+    joined = {index for index, row in enumerate(rows) if row.assumed and row.request.processors}
+    for part, logits in logits_in_parts(hidden, compute_logits, joined):
         if count_nans:
             sampled.nans += logits.isnan().sum(1, dtype=torch.int32).tolist()
         tokens, report = sampler.sample(logits, rows[part])
@@ -126,7 +146,10 @@ def _keep_accepted(
         request, best = rows[index].request, sampled.best_logits[index]
         outputs[request].append(sampled.tokens[index])
         request.token_ids.append(sampled.tokens[index])
-        if math.isnan(best):
+        failures = request.processors.failures if request.processors else None
+        if failures and (reason := failures.get(len(rows[index].assumed))):
+            result.failures.setdefault(request.id, reason)
+        elif math.isnan(best):
             result.corrupted.add(request.id)
         elif best == -math.inf:
             result.cornered.add(request.id)

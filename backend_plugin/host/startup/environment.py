@@ -7,7 +7,9 @@ from importlib import metadata
 from vllm import envs
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
+from backend_plugin.host.step.processor_classes import ENTRY_POINT_GROUP, is_enabled, load_processor
 
 # vLLM's variables that work here or only describe the build, without the prefix VLLM_. Setting any
 # other draws a warning. A test fails when vLLM adds a variable, so that someone classifies it.
@@ -62,8 +64,8 @@ MISLEADING_VARIABLES = {
     ),
 }
 
-# vLLM's own model runners load this group. Its front end loads all the others.
-LOGITS_PROCESSORS = "vllm.logits_processors"
+# Our model runner loads this group. vLLM's front end loads all the others.
+LOGITS_PROCESSORS = ENTRY_POINT_GROUP
 
 
 def warn_of_idle_variables(device: Device) -> None:
@@ -84,7 +86,11 @@ def entry_point_problems() -> Iterator[tuple[str, str]]:
     for point in metadata.entry_points(group=LOGITS_PROCESSORS):
         owner = point.dist.name if point.dist else point.value
         subject = f"the logits processor {point.name}, which {owner} installs"
-        if envs.VLLM_PLUGINS is None or point.name in envs.VLLM_PLUGINS:
-            yield subject, "Uninstall it or, to serve without it, set VLLM_PLUGINS=backend_plugin."
-        else:
+        if not is_enabled(point):
             warn_once(f"VLLM_PLUGINS leaves out {subject}, so it is not applied.")
+            continue
+        try:
+            load_processor(point)
+        except PluginError as error:
+            way_out = "Uninstall it or, to serve without it, set VLLM_PLUGINS=backend_plugin."
+            yield subject, f"{error} {way_out}"

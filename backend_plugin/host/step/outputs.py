@@ -56,5 +56,6 @@ def runner_output(
             request_id: LogprobsTensors(*map(torch.from_numpy, arrays))
             for request_id, arrays in result.prompt_logprobs.items()
         },
+        prompt_token_id_logprobs_dict=result.candidate_scores,
         **by_release,
     )

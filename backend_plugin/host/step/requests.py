@@ -38,12 +38,16 @@ class RequestTable:
         """Applies the scheduler's changes, and returns the step's batch."""
         # Finished requests go first, because a new request in the same step may reuse an id.
         for request_id in step.finished_req_ids:
-            self._requests.pop(request_id, None)
+            if finished := self._requests.pop(request_id, None):
+                finished.leave_batch()
         for request_id in step.preempted_req_ids or ():
             if preempted := self._requests.get(request_id):
                 preempted.state_slots = {}
+                preempted.leave_batch()
         for new in step.scheduled_new_reqs:
             earlier, request = self._requests.get(new.req_id), self._admit(new)
+            if earlier:
+                earlier.leave_batch()
             if earlier and earlier.prompt_len < request.prompt_len:
                 # This is the next input of a streaming session, so its recurrent states carry over.
                 request.state_slots = earlier.state_slots

@@ -5,20 +5,24 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import msgspec
-from vllm.config import ModelConfig
+import numpy as np
+from numpy.typing import NDArray
+from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.runner.sampling.settings import SamplingSettings
+from backend_plugin.runner.sampling.thinking import ThinkingMarkers
 from backend_plugin.transfer.tickets import ticket_in
 
 # A request that sets any field not named here fails, so a new one is never ignored.
 HANDLED_FIELDS = frozenset({
     # By the runner.
-    "allowed_token_ids", "bad_words", "frequency_penalty", "logit_bias", "logprob_token_ids",
-    "logprobs", "min_p", "min_tokens", "presence_penalty", "prompt_logprobs", "repetition_penalty",
-    "seed", "structured_outputs", "temperature", "top_k", "top_p",
+    "allowed_token_ids", "bad_words", "extra_args", "frequency_penalty", "logit_bias",
+    "logprob_token_ids", "logprobs", "min_p", "min_tokens", "presence_penalty",
+    "prompt_logprob_start", "prompt_logprob_token_ids", "prompt_logprobs", "repetition_penalty",
+    "seed", "structured_outputs", "temperature", "thinking_token_budget", "top_k", "top_p",
     # By vLLM's front end and scheduler.
     "detokenize", "flat_logprobs", "ignore_eos", "include_stop_str_in_output", "max_tokens", "n",
     "output_kind", "output_text_buffer_length", "repetition_detection", "skip_clone",
@@ -28,9 +32,14 @@ HANDLED_FIELDS = frozenset({
 
 # Refused when set. The list tells `backend-plugin drift` that we know of them.
 REFUSED_FIELDS = frozenset({
-    "extra_args", "prompt_logprob_start", "prompt_logprob_token_ids", "routed_experts_prompt_start",
-    "thinking_token_budget", "trace_decode_token_ids", "watermarking",
+    "routed_experts_prompt_start", "trace_decode_token_ids", "watermarking",
 })  # fmt: skip
+
+# A prefill instance puts this key in the `extra_args` of a request whose token nobody will read.
+PREFILL_ONLY = "backend_plugin_prefill_only"
+# From this release, `prompt_logprob_start` also applies to `prompt_logprobs`, and the scheduler
+# ends a prefix cache hit there.
+_START_BOUNDS_HITS = is_open(VLLM.at_least("0.34"))
 
 _ALL_TOKENS = -1
 _LARGEST_BIAS = 1e30  # an infinite one could leave no token to choose
@@ -49,8 +58,15 @@ def validate_sampling_params(params: SamplingParams) -> None:
         raise VLLMValidationError(f"{parameter} {problem}.", parameter=parameter)
 
 
-def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) -> SamplingSettings:
+def sampling_settings(
+    params: SamplingParams,
+    vocab_size: int,
+    spare_seed: int,
+    prompt_len: int = 0,
+    markers: ThinkingMarkers | None = None,
+) -> SamplingSettings:
     """`spare_seed` is used if the request has no seed of its own."""
+    start = params.prompt_logprob_start or 0
 
     def count(logprobs: int | None) -> int | None:
         if logprobs is None:
@@ -79,7 +95,24 @@ def sampling_settings(params: SamplingParams, vocab_size: int, spare_seed: int) 
         logprobs=count(params.num_logprobs),
         logprob_token_ids=params.logprob_token_ids or (),
         prompt_logprobs=count(params.prompt_logprobs),
+        prompt_logprobs_start=start if _START_BOUNDS_HITS else 0,
+        candidates=_candidates(params, max(prompt_len - 1 - start, 0)),
+        candidates_start=start,
+        thinking_budget=params.thinking_token_budget,
+        thinking_markers=markers,
     )
+
+
+def thinking_markers(config: VllmConfig) -> ThinkingMarkers | None:
+    """None if no budget can be kept: there are no markers, or the model cannot write them."""
+    if (reasoning := config.reasoning_config) is None or not reasoning.enabled:
+        return None
+    markers = ThinkingMarkers(
+        start=list(reasoning.reasoning_start_token_ids),
+        end=list(reasoning.natural_reasoning_end_token_ids),
+        forced_end=list(reasoning.reasoning_end_token_ids),
+    )
+    return markers if max(markers.forced_end) < config.model_config.get_vocab_size() else None
 
 
 def masked_token_ids(model_config: ModelConfig) -> Sequence[int]:
@@ -89,16 +122,23 @@ def masked_token_ids(model_config: ModelConfig) -> Sequence[int]:
     return (model_config.masked_token_ids or ()) if is_open(VLLM.at_least("0.35")) else ()
 
 
+def _candidates(params: SamplingParams, positions: int) -> NDArray[np.int32] | None:
+    if params.prompt_logprob_token_ids is None:
+        return None
+    ids = np.asarray(params.prompt_logprob_token_ids, np.int32)
+    # vLLM 0.31 takes one list for all positions, and later releases take a row for each.
+    return np.broadcast_to(ids, (positions, len(ids))) if ids.ndim == 1 else ids
+
+
 def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
+    extra = params.extra_args or {}
+    if "kv_transfer_params" in extra and ticket_in(extra["kv_transfer_params"]) is None:
+        yield "kv_transfer_params", "are set by `backend-plugin proxy` alone: leave them out"
+    for name in ("ec_transfer_params", PREFILL_ONLY):
+        if name in extra:
+            yield name, "is not supported by vllm-backend-plugin: leave it out"
     for field in _OTHER_FIELDS:
         value = getattr(params, field.name)
-        if field.name == "extra_args" and value and "kv_transfer_params" in value:
-            value = dict(value)
-            if ticket_in(value.pop("kv_transfer_params")) is None:
-                yield (
-                    "kv_transfer_params",
-                    "are set by `backend-plugin proxy` alone: leave them out",
-                )
         off = value is None or value is False or (isinstance(value, dict | list) and not value)
         if not off and not (type(value) is type(field.default) and value == field.default):
             yield field.name, "is not supported by vllm-backend-plugin: leave it out"
@@ -114,5 +154,7 @@ def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
             yield name, "must be finite"
     if not all(abs(bias) <= _LARGEST_BIAS for bias in (params.logit_bias or {}).values()):
         yield "logit_bias", f"must be a number from -{_LARGEST_BIAS:g} to {_LARGEST_BIAS:g}"
-    if params.prompt_logprobs is not None and params.skip_reading_prefix_cache is False:
-        yield "skip_reading_prefix_cache", "cannot be false: prompt_logprobs scores every token"
+    if params.skip_reading_prefix_cache is False and not _START_BOUNDS_HITS:
+        for name in ("prompt_logprobs", "prompt_logprob_token_ids"):
+            if getattr(params, name) is not None:
+                yield "skip_reading_prefix_cache", f"cannot be false with {name} before vLLM 0.34"

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from itertools import compress, repeat
 from typing import ClassVar
 
 from torch import Tensor
@@ -15,14 +16,20 @@ from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.model.drafters import Drafter
 from backend_plugin.host.parallel.pipeline import Stage
 from backend_plugin.host.step.outputs import runner_output
-from backend_plugin.host.step.requests import grammar_masks
-from backend_plugin.host.step.sampling_params import masked_token_ids, sampling_settings
+from backend_plugin.host.step.requests import grammar_masks, prompt_token_ids
+from backend_plugin.host.step.sampling_params import (
+    masked_token_ids,
+    sampling_settings,
+    thinking_markers,
+)
 from backend_plugin.host.tasks.logit_checks import LogitChecks
+from backend_plugin.host.tasks.logits_processors import LogitsProcessors
 from backend_plugin.host.tasks.task import ComputedStep
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Sampler
 from backend_plugin.runner.sampling.logprobs import ScoreMode
+from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.ngram import NgramProposer
 from backend_plugin.runner.speculation.proposer import Proposer
@@ -56,6 +63,8 @@ class Generation:
             masked_token_ids(model_config),
         )
         self._checks = LogitChecks(config)
+        self._markers = thinking_markers(config)
+        self._processors = LogitsProcessors(config) if stage.is_last else None
         self.speculator: Speculator | None = None
         self._drafts: dict[str, list[int]] = {}
 
@@ -70,15 +79,25 @@ class Generation:
             )
 
     def admit(self, new: NewRequestData) -> Request:
-        spare_seed = self._seeds.getrandbits(64)
-        return Request(
+        prompt, spare_seed = prompt_token_ids(new), self._seeds.getrandbits(64)
+        request = Request(
             id=new.req_id,
-            token_ids=list(new.prefill_token_ids or new.prompt_token_ids),
-            prompt_len=len(new.prompt_token_ids),
-            sampling=sampling_settings(new.sampling_params, self._vocab_size, spare_seed),
+            token_ids=list(new.prefill_token_ids or prompt),
+            prompt_len=len(prompt),
+            sampling=sampling_settings(
+                new.sampling_params, self._vocab_size, spare_seed, len(prompt), self._markers
+            ),
             block_ids=[list(group) for group in new.block_ids],
             computed=new.num_computed_tokens,
         )
+        if new.prompt_embeds is not None:
+            # The tokens that stand in for embeddings must not draw a repetition penalty.
+            real = compress(new.prompt_token_ids or (), new.prompt_is_token_ids or repeat(True))
+            request.rules = LogitRules(request.sampling, list(real))
+        if self._processors:
+            request.processors = self._processors.for_request(new, len(prompt))
+        request.failure = _problem_with(request)
+        return request
 
     def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> ModelRunnerOutput:
         forward = step.forward
@@ -127,3 +146,18 @@ class Generation:
     def _agree(self, choices: list[int]) -> list[int]:
         """Every tensor-parallel rank takes the first one's choices."""
         return self._shards.broadcast_object(choices)
+
+
+def _problem_with(request: Request) -> str | None:
+    """What the front end could not see, and would otherwise be ignored."""
+    settings = request.sampling
+    if settings.thinking_budget is not None and request.thinking is None:
+        return (
+            "thinking_token_budget cannot be kept: the text that ends reasoning has a token "
+            "outside the model's vocabulary. Check --reasoning-parser and --reasoning-config."
+        )
+    if scores := request.candidate_scores:
+        positions = max(request.prompt_len - 1 - settings.candidates_start, 0)
+        if len(scores.result) != positions or request.computed > settings.candidates_start:
+            return "prompt_logprob_token_ids cannot score a prompt that is streamed in parts."
+    return None

@@ -10,8 +10,8 @@ from backend_plugin.core.log import warn_once
 from backend_plugin.runner.step import StepResult
 
 _NO_TOKEN = (
-    "No token can come next: allowed_token_ids leaves none that structured_outputs, or the model, "
-    "allows here. Widen allowed_token_ids, or leave it out."
+    "No token can come next: allowed_token_ids, or a logits processor, leaves none that "
+    "structured_outputs, or the model, allows here. Allow more tokens."
 )
 
 
@@ -42,4 +42,4 @@ class LogitChecks:
             reason = f"The model's logits are NaN or infinite. {self._advice}"
             warn_once(f"A request has failed. {reason}")
             failures |= dict.fromkeys(result.corrupted, ServerFault(reason))
-        return failures
+        return failures | result.failures

@@ -10,8 +10,9 @@ from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_
 
 
 class PromptLogprobs:
-    def __init__(self, prompt: Sequence[int], alternatives: int) -> None:
-        self._next_tokens = prompt[1:]
+    def __init__(self, prompt: Sequence[int], alternatives: int, start: int = 0) -> None:
+        """The tokens up to and including position `start` are not scored."""
+        self._next_tokens, self._start = prompt[start + 1 :], start
         self._alternatives = alternatives
         self.result = Logprobs.zeros(len(self._next_tokens), alternatives)
 
@@ -23,9 +24,10 @@ class PromptLogprobs:
         mode: ScoreMode,
     ) -> None:
         """Score the tokens that follow `hidden`, whose first row is at `position`."""
-        scored = hidden[: max(0, len(self._next_tokens) - position)]
+        first = max(position - self._start, 0)
+        scored = hidden[max(self._start - position, 0) :][: max(len(self._next_tokens) - first, 0)]
         for part, logits in logits_in_parts(scored, compute_logits):
-            start, stop, scores = position + part.start, position + part.stop, mode.scores(logits)
+            start, stop, scores = first + part.start, first + part.stop, mode.scores(logits)
             chosen = torch.tensor(self._next_tokens[start:stop], device=scores.device)
             likeliest = scores.topk(self._alternatives).indices
             self.result.fill(slice(start, stop), gather_logprobs(scores, chosen, likeliest))

@@ -4,6 +4,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from backend_plugin.runner.sampling.thinking import ThinkingMarkers
+
 
 @dataclass(frozen=True)
 class SamplingSettings:
@@ -24,3 +29,9 @@ class SamplingSettings:
     logprobs: int | None = None  # how many of the likeliest tokens to report
     logprob_token_ids: Sequence[int] = ()  # report these instead
     prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 0  # the first position whose next token is scored
+    # [positions, count]: the tokens to score at each prompt position from `candidates_start` on.
+    candidates: NDArray[np.int32] | None = None
+    candidates_start: int = 0
+    thinking_budget: int | None = None  # it needs `thinking_markers`
+    thinking_markers: ThinkingMarkers | None = None
