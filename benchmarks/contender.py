@@ -4,6 +4,7 @@ stay warm and take turns. It reads one JSON request per line, and answers in kin
 import ctypes.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -38,6 +39,20 @@ class Contender:
 
     def close(self) -> None:
         self._process.communicate()
+
+
+class StoppedContender(Contender):
+    """It is stopped between its turns, because some libraries' idle threads spin for long."""
+
+    def ask(self, **request: Any) -> Any:
+        self._process.send_signal(signal.SIGCONT)
+        answer = super().ask(**request)
+        self._process.send_signal(signal.SIGSTOP)
+        return answer
+
+    def close(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+        super().close()
 
 
 def serve(create: Callable[[], Callable[..., Any]]) -> None:

@@ -5,13 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-import cpuinfo
-
-from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.system.machine import Machine
 from benchmarks.engines import experts, formats, quality, resources, serving, speed
 from benchmarks.engines.lab import Lab
-from benchmarks.engines.report import Comparison, write_report
+from benchmarks.engines.report import Comparison, describe_machine, write_report
 from benchmarks.limits import best_limits
 
 _SECTIONS = {
@@ -86,12 +83,7 @@ def main() -> None:
         arguments.text and arguments.text.absolute(),
         arguments.questions,
     )
-    cpu = cpuinfo.get_cpu_info()
-    machine = {
-        "CPU": f"{cpu.get('brand_raw')}, family {cpu.get('family')}, model {cpu.get('model')}",
-        "instruction set": load_extension().selected_isa(),
-        "threads": lab.threads,
-    }
+    machine = describe_machine(lab.threads)
     comparisons: list[Comparison] = []
     table = ""
     for name in arguments.only:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from backend_plugin.system.machine import Machine
 from benchmarks.contender import Contender, vllm_cpu_variables
 from benchmarks.engines.llama_cpp import LlamaCpp, convert_to_gguf, quantize_gguf
-from benchmarks.engines.work import Work, model_folder
+from benchmarks.engines.work import Work, kept, model_folder
 from benchmarks.limits import Limits, measure_limits
 
 # Its default is most of the machine's memory, which it touches at the start.
@@ -102,14 +102,7 @@ class Lab:
         return self.kept(f"{size}-{kind}.gguf", write)
 
     def kept(self, name: str, write: Callable[[Path], None]) -> Path:
-        """A file or a folder that only the first run has to write."""
-        path = self.models / name
-        if not path.exists():
-            self.models.mkdir(parents=True, exist_ok=True)
-            unfinished = self.models / f"{name}.partial"
-            write(unfinished)
-            unfinished.rename(path)
-        return path
+        return kept(self.models / name, write)
 
     def measure_limits(self) -> Limits:
         self.limits.append(measure_limits(self.threads))

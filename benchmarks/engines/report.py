@@ -7,6 +7,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import cpuinfo
+
+from backend_plugin.devices.cpu.extension import load_extension
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -39,6 +43,15 @@ class Comparison:
             f"| {self.work} | {median(self.ours):.4g} {self.unit} | {self.baseline} "
             f"| {median(self.theirs):.4g} | {self.ratio:.{digits}f}{spread} | {target} |"
         )
+
+
+def describe_machine(threads: int) -> dict[str, Any]:
+    cpu = cpuinfo.get_cpu_info()
+    return {
+        "CPU": f"{cpu.get('brand_raw')}, family {cpu.get('family')}, model {cpu.get('model')}",
+        "instruction set": load_extension().selected_isa(),
+        "threads": threads,
+    }
 
 
 def write_report(folder: Path, machine: dict[str, Any], comparisons: Sequence[Comparison]) -> str:

@@ -1,6 +1,7 @@
 """The models, and the work that engines are timed on."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,6 +44,16 @@ def model_folder(size: str) -> Path:
     """`size` is 135M, 360M or 1.7B."""
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+
+
+def kept(path: Path, write: Callable[[Path], None]) -> Path:
+    """A file or a folder that only the first run has to write."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(f"{path.name}.partial")
+        write(unfinished)
+        unfinished.rename(path)
+    return path
 
 
 def weight_bytes(size: str) -> int:

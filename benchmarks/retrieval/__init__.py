@@ -1,0 +1,1 @@
+"""Embedding and transcription side by side: ours, and the libraries that do them on CPUs."""
