@@ -16,6 +16,7 @@ from backend_plugin.conformance.case import (
     against_reference,
     compare,
 )
+from backend_plugin.conformance.encoder_cases import encoder_cases
 from backend_plugin.conformance.rig import Cache, Rig
 from backend_plugin.conformance.sequences import Sequences
 from backend_plugin.core.device import Capabilities
@@ -56,6 +57,7 @@ def attention_cases(capabilities: Capabilities) -> Iterator[Case]:
     for name, shape in (("keys and values", Shape(block_size=32)), ("latents", _LATENT)):
         measure = partial(_move_tiles, shape.fit(capabilities))
         yield Case("cache_tiles", f"{name}, into blocks twice the size", measure)
+    yield from encoder_cases()
 
 
 def _attend(shape: Shape, batch: Batch, rig: Rig, scale: float = 0.0, **variant: Any) -> Results:

@@ -22,6 +22,10 @@ def layer_cases() -> Iterator[Case]:
             "no weight": partial(_norm, weighted=False),
             "each head of a fused projection": partial(_head_norm),
         },
+        "layer_norm": {
+            "weight and bias": partial(_layer_norm, True),
+            "no weight, no bias": partial(_layer_norm, False),
+        },
         "rotary_embedding": {
             "NeoX, head 128": partial(_rotate, 128, 128, True),
             "GPT-J, head 128": partial(_rotate, 128, 128, False),
@@ -50,6 +54,13 @@ def _norm(rig: Rig, residual: bool = False, weighted: bool = True, offset: float
     out = rig.ops.rms_norm(x, weight, 1e-4, stream if residual else None, offset)
     # Without a residual the input must not change, because the model keeps it as the residual.
     return {"the output": out, "the residual": stream if residual else x}
+
+
+def _layer_norm(affine: bool, rig: Rig) -> Results:
+    # Small enough for epsilon to count, and with a mean that is not zero.
+    x = rig.random(_TOKENS, _HIDDEN, scale=0.01) + 0.02
+    weight, bias = (rig.random(_HIDDEN) if affine else None for _ in range(2))
+    return {"the output": rig.ops.layer_norm(x, weight, bias, 1e-4)}
 
 
 def _head_norm(rig: Rig) -> Results:

@@ -48,6 +48,9 @@ class Capabilities:
     lookahead_attention: bool = False
     # True where `Ops.mamba1_scan` works on what the device's `plan_recurrence` returns.
     mamba1_scan: bool = False
+    # True where `Ops.layer_norm` and `Ops.encoder_attention` are faster than torch's functions.
+    # They then also serve torch's LayerNorm, and the encoders of images and audio.
+    fast_encoder_ops: bool = False
     # True where float16 is much slower than bfloat16, so that no default should choose it.
     slow_float16: bool = False
 

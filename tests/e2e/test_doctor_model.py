@@ -46,7 +46,7 @@ def test_its_figures_are_those_of_a_real_start(doctor, tmp_path, name):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("bert", {"architectures": ["BertModel"]}, "pooling models"),
+        ("bert", {"architectures": ["BertModel"], "hidden_size": 36}, "a head size of 3"),
         (
             "llama",
             {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 400, "hidden_size": 65536},

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import Memory
@@ -40,13 +39,10 @@ def device():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"enable_lora": True}, "LoRA"),
-        ({"runner": "pooling"}, "pooling models"),
         ({"quantization": "fp8"}, "fp8 quantization"),
         ({"kv_cache_dtype": "fp8_ds_mla"}, "--kv-cache-dtype fp8_ds_mla"),
         ({"block_size": 24}, "--block-size 24. Use a multiple of 16"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
-        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"attention_config": {"backend": "FLASH_ATTN"}}, "--attention-config.backend"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
         ({"compilation_config": {"cudagraph_mode": "FULL"}}, "CUDA graphs"),
@@ -64,13 +60,11 @@ def test_refused_settings(settings, message):
         pass
 
 
-def test_an_encoder_decoder_model_is_refused(tmp_path):
-    AutoConfig.for_model(
-        "whisper", architectures=["WhisperForConditionalGeneration"]
-    ).save_pretrained(tmp_path)
+def test_an_encoder_decoder_model_other_than_whisper_is_refused():
+    message = "encoder-decoder models other than Whisper, such as Llama"
     with (
-        pytest.raises(PluginError, match=r"encoder-decoder models, such as Whisper"),
-        engine(tmp_path, skip_tokenizer_init=True, max_model_len=64),
+        pytest.raises(PluginError, match=message),
+        llama(hf_overrides={"is_encoder_decoder": True}),
     ):
         pass
 

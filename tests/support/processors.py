@@ -87,6 +87,21 @@ class Faulty(LogitsProcessor):
         return logits
 
 
+class Insistent(LogitsProcessor):
+    """Relies on an argument that it has made every request give."""
+
+    @classmethod
+    def validate_params(cls, sampling_params):
+        if argument(sampling_params, "key") is None:
+            raise ValueError("key is required")
+
+    def add_request(self, req_idx, sampling_params):
+        return bool(sampling_params.extra_args["key"])
+
+    def apply(self, logits, ctx):
+        return logits
+
+
 if HAS_BATCH_INTERFACE:
     from vllm.v1.sample import logits_processor as batch
     from vllm.v1.sample.logits_processor.builtin import process_dict_updates

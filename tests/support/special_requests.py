@@ -1,5 +1,7 @@
 """One request of each kind in docs/requests.md, and what transformers answers to it."""
 
+import base64
+import io
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -60,6 +62,12 @@ def embed(model, tokens):
 def soft_prompt(rows, seed=0):
     """Embeddings that belong to no token."""
     return 0.2 * torch.randn(rows, 64, generator=torch.Generator().manual_seed(seed))
+
+
+def encoded(tensor):
+    """Embeddings as a client sends them."""
+    torch.save(tensor, buffer := io.BytesIO())
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 _SCHEDULER_ONLY = "The scheduler or the engine core reads it, and no worker needs to."
 _NO_ENCODER = "--ec-transfer-config is refused."
-_NO_EMBEDDINGS = "--enable-prompt-embeds is refused."
 _TOKENS_KEPT = "The runner keeps each request's tokens until it finishes, even when preempted."
 
 # By class and field, for every supported release. Remove an entry once our code reads the field.
@@ -28,9 +27,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
     },
     "NewRequestData": {
         "lora_request": "--enable-lora is refused.",
-        "pooling_params": "Pooling models are refused.",
-        "prompt_embeds": _NO_EMBEDDINGS,
-        "prompt_is_token_ids": _NO_EMBEDDINGS,
         "replay_start": "Only DeepSeek-V4.1 uses it, whose attention is refused.",
     },
     "CachedRequestData": {

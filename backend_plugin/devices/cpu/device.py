@@ -46,6 +46,7 @@ class CpuDevice(ReferenceDevice):
             sparse_attention=True,
             lookahead_attention=True,
             mamba1_scan=True,
+            fast_encoder_ops=True,
             slow_float16=isa == "avx512_bf16",
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )

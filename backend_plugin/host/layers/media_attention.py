@@ -36,10 +36,9 @@ class PluginMediaAttention(OnDevice, MMEncoderAttention):
         return out
 
     def _fits_op(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        """With static shapes, the op would mask a square of all the batch's tokens."""
         capabilities = current_device().capabilities
         return (
-            not capabilities.static_shapes
+            capabilities.fast_encoder_ops
             and self.head_size % capabilities.head_size_multiple == 0
             and query.shape[1] == key.shape[1]  # a resampler has fewer queries than keys
             and query.numel() > 0

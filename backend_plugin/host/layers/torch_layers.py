@@ -11,6 +11,7 @@ from torch.nn import functional
 from vllm.config import ModelConfig
 
 from backend_plugin.compat.patching import rebind
+from backend_plugin.core.device import Device
 from backend_plugin.core.ops import Ops
 
 _PATCH = "torch_layers_on_device"
@@ -50,10 +51,11 @@ class TiedEmbedding(_Converted, nn.Embedding):
         return self.ops.weight_rows(self.prepared, input)
 
 
-def convert_torch_layers(model: nn.Module, config: ModelConfig, ops: Ops) -> None:
+def convert_torch_layers(model: nn.Module, config: ModelConfig, device: Device) -> None:
     """A layer of a subclass is left alone, as it may compute something else."""
+    ops, has_fast_norm = device.ops, device.capabilities.fast_encoder_ops
     for layer in model.modules():
-        if type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1:
+        if type(layer) is nn.LayerNorm and has_fast_norm and len(layer.normalized_shape) == 1:
             convert(layer, PluginLayerNorm, ops)
         elif type(layer) is nn.Linear and config.runner_type == "pooling":
             _pack(layer, layer.weight.data, PluginLinear, ops)

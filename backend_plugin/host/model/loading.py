@@ -1,6 +1,8 @@
 """Loads a model with vLLM's loader, once it is known to fit."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,9 +14,10 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
 from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
+from vllm.model_executor.models.utils import AutoWeightsLoader
 
 from backend_plugin.compat.patching import rebound
-from backend_plugin.core.device import Device
+from backend_plugin.core.device import FLOATING_DTYPES, Device
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.memory import require_room_for_weights
 from backend_plugin.host.cache.layers import refuse_foreign_layers
@@ -118,7 +121,7 @@ def _load(
             gguf.pack_layers()
 
     try:
-        with rebound("checked_weight_loading", loader, load_weights=check_and_read):
+        with rebound("checked_weight_loading", loader, load_weights=check_and_read), _quiet_casts():
             return loader.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
     except (AssertionError, NotImplementedError, torch.AcceleratorError) as error:
         if is_built:
@@ -127,6 +130,23 @@ def _load(
             f"vLLM could not build {model_config.architecture} for the {device.name} device: "
             f"{error!r}. Some of its models need a GPU; docs/models.md lists those that run."
         ) from error
+
+
+@contextmanager
+def _quiet_casts() -> Iterator[None]:
+    """vLLM would warn of each tensor of a float32 checkpoint that --dtype has it round."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_cast = str(record.msg).startswith("Attempted to load weight %s with dtype")
+        dtypes = record.args[1:] if isinstance(record.args, tuple) else ()
+        return not (is_cast and all(dtype in FLOATING_DTYPES for dtype in dtypes))
+
+    loader_log = logging.getLogger(AutoWeightsLoader.__module__)
+    loader_log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        loader_log.removeFilter(is_news)
 
 
 def _fill_with_dummies(
@@ -153,7 +173,7 @@ def prepare_model(model: nn.Module, model_config: ModelConfig, device: Device) -
     for layer in model.modules():
         if isinstance(layer, OnDevice):
             layer.prepare_weights()
-    convert_torch_layers(model, model_config, device.ops)
+    convert_torch_layers(model, model_config, device)
     # If the output layer has its own dtype, vLLM uses its weight directly, so it is not packed.
     prepare_linear_layers(
         model,

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from backend_plugin.core.ops import Activation
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
+from tests.support.refusals import assert_each_fault_is_refused
 
 sizes = st.sampled_from([1, 7, 16, 33, 576, 2050])
 leading = st.sampled_from([(), (0,), (1,), (19,), (3, 5), (1, 2, 3)])
@@ -29,6 +30,38 @@ def test_rms_norm(ops, reference, dtype, rows, size, weighted, adds, offset):
     actual = ops.rms_norm(x, weight, 1e-5, residuals[0], offset)
     assert_close(actual, reference.rms_norm(x, weight, 1e-5, residuals[1], offset))
     assert_same_bits(*residuals)
+
+
+@given(dtype=dtypes, rows=leading, size=sizes, weighted=st.booleans(), biased=st.booleans())
+def test_layer_norm(ops, dtype, rows, size, weighted, biased):
+    x = (random_tensor(*rows, size + 3, dtype=dtype) + 20)[..., :size]
+    weight = random_tensor(size, dtype=dtype, seed=1) if weighted else None
+    bias = random_tensor(size, dtype=dtype, seed=2) if biased else None
+    wide = [None if one is None else one.double() for one in (weight, bias)]
+    expected = torch.nn.functional.layer_norm(x.double(), [size], *wide, 1e-2)
+    assert_close(ops.layer_norm(x, weight, bias, 1e-2), expected.to(dtype))
+
+
+@given(dtype=dtypes, rows=leading, size=sizes)
+def test_add_has_torchs_bits(native, dtype, rows, size):
+    x = random_tensor(*rows, size + 3, dtype=dtype)[..., :size]
+    y, out = random_tensor(*rows, size, dtype=dtype, seed=1, scale=30), x.new_empty(x.shape)
+    native.add.default(out, x, y)
+    assert_same_bits(out, x + y)
+
+
+def test_layer_norm_and_add_refuse_bad_arguments(native):
+    def rows(*names):
+        return {name: torch.ones(3, 8) for name in names}
+
+    def for_norm():
+        return {**rows("out", "x"), "weight": torch.ones(8), "bias": None, "epsilon": 1e-5}
+
+    short, out = torch.ones(7), ("out", torch.ones(2, 8), "out must match")
+    faults = [("weight", short, "weight must be"), ("bias", short, "bias must be"), out]
+    assert_each_fault_is_refused(native.layer_norm.default, for_norm, faults)
+    faults = [("y", torch.ones(1, 8), "y must match"), out]
+    assert_each_fault_is_refused(native.add.default, lambda: rows("out", "x", "y"), faults)
 
 
 @given(dtype=dtypes, rows=leading, size=sizes, activation=st.sampled_from(Activation))

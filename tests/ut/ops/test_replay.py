@@ -50,6 +50,24 @@ def calls_in(function, passes=PASSES, tokens=3, plan=lambda step: ()):
     return len(calls)
 
 
+def test_only_plain_additions_join_the_run_of_our_ops():
+    def with_additions(ids):
+        x = layers(ids)
+        plain = OPS.linear(x + x, WEIGHT)
+        broadcast, scaled, strided = x + x[0], torch.add(x, x, alpha=2), x.T + x.T
+        return plain, broadcast, scaled, strided, x + 1, x + x.bfloat16(), ids + ids
+
+    assert calls_in(with_additions) == PASSES_BEFORE_RECORDING + 1
+    replayer, ids = CpuReplayer(load_extension()), torch.arange(3)
+    for _ in range(PASSES):
+        replayer.run(
+            lambda given: OPS.linear((x := OPS.weight_rows(TABLE, given["input_ids"])) + x, WEIGHT),
+            {"input_ids": ids},
+            [],
+        )
+    assert [len(program._calls) for program in replayer.programs.values()] == [1]
+
+
 def with_views(ids):
     x = layers(ids)
     first, second = x.chunk(2, 1)
