@@ -4,19 +4,24 @@ import copy
 import dataclasses
 import json
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from transformers import AutoConfig
+from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import VLLMValidationError
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.input_processor import InputProcessor
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.current import current_device
 from backend_plugin.host.startup import flags
 from backend_plugin.host.startup.refusals import refuse_unsupported_config
+from backend_plugin.host.step.processor_classes import processor_classes
 from backend_plugin.settings import Options
 from tests.support.cgroups import write_files
 from tests.support.engine import inspect_in_process
@@ -99,8 +104,8 @@ def test_the_choice_of_vllms_model_runner_is_not_called_idle(
 
 def test_a_config_built_without_flags_is_checked_too(configure):
     config = configure()
-    config.model_config.enable_prompt_embeds = True
-    with pytest.raises(PluginError, match="--enable-prompt-embeds"):
+    config.model_config.return_sampling_mask = True
+    with pytest.raises(PluginError, match="--return-sampling-mask"):
         refuse_unsupported_config(config, current_device())
 
 
@@ -112,9 +117,9 @@ def test_defaults_and_flags_that_turn_things_off_pass_in_silence(configure, plug
 def test_what_has_no_effect_is_named(configure, monkeypatch, plugin_warnings):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "1")
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-    configure("--max-lora-rank=64", "--async-scheduling", "--compilation-config.cache_dir=/x")
+    configure("--dp-sync-interval=3", "--async-scheduling", "--compilation-config.cache_dir=/x")
     assert {warning.split()[0] for warning in plugin_warnings} == {
-        "--max-lora-rank",
+        "--dp-sync-interval",
         "--async-scheduling",
         "--compilation-config.cache_dir",
         "VLLM_USE_DEEP_GEMM",
@@ -126,7 +131,9 @@ def test_options_may_be_quoted(configure):
     assert Options.parse(config.additional_config) == Options(threads=1, replay=False)
 
 
-def test_an_installed_logits_processor(configure, tmp_path, monkeypatch, plugin_warnings):
+def test_an_installed_logits_processor_that_cannot_be_imported(
+    configure, tmp_path, monkeypatch, plugin_warnings
+):
     files = {
         "banning-1.dist-info/METADATA": "Name: banning\nVersion: 1",
         "banning-1.dist-info/entry_points.txt": "[vllm.logits_processors]\nno_fives = banning:Ban",
@@ -136,8 +143,44 @@ def test_an_installed_logits_processor(configure, tmp_path, monkeypatch, plugin_
     with pytest.raises(PluginError, match="logits processor no_fives, which banning installs"):
         configure()
     monkeypatch.setenv("VLLM_PLUGINS", "backend_plugin")
-    configure()
+    assert processor_classes(configure()) == []
     assert ["no_fives" in warning for warning in plugin_warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["tests.support.processors.NoRepeats"], "as module:Class"),
+        (["tests.support.processors:Missing"], "cannot be imported"),
+        (["tests.support.processors:argument"], "is not a subclass"),
+        (["tests.support.processors:NoRepeats", "--runner=pooling"], "with a pooling model"),
+        pytest.param(
+            [
+                "tests.support.processors:AdaptedNoRepeats",
+                '--speculative-config={"method": "ngram", "num_speculative_tokens": 2}',
+            ],
+            "speculative decoding with the logits processor AdaptedNoRepeats",
+            marks=pytest.mark.skipif(is_open(VLLM.at_least("0.34")), reason="it has no adapter"),
+        ),
+    ],
+)
+def test_a_logits_processor_that_cannot_run_is_refused(configure, flags, problem):
+    config = configure("--logits-processors", *flags)
+    with pytest.raises(PluginError, match=problem):
+        processor_classes(config)
+
+
+def test_extra_args_that_nothing_reads_are_refused_only_with_their_patch(configure):
+    def validate():
+        front_end = SimpleNamespace(vllm_config=config, model_config=config.model_config)
+        check = InputProcessor._build_logits_processors_params_validator(front_end)
+        return check(SamplingParams(extra_args={"mirostat": 2}))
+
+    config = configure()
+    with pytest.raises(VLLMValidationError, match="'mirostat', but no logits processor"):
+        validate()
+    with forced("either_processor_interface", False):
+        assert validate() is None
 
 
 def test_a_models_own_settings_are_not_blamed_on_the_user(configure, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from vllm.exceptions import VLLMValidationError
 
 from backend_plugin.host.step.sampling_params import (
     HANDLED_FIELDS,
+    PREFILL_ONLY,
     REFUSED_FIELDS,
     sampling_settings,
     validate_sampling_params,
@@ -52,6 +53,8 @@ def test_numbers_that_would_poison_the_logits(field, value):
         ("stop_token_ids", [2**70]),
         ("logit_bias", {2**70: 1.0}),
         ("stop", ["\ud800"]),
+        ("extra_args", {"word": "\ud800"}),
+        ("thinking_token_budget", 2**70),
     ],
 )
 def test_values_that_cannot_be_sent_to_the_engine(field, value):
@@ -59,6 +62,12 @@ def test_values_that_cannot_be_sent_to_the_engine(field, value):
     setattr(params, field, value)
     with pytest.raises(VLLMValidationError, match=f"^{field} holds"):
         validate_sampling_params(params)
+
+
+@pytest.mark.parametrize("key", ["kv_transfer_params", "ec_transfer_params", PREFILL_ONLY])
+def test_a_client_cannot_set_the_extra_args_that_instances_send_each_other(key):
+    with pytest.raises(VLLMValidationError, match=f"^{key} "):
+        validate_sampling_params(SamplingParams(extra_args={key: {"host": "other"}}))
 
 
 def test_settings_never_index_past_the_vocabulary():
