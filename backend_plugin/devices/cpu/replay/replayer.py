@@ -43,7 +43,8 @@ class CpuReplayer:
         inputs: Mapping[str, Any],
         plans: Sequence[Any],
     ) -> Any:
-        if self.obstacle or len(inputs["input_ids"]) > MAX_TOKENS:
+        tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+        if self.obstacle or len(tokens) > MAX_TOKENS:
             return forward(inputs)
         key = recording_key(inputs)
         if program := self.programs.get(key):
