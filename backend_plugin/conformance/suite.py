@@ -11,6 +11,7 @@ from backend_plugin.conformance.device_cases import device_cases
 from backend_plugin.conformance.integer_cases import integer_cases
 from backend_plugin.conformance.layer_cases import layer_cases
 from backend_plugin.conformance.lookahead_cases import lookahead_cases
+from backend_plugin.conformance.low_rank_cases import low_rank_cases
 from backend_plugin.conformance.mask_cases import mask_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
 from backend_plugin.conformance.rig import Rig
@@ -34,6 +35,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
     return [
         *device_cases(),
         *layer_cases(),
+        *low_rank_cases(),
         *(integer_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),
