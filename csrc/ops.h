@@ -5,7 +5,6 @@
 
 #include "common/op.h"
 #include "common/tensor.h"
-#include "low_rank/ops.h"
 
 namespace backend_plugin {
 
@@ -73,6 +72,9 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Opti
 
 void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs,
                  const OptionalTensor& format);
+
+void add_low_rank(const Tensor& out, const Tensor& x, const Tensor& packed, const Tensor& ranks,
+                  const Tensor& part_outputs, const Tensor& slots);
 
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up, const Tensor& down,
                  const OptionalTensor& up_bias, const OptionalTensor& down_bias,
@@ -171,6 +173,10 @@ void for_each_op(Visitor&& visit) {
   visit("head_linear",
         "(Tensor(a!) out, Tensor x, Tensor packed, int inputs, Tensor? format=None) -> ()",
         Op<head_linear>{});
+  visit("add_low_rank",
+        "(Tensor(a!) out, Tensor x, Tensor packed, Tensor ranks, Tensor part_outputs, "
+        "Tensor slots) -> ()",
+        Op<add_low_rank>{});
   visit("mix_experts",
         "(Tensor(a!) out, Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
         "Tensor chosen, Tensor weights, int hidden, int inner, int activation, "
@@ -200,7 +206,6 @@ void for_each_op(Visitor&& visit) {
         "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
         "Tensor write_slots) -> ()",
         Op<mamba2_scan>{});
-  for_each_low_rank_op(visit);
 }
 
 }  // namespace backend_plugin

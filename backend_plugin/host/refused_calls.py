@@ -35,7 +35,10 @@ class RefusedCalls:
     """Mixed in before vLLM's worker base, which would raise errors that name no cause."""
 
     sleep = wake_up = discard = _refuse(sleep_refusal)
-    add_lora = remove_lora = pin_lora = _unsupported("LoRA", "Merge the adapter into the model.")
+    add_lora = remove_lora = pin_lora = _unsupported(
+        "LoRA without --enable-lora, or through calls to the workers themselves",
+        "Start with that flag, and use the engine's own add_lora, remove_lora and pin_lora.",
+    )
     profile = _unsupported("vLLM's profiler", "Use a sampling profiler, such as perf or py-spy.")
     get_encoder_timing_stats = _unsupported("timing the encoder", "Time whole requests.")
     get_simple_cpu_offload_num_cpu_blocks = _unsupported("KV offloading", "Serve without it.")

@@ -19,6 +19,8 @@ from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.host.cache.planner import describe_layers
 from backend_plugin.host.current import current_device
+from backend_plugin.host.lora.store import AdapterStore
+from backend_plugin.host.lora.version import AdapterVersion, Reading
 from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.refused_calls import RefusedCalls
@@ -129,7 +131,18 @@ class PluginWorker(RefusedCalls, WorkerBase):
     def synchronize_device(self) -> None:
         current_device().fence()()
 
+    def read_adapter(self, version: AdapterVersion, unchanged: str) -> Reading:
+        """This and the next two are called by the engine core's `AdapterCatalog`."""
+        return self._adapter_store().read(version, unchanged)
+
+    def pin_adapter(self, adapter_id: int, version: AdapterVersion) -> str:
+        return self._adapter_store().pin(adapter_id, version)
+
+    def drop_adapter(self, adapter_id: int, versions: list[int]) -> None:
+        self._adapter_store().drop(adapter_id, versions)
+
     def list_loras(self) -> set[int]:
+        """Only the engine core knows the adapters by the ids that users gave them."""
         return set()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
@@ -144,6 +157,10 @@ class PluginWorker(RefusedCalls, WorkerBase):
         if (runner := getattr(self, "model_runner", None)) and runner.transfer:
             runner.transfer.close()
         stop_process_groups()
+
+    def _adapter_store(self) -> AdapterStore:
+        assert self.model_runner.adapters, "there is a catalog only with --enable-lora"
+        return self.model_runner.adapters.store
 
     @contextmanager
     def _exiting_on_failure(self) -> Iterator[None]:

@@ -35,11 +35,14 @@ class Prompt(msgspec.Struct, frozen=True):
     ticket: TicketId
     tokens: Positive
     digest: Annotated[str, msgspec.Meta(max_length=64)]
+    adapter: Annotated[str, msgspec.Meta(max_length=64)] = ""  # the digest of its LoRA adapter
 
     @classmethod
-    def of(cls, ticket: str, token_ids: Iterable[int]) -> "Prompt":
+    def of(cls, ticket: str, token_ids: Iterable[int], adapter: str = "") -> "Prompt":
         packed = array("q", token_ids)
-        return cls(ticket, len(packed) - 1, hashlib.sha256(packed).hexdigest())
+        # Earlier versions of the plugin do not read `adapter`, so it is part of the digest too.
+        digest = hashlib.sha256(packed.tobytes() + adapter.encode()).hexdigest()
+        return cls(ticket, len(packed) - 1, digest, adapter)
 
 
 class Want(msgspec.Struct, frozen=True, array_like=True):

@@ -189,6 +189,11 @@ class Sender:
             if outgoing.outcome.failure:
                 raise TransferError(outgoing.outcome.failure)
             if prefill := outgoing.prefill:
+                if prefill.prompt.adapter != pull.prompt.adapter:
+                    raise TransferError(
+                        "the request's LoRA adapter has other weights here than on the decoder. "
+                        "Load the same files on both"
+                    )
                 if prefill.prompt != pull.prompt:
                     raise TransferError(
                         f"the prompt's tokens differ: {prefill.prompt.tokens + 1} here and "

@@ -5,7 +5,7 @@
 #include "common/parallel.h"
 #include "common/scratch.h"
 #include "dispatch/kernels.h"
-#include "low_rank/ops.h"
+#include "ops.h"
 
 namespace backend_plugin {
 namespace {
@@ -15,7 +15,7 @@ constexpr int64_t kMaxSize = 1 << 24;
 constexpr int64_t kMaxInnerSize = 1 << 16;
 // The most rows in a block. Eight row groups make up for fetching the factors, and still cut a
 // prompt into enough tasks for every thread.
-constexpr int64_t kMaxBlockRows = 8 * kMaxGroupRows;
+constexpr int64_t kMaxTaskRows = 8 * kMaxGroupRows;
 // Fewer multiply-adds than this run on the calling thread. The bound is below that of a linear
 // layer, because in a decode step nearly every factor comes from memory.
 constexpr int64_t kMinParallelWork = 1 << 15;
@@ -113,14 +113,14 @@ void add_low_rank(const Tensor& out, const Tensor& x, const Tensor& packed, cons
   }
 
   std::vector<LowRankBlock> blocks;
-  blocks.reserve(slot_count + tokens / kMaxBlockRows);
+  blocks.reserve(slot_count + tokens / kMaxTaskRows);
   int64_t work = 0, inner_size = 0;
   for (int64_t slot = 0; slot < slot_count; ++slot) {
     const int64_t first = slot == 0 ? 0 : ends[slot - 1], rows = ends[slot] - first;
     if (rows == 0) continue;
     const int32_t* own_ranks = ranks.as<int32_t>() + slot * ranks.strides[0];
     const SlotSize size = measure_slot(shape, own_ranks, packed);
-    const int64_t count = size.elements > 0 ? ceil_div(rows, kMaxBlockRows) : 0;
+    const int64_t count = size.elements > 0 ? ceil_div(rows, kMaxTaskRows) : 0;
     for (int64_t index = 0; index < count; ++index) {
       const int64_t begin = first + rows * index / count, end = first + rows * (index + 1) / count;
       blocks.push_back({packed.row(slot), own_ranks, x_rows + begin, out_rows + begin,

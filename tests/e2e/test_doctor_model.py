@@ -66,7 +66,7 @@ def test_it_takes_the_flags_of_vllm_serve(doctor):
     status, report = doctor(tiny_model("llama"), "--max-model-len", "1k", *flags)
     assert (status, report["device"]["threads"]) == (0, 1)
     assert report["model"].items() >= {"cache_bytes": 10**7, "max_model_len": 1000}.items()
-    for flag in ("--enable-lora", "--no-such-flag"):
+    for flag in ("--enable-sleep-mode", "--no-such-flag"):
         status, report = doctor(tiny_model("llama"), flag)
         assert status == 1
         assert flag in report["problems"][0]

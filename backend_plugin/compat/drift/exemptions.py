@@ -26,7 +26,6 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "skip_drafts": "The runner sees for itself which requests can use drafts.",
     },
     "NewRequestData": {
-        "lora_request": "--enable-lora is refused.",
         "replay_start": "Only DeepSeek-V4.1 uses it, whose attention is refused.",
     },
     "CachedRequestData": {

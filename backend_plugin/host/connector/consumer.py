@@ -5,10 +5,9 @@ from vllm.v1.request import Request
 
 from backend_plugin.host.connector.config import control_address, transfer_options
 from backend_plugin.host.connector.messages import StepOrders
-from backend_plugin.host.connector.producer import is_transferable
+from backend_plugin.host.connector.producer import is_transferable, prompt_of
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.desk import HeldTicket, TicketDesk
-from backend_plugin.transfer.exchange import Prompt
 from backend_plugin.transfer.outcome import Outcome
 from backend_plugin.transfer.rank_cache import BlockTables
 from backend_plugin.transfer.receiver import Load
@@ -55,7 +54,7 @@ class Consumer:
         if to_load:
             self._loading[request.request_id] = ticket
             self._loading_tickets.add(ticket.id)
-            prompt = Prompt.of(ticket.id, request.prompt_token_ids)
+            prompt = prompt_of(ticket.id, request)
             self._orders.loads.append(
                 Load(request.request_id, prompt, ticket.producer, prompt.tokens - to_load, blocks)
             )

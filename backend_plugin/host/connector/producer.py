@@ -15,7 +15,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from backend_plugin.host.connector.config import control_address
 from backend_plugin.host.connector.messages import RankIntroduction, StepOrders
-from backend_plugin.host.step.sampling_params import masked_token_ids
+from backend_plugin.host.lora.version import AdapterVersion
+from backend_plugin.host.step.sampling_params import PREFILL_ONLY, masked_token_ids
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import Channel
 from backend_plugin.transfer.exchange import Prompt
@@ -31,14 +32,23 @@ _PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPP
 def is_transferable(request: Request) -> bool:
     """Whether a prompt's cache can be sent. If not, the decode instance computes the prompt."""
     tokens, params = request.num_prompt_tokens - 1, request.sampling_params
+    adapter: AdapterVersion | None = request.lora_request
     places = (item.mm_position for item in request.mm_features)
     return (
         tokens > 0
         and not request.resumable
+        and not (adapter and adapter.failure)
         and not params.skip_reading_prefix_cache
         and params.prompt_logprobs is None
+        and params.prompt_logprob_token_ids is None
+        and request.prompt_embeds is None  # a prompt is matched by its tokens alone
         and all(place.offset + place.length <= tokens for place in places)
     )
+
+
+def prompt_of(ticket: str, request: Request) -> Prompt:
+    adapter: AdapterVersion | None = request.lora_request
+    return Prompt.of(ticket, request.prompt_token_ids, adapter.digest if adapter else "")
 
 
 class Producer:
@@ -67,7 +77,7 @@ class Producer:
             self._orders.abandoned_tickets.append(ticket)
             return
         self._tickets[request.request_id] = ticket
-        self._running[request.request_id] = request, Prompt.of(ticket, request.prompt_token_ids)
+        self._running[request.request_id] = request, prompt_of(ticket, request)
         _stop_before_last_token(request, self._masked_tokens)
 
     def finish(self, request: Request, blocks: BlockTables) -> bool:
@@ -116,5 +126,5 @@ def _stop_before_last_token(request: Request, masked_tokens: Sequence[int]) -> N
     if not request.use_structured_output:
         allowed = None if last_token in masked_tokens else [last_token]
         request.sampling_params = SamplingParams(
-            temperature=0, max_tokens=1, allowed_token_ids=allowed
+            temperature=0, max_tokens=1, allowed_token_ids=allowed, extra_args={PREFILL_ONLY: True}
         )

@@ -88,7 +88,7 @@ def is_rounded(layer: LinearBase) -> bool:
 
 def can_be_replaced(layer: LinearBase) -> bool:
     """Whether the layer has a weight of floats that nothing but its `quant_method` reads."""
-    return _has_floats(layer) and _has_plain_forward(layer)
+    return _has_floats(layer) and has_plain_forward(layer)
 
 
 def fused_bias(layer: LinearBase) -> Tensor | None:
@@ -103,7 +103,7 @@ def _has_floats(layer: LinearBase) -> bool:
     return is_plain and layer.weight.dim() == 2 and layer.weight.numel() > 0
 
 
-def _has_plain_forward(layer: LinearBase) -> bool:
+def has_plain_forward(layer: LinearBase) -> bool:
     forward = type(layer).forward
     return forward.__module__ == LinearBase.__module__ or forward.__qualname__ in _PLAIN_FORWARDS
 
@@ -124,7 +124,7 @@ def prepare_linear_layer(layer: LinearBase, ops: Ops) -> None:
         prepared = ops.prepare_linear(layer.weight.data, bias)
         layer.quant_method = PreparedMethod(ops, prepared, has_bias=bias is not None)
     # A subclass with a `forward` of its own, such as a router's, may read the weight too.
-    if _has_plain_forward(layer):
+    if has_plain_forward(layer):
         release(layer.weight)
 
 

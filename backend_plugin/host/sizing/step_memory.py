@@ -13,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 
 from backend_plugin.core.device import Device
+from backend_plugin.host.lora.memory import adapter_bytes
 from backend_plugin.host.media.encoder_trial import encoder_limits
 from backend_plugin.runner.sampling.logit_parts import LOGIT_COPIES, LOGIT_ROWS_AT_ONCE
 from backend_plugin.runner.speculation.network import LONGEST_BACKLOG
@@ -49,6 +50,7 @@ def activation_bytes(
         + on_cpu * _FIRST_USE_BYTES
         + _draft_head_bytes(config)
         + media_bytes(config, model, device)
+        + adapter_bytes(config, model, device)
     )
 
 

@@ -54,7 +54,7 @@ def config_only(folder, model_type, architecture, **settings):
 
 def test_a_gpu_chart_gets_one_message_with_every_flag(configure):
     chart = [
-        "--enable-lora", "--enable-sleep-mode", "--enable-expert-parallel", "--enable-eplb",
+        "--enable-dbo", "--enable-sleep-mode", "--enable-expert-parallel", "--enable-eplb",
         "--kv-cache-dtype=nvfp4", "--quantization=fp8", "--attention-backend=FLASHINFER",
         "--cpu-offload-gb=4", "--data-parallel-size=2", "--moe-backend=triton", "--block-size=24",
         "--gdn-prefill-backend=triton", "--compilation-config.mode=3",
@@ -71,7 +71,7 @@ def test_a_gpu_chart_gets_one_message_with_every_flag(configure):
     assert [name for name in names if name not in str(caught.value)] == []
     with forced("flags_checked_first", False), pytest.raises((PluginError, ValueError)) as caught:
         configure(*chart, *others)
-    assert "--enable-lora" not in str(caught.value)
+    assert "--enable-dbo" not in str(caught.value)
 
 
 def test_a_flag_that_no_list_knows_is_refused(configure, monkeypatch):
