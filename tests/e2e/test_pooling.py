@@ -143,7 +143,7 @@ def test_the_routes_of_an_embedder(tmp_path):
         assert lowest_cosine(whole, TEXTS) >= 0.999
 
         (encoded,) = vectors(input=TEXTS[0], encoding_format="base64")
-        assert np.frombuffer(base64.b64decode(encoded), "<f4").tolist() == whole[0]
+        assert np.array_equal(np.frombuffer(base64.b64decode(encoded), "<f4"), np.float32(whole[0]))
         first = torch.nn.functional.normalize(torch.tensor(whole)[:, :32])
         torch.testing.assert_close(torch.tensor(vectors(input=TEXTS, dimensions=32)), first)
 

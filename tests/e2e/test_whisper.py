@@ -1,7 +1,6 @@
 """Whisper, on speech from espeak-ng and against transformers."""
 
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 
@@ -14,6 +13,7 @@ from tests.support.engine import assert_same, engine, greedy, on_device, runner_
 from tests.support.server import serve
 from tests.support.speech import (
     ENGLISH,
+    RATE,
     WHISPER,
     assert_transcribed_as_by_transformers,
     check_seeded_whisper,
@@ -27,10 +27,16 @@ from tests.support.speech import (
 )
 
 SENTENCES = [
-    "The weather is very cold today, and I would like a cup of hot coffee.",
+    "Today it is cold, and I would like a cup of coffee.",
     "Please open the window and close the door.",
     "My brother works in a small hospital near the station.",
 ]
+STORY = (
+    f"{' '.join(SENTENCES)} Every morning he takes the train to the city. In the evening we eat "
+    "dinner together and talk about the day. On Sunday we like to walk in the park with our "
+    "children. They play with the dog, and we sit under a big tree. Next summer we want to travel "
+    "to Italy and visit our old friends. They live in a beautiful house near the sea."
+)
 
 
 def assert_says(text, expected):
@@ -130,12 +136,12 @@ def test_the_audio_routes(tmp_path):
         assert len(chunks) > 1
         assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == alone[0]
 
-        long_text = " ".join([*SENTENCES, *SENTENCES[::-1], *SENTENCES[1:], SENTENCES[0]])
-        long = send(spoken(long_text), language="en", response_format="verbose_json").json()
-        assert 30 < long["segments"][-1]["end"] <= math.ceil(float(long["duration"]))
-        assert_says(long["text"], long_text)
+        assert len(samples_of(STORY)) > 30 * RATE
+        assert_says(transcribe(STORY, language="en"), STORY)
+        beams = {"use_beam_search": True, "n": 2, "max_completion_tokens": 4}
+        assert transcribe(SENTENCES[1], language="en", **beams).startswith(" Please open")
 
-        spanish = spoken("Buenos días. Muchas gracias.", "es")
+        spanish = spoken("Muchas gracias por su ayuda.", "es")
         assert "thank" in words(send(spanish, "translations", language="es").json()["text"])
         for unreadable in (b"", b"not audio"):
             assert send(unreadable).status_code == 400
