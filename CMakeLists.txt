@@ -18,13 +18,13 @@ add_library(ops STATIC
   csrc/activation/op.cpp
   csrc/arithmetic/op.cpp
   csrc/attention/batch.cpp
-  csrc/attention/encoder.cpp
   csrc/attention/op.cpp
   csrc/attention/schedule.cpp
   csrc/common/scratch.cpp
   csrc/common/team.cpp
   csrc/common/tensor.cpp
   csrc/compact/packing.cpp
+  csrc/encoder/op.cpp
   csrc/experts/op.cpp
   csrc/integer/describe.cpp
   csrc/integer/op.cpp

@@ -11,7 +11,7 @@ constexpr int kMaxPosition = 1 << 30;
 
 void require_query_and_out(const Tensor& query, const Tensor& out);
 
-// Turns an op's argument, which is 0 for none, into AttentionProblem::window.
+// Turns an op's argument, which is 0 for none, into the window that kernels take.
 int checked_window(int64_t window);
 
 // Describes plain causal attention, whose window is kMaxPosition.

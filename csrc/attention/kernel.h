@@ -32,8 +32,7 @@ class BlockAttention {
     queries_ = weights_ + block.rows * kTileTokens;
     for (int row = 0; row < block.rows; ++row) {
       positions_[row] = block.first_position + (block.first_row + row) / problem.group;
-      const int ahead = problem.lookahead ? problem.lookahead[token(row)] : problem.reach;
-      ends_[row] = lesser(positions_[row] + 1 + ahead, block.seq_len);
+      ends_[row] = positions_[row] + 1 + (problem.lookahead ? problem.lookahead[token(row)] : 0);
     }
   }
 

@@ -27,8 +27,7 @@ struct AttentionProblem {
   HeadTensor out;
   PagedCache cache;
   int group;   // query heads per KV head
-  int window;  // tokens that a row sees behind it, itself included
-  int reach;   // tokens that every row sees ahead of it; 0 for causal attention
+  int window;  // tokens that a row sees, itself included
   float scale;
   float soft_cap;             // 0 for none
   const float* sinks;         // per query head, or null
@@ -45,7 +44,6 @@ struct RowBlock {
   const int32_t* block_table;
   int64_t first_token;  // of the request, in `query`
   int first_position;   // of that token
-  int seq_len;          // the request's keys
   int kv_head;
   int first_row;
   int rows;

@@ -91,14 +91,12 @@ AttentionSchedule schedule_attention(const AttentionProblem& problem,
         const int count = std::min(block_rows, rows - row);
         const int begin = first_visible(position + row / problem.group, problem.window);
         const int last = (row + count - 1) / problem.group;
-        const int ahead =
-            problem.lookahead ? problem.lookahead[request.first_token + last] : problem.reach;
-        const int end = std::min(position + last + 1 + ahead, request.seq_len);
+        const int ahead = problem.lookahead ? problem.lookahead[request.first_token + last] : 0;
+        const int end = position + last + 1 + ahead;
         const int first_segment = begin / kSegmentTokens;
         const int end_segment = static_cast<int>(ceil_div(end, kSegmentTokens));
-        schedule.blocks.push_back({request.block_table, request.first_token, position,
-                                   request.seq_len, kv_head, row, count, first_segment, end_segment,
-                                   nullptr});
+        schedule.blocks.push_back({request.block_table, request.first_token, position, kv_head, row,
+                                   count, first_segment, end_segment, nullptr});
         const int64_t cost = ceil_div(end - begin, kTileTokens) * (count + kRowsPerRead);
         const bool shareable = rows <= kMaxSharedRows && end_segment - first_segment > 1;
         work.push_back({cost, {nullptr, first_segment, end_segment}, shareable});

@@ -4,6 +4,7 @@
 #include "arithmetic/kernel.h"
 #include "attention/kernel.h"
 #include "dispatch/kernels.h"
+#include "encoder/kernel.h"
 #include "experts/kernel.h"
 #include "linear/kernel.h"
 #include "low_rank/kernel.h"
@@ -20,6 +21,7 @@ template <typename T>
 constexpr Kernels kKernels = {
     attend<T>,
     merge_attention<T>,
+    attend_encoder<T>,
     score_index<T>,
     rms_norm_row<T>,
     layer_norm_row<T>,

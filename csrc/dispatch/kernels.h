@@ -8,6 +8,7 @@
 #include "activation/kind.h"
 #include "attention/problem.h"
 #include "common/dtype.h"
+#include "encoder/problem.h"
 #include "experts/kind.h"
 #include "linear/problem.h"
 #include "low_rank/problem.h"
@@ -19,6 +20,7 @@ namespace backend_plugin {
 struct Kernels {
   void (*attend)(const AttentionProblem&, const AttentionTask&);
   void (*merge_attention)(const AttentionProblem&, const RowBlock&);
+  void (*attend_encoder)(const EncoderProblem&, const EncoderTask&);
   void (*score_index)(const IndexProblem&, const IndexTask&);
   void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,
                        float epsilon, float weight_offset);

@@ -5,11 +5,13 @@
 #include "common/parallel.h"
 #include "common/scratch.h"
 #include "dispatch/kernels.h"
-#include "kv_cache/write.h"
+#include "kv_cache/layout.h"
 #include "ops.h"
 
 namespace backend_plugin {
 namespace {
+
+constexpr int64_t kSkippedSlot = -1;
 
 template <int kBytes, int kPack>
 void write_token(const PagedCache& cache, char* panel, int token, const char* key,
@@ -41,7 +43,8 @@ void write_rounded_token(const PagedCache& cache, DType dtype, char* panel, int 
   }
 }
 
-const int64_t* checked_slots(const Tensor& slot_tensor, const PagedCache& cache, int64_t tokens) {
+void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const HeadTensor& key,
+                  const HeadTensor& value, const Tensor& slot_tensor) {
   require_tensor("slots", slot_tensor, DType::kInt64, {tokens});
   const int64_t* slots = slot_tensor.as<int64_t>();
   const int64_t slot_count = cache.blocks * cache.block_size;
@@ -49,13 +52,7 @@ const int64_t* checked_slots(const Tensor& slot_tensor, const PagedCache& cache,
     require(slots[token] >= kSkippedSlot && slots[token] < slot_count, "slot ", slots[token],
             " is outside the cache's ", slot_count, " slots");
   }
-  return slots;
-}
 
-}  // namespace
-
-void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const HeadTensor& key,
-                  const HeadTensor& value, const int64_t* slots) {
   const auto write = dtype == DType::kBFloat16  ? write_token<2, 2>
                      : dtype == DType::kFloat16 ? write_token<2, 1>
                                                 : write_token<4, 1>;
@@ -80,6 +77,8 @@ void write_tokens(const PagedCache& cache, DType dtype, int64_t tokens, const He
                });
 }
 
+}  // namespace
+
 void write_kv_cache(const Tensor& cache_tensor, const Tensor& key, const Tensor& value,
                     const Tensor& slots) {
   require_floating("key", key);
@@ -88,17 +87,16 @@ void write_kv_cache(const Tensor& cache_tensor, const Tensor& key, const Tensor&
   require_tensor("value", value, key.dtype, {tokens, heads, kAnySize});
   const PagedCache cache = describe_cache(cache_tensor, key.dtype, key.sizes[2], value.sizes[2]);
   require(heads == cache.kv_heads, "key has ", heads, " heads, but cache has ", cache.kv_heads);
-  write_tokens(cache, key.dtype, tokens, heads_of(key), heads_of(value),
-               checked_slots(slots, cache, tokens));
+  write_tokens(cache, key.dtype, tokens, heads_of(key), heads_of(value), slots);
 }
 
-void write_latent_cache(const Tensor& cache_tensor, const Tensor& latent, const Tensor& slots) {
+void write_latent_cache(const Tensor& cache, const Tensor& latent, const Tensor& slots) {
   require_floating("latent", latent);
   require_tensor("latent", latent, latent.dtype, {kAnySize, kAnySize});
   const int64_t tokens = latent.sizes[0], size = latent.sizes[1];
   const HeadTensor key{latent.data, latent.strides[0], 0};
-  const PagedCache cache = describe_latent_cache(cache_tensor, latent.dtype, size, size);
-  write_tokens(cache, latent.dtype, tokens, key, key, checked_slots(slots, cache, tokens));
+  write_tokens(describe_latent_cache(cache, latent.dtype, size, size), latent.dtype, tokens, key,
+               key, slots);
 }
 
 }  // namespace backend_plugin
