@@ -14,34 +14,9 @@ add_compile_options(-Wall -Wextra)
 include_directories(csrc)
 
 # The ops, free of torch. A binding adds the thread pool.
-add_library(ops STATIC
-  csrc/activation/op.cpp
-  csrc/arithmetic/op.cpp
-  csrc/attention/batch.cpp
-  csrc/attention/op.cpp
-  csrc/attention/schedule.cpp
-  csrc/common/scratch.cpp
-  csrc/common/team.cpp
-  csrc/common/tensor.cpp
-  csrc/compact/packing.cpp
-  csrc/encoder/op.cpp
-  csrc/experts/op.cpp
-  csrc/integer/describe.cpp
-  csrc/integer/op.cpp
-  csrc/kv_cache/layout.cpp
-  csrc/kv_cache/op.cpp
-  csrc/linear/format.cpp
-  csrc/linear/multiply.cpp
-  csrc/linear/op.cpp
-  csrc/linear/packing.cpp
-  csrc/low_rank/op.cpp
-  csrc/norm/op.cpp
-  csrc/recurrent/batch.cpp
-  csrc/recurrent/op.cpp
-  csrc/rope/op.cpp
-  csrc/sparse/attend.cpp
-  csrc/sparse/choose.cpp
-)
+file(GLOB op_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} csrc/*/*.cpp)
+list(FILTER op_sources EXCLUDE REGEX "^csrc/(bindings|dispatch|replay)/")
+add_library(ops STATIC ${op_sources})
 
 # Compiles a table of kernels, `kernel` or `integer`, for one instruction set, with the compiler
 # flags that follow its name.

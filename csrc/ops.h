@@ -3,8 +3,11 @@
 // arguments.
 #pragma once
 
+#include "collective/ops.h"
 #include "common/op.h"
 #include "common/tensor.h"
+#include "linear/ops.h"
+#include "sampling/ops.h"
 
 namespace backend_plugin {
 
@@ -54,24 +57,6 @@ void rotary_embedding(const Tensor& positions, const Tensor& query, const Option
 void activate(const Tensor& out, const Tensor& x, int64_t activation);
 
 void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
-
-void pack_weight(const Tensor& packed, const Tensor& weight);
-
-void survey_weight(const Tensor& index, const Tensor& weight);
-
-void compact_weight(const Tensor& packed, const Tensor& weight);
-
-void quantize_weight(const Tensor& codes, const Tensor& scales, const Tensor& block_scales,
-                     const Tensor& weight, const OptionalTensor& levels);
-
-void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices, int64_t outputs,
-                 const OptionalTensor& format);
-
-void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
-            int64_t inputs, const OptionalTensor& format);
-
-void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs,
-                 const OptionalTensor& format);
 
 void add_low_rank(const Tensor& out, const Tensor& x, const Tensor& packed, const Tensor& ranks,
                   const Tensor& part_outputs, const Tensor& slots);
@@ -156,23 +141,6 @@ void for_each_op(Visitor&& visit) {
   visit("activate", "(Tensor(a!) out, Tensor x, int activation) -> ()", Op<activate>{});
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
-  visit("pack_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<pack_weight>{});
-  visit("survey_weight", "(Tensor(a!) index, Tensor weight) -> ()", Op<survey_weight>{});
-  visit("compact_weight", "(Tensor(a!) packed, Tensor weight) -> ()", Op<compact_weight>{});
-  visit("quantize_weight",
-        "(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) block_scales, Tensor weight, "
-        "Tensor? levels) -> ()",
-        Op<quantize_weight>{});
-  visit("weight_rows",
-        "(Tensor(a!) out, Tensor packed, Tensor indices, int outputs, Tensor? format=None) -> ()",
-        Op<weight_rows>{});
-  visit("linear",
-        "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs, Tensor? format=None) "
-        "-> ()",
-        Op<linear>{});
-  visit("head_linear",
-        "(Tensor(a!) out, Tensor x, Tensor packed, int inputs, Tensor? format=None) -> ()",
-        Op<head_linear>{});
   visit("add_low_rank",
         "(Tensor(a!) out, Tensor x, Tensor packed, Tensor ranks, Tensor part_outputs, "
         "Tensor slots) -> ()",
@@ -206,6 +174,9 @@ void for_each_op(Visitor&& visit) {
         "Tensor skip, Tensor(b!) state, Tensor query_starts, Tensor read_slots, "
         "Tensor write_slots) -> ()",
         Op<mamba2_scan>{});
+  for_each_collective_op(visit);
+  for_each_linear_op(visit);
+  for_each_sampling_op(visit);
 }
 
 }  // namespace backend_plugin

@@ -13,6 +13,7 @@ from backend_plugin.core.integers import IntegerWeight
 from backend_plugin.core.low_rank import LowRankOps
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
 from backend_plugin.core.quantized import QuantizedWeight
+from backend_plugin.core.sampling import SamplingOps
 
 NO_KEY = -1  # an unused place in what `Ops.choose_keys` returns
 
@@ -80,7 +81,7 @@ class AttentionOptions:
     alibi_slopes: Tensor | None = None  # float32 [heads]
 
 
-class Ops(LowRankOps, Protocol):
+class Ops(LowRankOps, SamplingOps, Protocol):
     """A device's ops. Subclass `ReferenceOps`, which defines each result, to implement them.
 
     A `prepare_*` op runs once, while the model loads, and returns a weight in whatever form the

@@ -87,6 +87,8 @@ const IntegerKernels& integer_kernels_for(DType dtype) {
   return selected().load()->integer_table->by_dtype[static_cast<int>(dtype)];
 }
 
+const SamplingKernels& sampling_kernels() { return selected().load()->table->sampling; }
+
 }  // namespace backend_plugin
 
 using namespace backend_plugin;

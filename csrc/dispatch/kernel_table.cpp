@@ -13,6 +13,7 @@
 #include "recurrent/mamba1_kernel.h"
 #include "recurrent/scan_kernel.h"
 #include "rope/kernel.h"
+#include "sampling/kernel.h"
 #include "sparse/kernel.h"
 
 namespace backend_plugin::ISA {
@@ -41,6 +42,7 @@ constexpr Kernels kKernels = {
     kLowRankKernels<T>,
 };
 
-extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>}};
+extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>},
+                                   kSamplingKernels};
 
 }  // namespace backend_plugin::ISA

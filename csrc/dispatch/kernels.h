@@ -13,6 +13,7 @@
 #include "linear/problem.h"
 #include "low_rank/problem.h"
 #include "recurrent/problem.h"
+#include "sampling/problem.h"
 #include "sparse/problem.h"
 
 namespace backend_plugin {
@@ -45,6 +46,7 @@ struct Kernels {
 
 struct KernelTable {
   Kernels by_dtype[kFloatingDTypes];
+  SamplingKernels sampling;  // logits are always float32
 };
 
 // These have a table of their own, because a CPU's integer and floating-point extensions are
@@ -65,5 +67,6 @@ struct IntegerTable {
 // Return the kernels of the selected instruction set. `dtype` must be a floating type.
 const Kernels& kernels_for(DType dtype);
 const IntegerKernels& integer_kernels_for(DType dtype);
+const SamplingKernels& sampling_kernels();
 
 }  // namespace backend_plugin

@@ -9,12 +9,13 @@ from backend_plugin.core.ops import Activation, AttentionOptions
 from backend_plugin.devices.cpu.linear import CpuLinearOps
 from backend_plugin.devices.cpu.low_rank import CpuLowRankOps
 from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
+from backend_plugin.devices.cpu.sampling import CpuSamplingOps
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
 from backend_plugin.devices.reference.encoder import RaggedBatch
 from backend_plugin.devices.reference.ops import ReferenceOps
 
 
-class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
+class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, CpuSamplingOps, ReferenceOps):
     """The KV cache has the layout of csrc/kv_cache/layout.h, so only these ops can read it."""
 
     def __init__(self, library: Any) -> None:
@@ -23,6 +24,7 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, ReferenceOps):
         CpuLinearOps.__init__(self, library)
         CpuLowRankOps.__init__(self, library)
         CpuRecurrentOps.__init__(self, library)
+        CpuSamplingOps.__init__(self, library)
         # Naming the overload saves resolving it on every call.
         self._write_kv_cache = library.write_kv_cache.default
         self._paged_attention = library.paged_attention.default

@@ -1,0 +1,5 @@
+"""The definition of the sampling ops."""
+
+
+class SamplingOps:
+    pass
