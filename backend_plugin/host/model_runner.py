@@ -75,9 +75,6 @@ class PluginModelRunner:
         self.transfer: KVTransfer | None = None
         self.participants: list[Participant] = []
         self._add_participants()
-        # Some models keep state of their own for a prompt's images, and layers report a prompt's
-        # cache to the KV connector. Neither happens where text is pooled.
-        self._replays_prompts = isinstance(self.task, Pooling) and self.media is None
         self._failures: dict[str, str] = {}
         self._unfinished: ComputedStep | None = None
         self._participants_saw_pass = False
@@ -166,14 +163,13 @@ class PluginModelRunner:
         """
         inputs = self._before_pass(batch, plan)
         received = inputs.arguments["intermediate_tensors"] = self.stage.receive()
-        decodes = Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases
         out = self.calls.run(
             self.cache,
             plan,
             inputs.arguments,
             inputs.side_inputs,
             inputs.encoder_keys,
-            replayable=decodes or self._replays_prompts,
+            replayable=self._is_replayable(batch, plan),
         )
         self._after_pass(inputs)
         return self.stage.finish(received, out)
@@ -198,6 +194,14 @@ class PluginModelRunner:
         """vLLM's worker calls this when a request for scores is abandoned."""
         if isinstance(self.task, Pooling):
             self.task.late_interaction.release_queries(query_keys)
+
+    def _is_replayable(self, batch: Sequence[Work], plan: StepPlan) -> bool:
+        if Phase.PREFILL not in plan.phases and Phase.CHUNK not in plan.phases:
+            return True
+        # Layers report a prompt's cache to the KV connector as they go, and models keep state of
+        # their own for a prompt's images or audio.
+        has_images = self.media is not None and self.media.has_media(batch)
+        return not (self.transfer or has_images or self.config.model_config.is_encoder_decoder)
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
         plan = plan_step(batch, self._groups)

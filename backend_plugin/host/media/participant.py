@@ -96,12 +96,12 @@ class Media(Participant):
             arguments["inputs_embeds"] = self.embed(batch, plan, arguments["input_ids"])
         if self._stages.is_first_rank:
             inputs.failures.update(self._failures_in(batch))
-        elif self._has_media(batch):
+        elif self.has_media(batch):
             inputs.failures.update(self._stages.recv_object(self._stages.rank_in_group - 1))
 
     def after_pass(self, inputs: PassInputs) -> None:
         # Only the first stage can see a failure, and only the last one answers the scheduler.
-        if not self._stages.is_last_rank and self._has_media(inputs.batch):
+        if not self._stages.is_last_rank and self.has_media(inputs.batch):
             self._stages.send_object(inputs.failures, self._stages.rank_in_group + 1)
 
     def embed(self, batch: Sequence[Work], plan: StepPlan, token_ids: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class Media(Participant):
                 logger.warning("Request %r fails: %s", request.id, reason)
         return reasons
 
-    def _has_media(self, batch: Sequence[Work]) -> bool:
+    def has_media(self, batch: Sequence[Work]) -> bool:
         return any(work.request.id in self._requests for work in batch)
 
     def _admit(self, new: NewRequestData) -> None:

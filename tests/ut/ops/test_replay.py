@@ -9,11 +9,8 @@ import torch
 from backend_plugin.core.ops import Activation
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.ops import CpuOps
-from backend_plugin.devices.cpu.replay.replayer import (
-    MAX_TOKENS,
-    PASSES_BEFORE_RECORDING,
-    CpuReplayer,
-)
+from backend_plugin.devices.cpu.replay.program import SHORT_PASS_TOKENS
+from backend_plugin.devices.cpu.replay.replayer import PASSES_BEFORE_RECORDING, CpuReplayer
 from tests.support.numerics import assert_same_bits, random_tensor
 
 OPS = CpuOps(torch.ops.backend_plugin)
@@ -32,13 +29,16 @@ def layers(ids):
 
 
 def calls_in(function, passes=PASSES, tokens=3, plan=lambda step: ()):
-    """How often `function` ran. Every output is checked once all are made."""
+    """In how many passes `function` ran on their tokens. Every output is checked at the end."""
     replayer, calls = CpuReplayer(load_extension()), []
-    steps = [((torch.arange(tokens) * 7 + step) % 600, plan(step)) for step in range(passes)]
+    counts = tokens if isinstance(tokens, list) else [tokens] * passes
+    steps = [((torch.arange(n) * 7 + step) % 600, plan(step)) for step, n in enumerate(counts)]
     with torch.inference_mode():
         outputs = [
             replayer.run(
-                lambda inputs, plans=plans: calls.append(1)
+                lambda inputs, ids=ids, plans=plans: calls.append(
+                    len(inputs["input_ids"]) == len(ids)
+                )
                 or function(inputs["input_ids"], *plans),
                 {"input_ids": ids, "other": None},
                 plans,
@@ -47,25 +47,7 @@ def calls_in(function, passes=PASSES, tokens=3, plan=lambda step: ()):
         ]
         for (ids, plans), output in zip(steps, outputs, strict=True):
             assert_same_bits(output, function(ids, *plans))
-    return len(calls)
-
-
-def test_only_plain_additions_join_the_run_of_our_ops():
-    def with_additions(ids):
-        x = layers(ids)
-        plain = OPS.linear(x + x, WEIGHT)
-        broadcast, scaled, strided = x + x[0], torch.add(x, x, alpha=2), x.T + x.T
-        return plain, broadcast, scaled, strided, x + 1, x + x.bfloat16(), ids + ids
-
-    assert calls_in(with_additions) == PASSES_BEFORE_RECORDING + 1
-    replayer, ids = CpuReplayer(load_extension()), torch.arange(3)
-    for _ in range(PASSES):
-        replayer.run(
-            lambda given: OPS.linear((x := OPS.weight_rows(TABLE, given["input_ids"])) + x, WEIGHT),
-            {"input_ids": ids},
-            [],
-        )
-    assert [len(program._calls) for program in replayer.programs.values()] == [1]
+    return sum(calls)
 
 
 def with_views(ids):
@@ -160,8 +142,65 @@ def test_a_pass_that_reads_a_shape_in_its_metadata_is_never_replayed(size_of):
     assert calls_in(lambda ids, own: ids + size_of(own.slots), plan=metadata) == PASSES
 
 
-def test_a_long_pass_is_never_replayed():
-    assert calls_in(layers, tokens=MAX_TOKENS + 1) == PASSES
+COUNTS = [5] * PASSES + [2, 3, 64, 65, 66, 7, 257, 256, 5, 600]
+
+
+@pytest.mark.parametrize("function", [layers, with_views, with_a_literal, with_torch_between])
+def test_one_recording_serves_any_number_of_tokens(function):
+    assert calls_in(function, tokens=[n for n in COUNTS if n not in (65, 257)]) == 4
+
+
+@pytest.mark.parametrize("first", [2, 4, 65, 200])
+def test_the_recorded_pass_may_have_any_number_of_tokens(first):
+    def with_its_count(ids):
+        return layers(ids).T.contiguous()[:, 1:] * torch.arange(len(ids) - 1)
+
+    assert calls_in(with_its_count, tokens=[first] * PASSES + [3, 9, 130]) == 4
+
+
+STORE = torch.zeros(600, 256)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids: layers(ids) if len(ids) < 7 else -layers(ids),
+        lambda ids: layers(ids) if len(ids) > 2 else -layers(ids),
+        lambda ids: layers(ids) if len(ids) % 2 else -layers(ids),
+        lambda ids: layers(ids) / float(len(ids)),
+        lambda ids: layers(ids) * torch.tensor(len(ids)),
+        lambda ids: torch.nn.functional.pad(layers(ids), (0, 0, 0, -len(ids) % 8)),
+        lambda ids: ids[:, None] * ids,
+        lambda ids: STORE[: len(ids)].copy_(layers(ids)) + 1,
+    ],
+)
+def test_a_pass_that_is_not_linear_in_its_tokens_is_recorded_for_each_short_count(function):
+    counts = [5, 2, 8, SHORT_PASS_TOKENS + 2]
+    calls = calls_in(function, tokens=[count for count in counts for _ in range(PASSES)])
+    assert calls == 3 * (PASSES_BEFORE_RECORDING + 1) + PASSES
+
+
+def test_a_branch_among_long_passes_leaves_the_shorter_ones_replayed():
+    def forward(ids):
+        return layers(ids) if len(ids) < 200 else -layers(ids)
+
+    assert calls_in(forward, tokens=[5] * PASSES + [100, 210, 120, 300, 9]) == 4 + 2
+
+
+def test_dry_passes_change_nothing_that_outlives_them():
+    count, residual = torch.zeros(1), torch.zeros(1, 256)
+
+    def forward(inputs):
+        count.add_(1)
+        OPS.rms_norm(torch.ones(1, 256), None, 1e-5, residual)
+        return layers(inputs["input_ids"])
+
+    replayer = CpuReplayer(load_extension())
+    for tokens in COUNTS:
+        replayer.run(forward, {"input_ids": torch.arange(tokens)}, [])
+    assert len(replayer.programs) == 1
+    assert count == len(COUNTS)
+    assert (residual == len(COUNTS)).all()
 
 
 def test_layers_share_their_memory_and_errors_reach_the_caller():
@@ -175,7 +214,7 @@ def test_layers_share_their_memory_and_errors_reach_the_caller():
     for _ in range(PASSES):
         run(1)
     (program,) = replayer.programs.values()
-    assert len({buffer.data_ptr() for buffer in program._buffers.values()}) <= 5
+    assert len(set(program.layout.offsets.values())) <= 5
     with pytest.raises(ValueError, match="index 600 is outside the weight's 600 rows"):
         run(600)
     assert_same_bits(run(2), layers(torch.tensor([2])))

@@ -1,1 +1,1 @@
-"""Takes Python out of short forward passes: their ops are recorded, and then called from C++."""
+"""Takes Python out of forward passes: their ops are recorded, and then called from C++."""

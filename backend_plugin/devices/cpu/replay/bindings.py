@@ -2,7 +2,7 @@
 
 | What a pass is given | In a replay |
 |---|---|
-| A tensor among the inputs | Copied in. Its shape and dtype are part of the key |
+| A tensor among the inputs | Copied in. Its dtype and other sizes than tokens are in the key |
 | A plain value among the inputs, such as a flag | Part of the key |
 | Any other input | The pass is not replayed |
 | A tensor in the attention metadata | Read in place. A model that reads its shape is not replayed |
@@ -20,17 +20,28 @@ from torch import Tensor
 _PLAIN_TYPES = (type(None), bool, int, float, str, Enum)
 
 
-def recording_key(inputs: Mapping[str, Any]) -> Hashable | None:
-    """Passes with equal keys call the same ops. None if an input can be neither bound nor keyed."""
+def recording_key(inputs: Mapping[str, Any], tokens: int | None = None) -> Hashable | None:
+    """Passes with equal keys call the same ops. None if an input can be neither bound nor keyed.
+
+    If the pass's `tokens` are given, the key is the same for any other number of them.
+    """
     key: list[Hashable] = []
     for name, value in inputs.items():
         if isinstance(value, Tensor):
-            key.append((name, value.shape, value.dtype))
+            key.append((name, resized(value.shape, tokens, -1), value.dtype))
         elif _is_plain(value):
             key.append((name, repr(value)))  # 1, 1.0 and True are equal, but may act differently
         else:
             return None
     return tuple(key)
+
+
+def resized(shape: Sequence[int], tokens: int | None, other: int) -> tuple[int, ...]:
+    """The shape of an input in a pass of `other` tokens. Its first size of `tokens` changes."""
+    sizes = list(shape)
+    if tokens in sizes:
+        sizes[sizes.index(tokens)] = other
+    return tuple(sizes)
 
 
 def input_tensors(inputs: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -33,13 +33,23 @@ _SHAPE_READS = {
 }
 
 
+class PerToken(NamedTuple):
+    """A number that grows with a pass's tokens. Only a generalised recording has any."""
+
+    base: int
+    slope: int
+
+
+Count = int | PerToken
+
+
 class Temporary(NamedTuple):
     """A view of memory that the pass allocates, or of one of its inputs."""
 
     buffer: int
-    offset: int  # in elements
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    offset: Count  # in elements
+    shape: tuple[Count, ...]
+    strides: tuple[Count, ...]
     dtype: torch.dtype
 
 
@@ -63,7 +73,7 @@ class Call:
 @dataclass
 class Recording:
     calls: list[Call] = field(default_factory=list)
-    buffer_bytes: list[int] = field(default_factory=list)
+    buffer_bytes: list[Count] = field(default_factory=list)
     inputs: list[Temporary] = field(default_factory=list)
     output: Any = None
     output_buffers: set[int] = field(default_factory=set)
@@ -71,10 +81,18 @@ class Recording:
 
 
 def record(
-    forward: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], metadata: Sequence[Tensor]
+    forward: Callable[[Sequence[Tensor]], Any],
+    inputs: Sequence[Tensor],
+    metadata: Sequence[Tensor],
+    *,
+    dry: bool = False,
 ) -> tuple[Any, Recording]:
-    """Runs and records a pass. Its output is valid even if the recording cannot be replayed."""
-    recorder = _Recorder(metadata)
+    """Runs and records a pass. Its output is valid even if the recording cannot be replayed.
+
+    A `dry` pass leaves out our ops, and any op that writes to a tensor from outside the pass. It
+    costs little at any size and changes no cache, and its output is meaningless.
+    """
+    recorder = _Recorder(metadata, dry)
     recording = recorder.recording
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
     recording.inputs = [recorder.adopt(tensor) for tensor in inputs]
@@ -87,7 +105,7 @@ def record(
 
 
 def leaves(value: Any) -> list[Any]:
-    if type(value) in (Temporary, MetadataTensor) or not isinstance(value, list | tuple):
+    if type(value) in (Temporary, MetadataTensor, PerToken) or not isinstance(value, list | tuple):
         return [value]
     return [leaf for item in value for leaf in leaves(item)]
 
@@ -111,9 +129,9 @@ class _SilentReads(TorchFunctionMode):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, metadata: Sequence[Tensor]) -> None:
+    def __init__(self, metadata: Sequence[Tensor], dry: bool) -> None:
         super().__init__()
-        self.recording = Recording()
+        self.recording, self._dry = Recording(), dry
         self._metadata_numbers = {id(tensor): number for number, tensor in enumerate(metadata)}
         self._metadata_storages = set(map(_storage, metadata))
         self._buffers: dict[StorageWeakRef, int] = {}
@@ -148,11 +166,11 @@ class _Recorder(TorchDispatchMode):
         kwargs, recording = kwargs or {}, self.recording
         if op is torch.ops.aten.tensor_split.tensor_indices_or_sections:  # reads without an op
             recording.obstacle = f"it calls {op}"
-        if recording.obstacle:
+        if recording.obstacle and not self._dry:
             return op(*args, **kwargs)
         if op.namespace == OUR_NAMESPACE:
             self._note(op, args, kwargs)
-            return op(*args, **kwargs)
+            return None if self._dry else op(*args, **kwargs)
         if is_python_op(op) or _is_composite(op):
             with self:
                 return call_cpu_kernel(op, args, kwargs)
@@ -174,9 +192,9 @@ class _Recorder(TorchDispatchMode):
             self.recording.obstacle = f"it calls {op}"
         elif storages & self._metadata_storages:
             self.recording.obstacle = f"it calls {op} on the attention metadata"
-        result = op(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags:
-            return result
+            return op(*args, **kwargs)
+        result = self._run_dry(op, args, kwargs) if self._dry else op(*args, **kwargs)
         outputs = leaves(result)
         if not all(output is None or isinstance(output, Tensor) for output in outputs):
             self.recording.obstacle = f"it calls {op}"
@@ -190,6 +208,17 @@ class _Recorder(TorchDispatchMode):
             call = self._note(op, args, kwargs)
             call.results = results
             call.buffers.update(fresh.buffer for fresh in results if fresh)
+        return result
+
+    def _run_dry(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        schema = op._schema.arguments
+        given = dict(zip((one.name for one in schema), args, strict=False)) | kwargs
+        written = [given[one.name] for one in schema if one.is_write and one.name in given]
+        if any(_storage(tensor) not in self._buffers for tensor in leaves(written)):
+            return written[0] if len(written) == 1 else tuple(written)
+        result = op(*args, **kwargs)
+        if op.overloadpacket.__name__ in _ALLOCATIONS and not result.is_floating_point():
+            result.zero_()  # torch may use it as indices, which the op that was left out would fill
         return result
 
 
