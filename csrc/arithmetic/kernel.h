@@ -10,7 +10,7 @@ template <typename T>
   for_each_vector(size, [&](int64_t at, int count) {
     const Vec sum =
         load(static_cast<const T*>(x) + at, count) + load(static_cast<const T*>(y) + at, count);
-    store(static_cast<T*>(out) + at, sum, count);
+    store_like_torch(static_cast<T*>(out) + at, sum, count);
   });
 }
 

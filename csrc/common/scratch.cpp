@@ -17,7 +17,7 @@ class Buffer {
   ~Buffer() { release(); }
 
   void* reserve(size_t bytes) {
-    if (bytes > bytes_ || kExactSize) {
+    if (bytes > bytes_ || (kExactSize && bytes != bytes_)) {
       release();
       data_ = ::operator new(bytes, kAlignment);
       bytes_ = bytes;
@@ -41,8 +41,13 @@ class Buffer {
 }  // namespace
 
 void* thread_scratch(Scratch kind, size_t bytes) {
-  thread_local Buffer buffers[3];
+  thread_local Buffer buffers[4];
   return buffers[static_cast<int>(kind)].reserve(bytes);
+}
+
+uint64_t& staged_number() {
+  thread_local uint64_t number = 0;
+  return number;
 }
 
 }  // namespace backend_plugin

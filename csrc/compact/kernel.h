@@ -73,10 +73,10 @@ template <int kRows>
   using RowElement = Dot<BFloat16>::RowElement;
   const int rows = static_cast<int>(product.rows), inputs = shape.inputs;
   auto* staged = static_cast<RowElement*>(
-      thread_scratch(Scratch::kKernel, size_t{1} * rows * inputs * sizeof(RowElement)));
+      thread_scratch(Scratch::kStaged, size_t{1} * rows * inputs * sizeof(RowElement)));
   RowElement* target = staged;
   for_each_group(rows, kCompactGroupRows, [&](int first, int count) {
-    for (int input = 0; input < inputs; input += kUnitInputs) {
+    for (int input = 0; input < inputs && !product.is_staged; input += kUnitInputs) {
       for (int row = first; row < first + count; ++row, target += kUnitInputs) {
         stage_row(target, reinterpret_cast<const BFloat16*>(product.x[row]) + input, kUnitInputs);
       }

@@ -40,6 +40,7 @@ constexpr Kernels kKernels = {
     scan_mamba1<T>,
     scan<T, false>,
     kLowRankKernels<T>,
+    sizeof(typename Dot<T>::RowElement),
 };
 
 extern const KernelTable kTable = {{kKernels<BFloat16>, kKernels<Float16>, kKernels<float>},

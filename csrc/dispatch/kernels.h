@@ -42,6 +42,7 @@ struct Kernels {
   void (*scan_mamba1)(const Mamba1Problem&, const RecurrentTask&);
   void (*scan_mamba2)(const ScanProblem&, const RecurrentTask&);
   LowRankKernels low_rank;
+  int staged_element_bytes;  // of the copy that multiply_block makes of its rows
 };
 
 struct KernelTable {

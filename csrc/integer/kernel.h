@@ -6,29 +6,60 @@
 
 #include "integer/tile.h"
 #include "simd/rounding.h"
+#include "simd/transpose.h"
 
 namespace backend_plugin::ISA {
 
 constexpr int kIntegerGroupRows = lesser(kMaxGroupRows, kQuadSums / kPanelVectors);
-// Each output needs two registers, an integer sum and a float32 total. Six rows by two panels thus
-// take the 24 that AVX-512 can spare, and a wider tile would spill.
-constexpr int kIntegerPanels = 2;
+
+// Quantizes up to kLanes blocks of a row, symmetrically, as round_to_bytes would each. It reduces
+// them all at once, with a lane for each, which takes a third of the shuffles.
+template <typename T, int kInputs>
+SIMD_INLINE void round_blocks(RoundedBlock<kInputs>* blocks, int stride, const T* x, int count,
+                              int offset_factor) {
+  constexpr int kVectors = kInputs / kLanes;
+  Words parts[kLanes] = {};
+  for (int block = 0; block < count; ++block) {
+    SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const Words magnitude = (Words)load(x + block * kInputs + vector * kLanes) & 0x7fffffff;
+      parts[block] = vector == 0 ? magnitude : larger_magnitude(parts[block], magnitude);
+    }
+  }
+  const Vec raw =
+      (Vec)reduce_each(parts, [](Words a, Words b) { return larger_magnitude(a, b); }) / 127;
+  const Vec scales = raw < kSmallestNormal ? splat(kSmallestNormal) : raw;
+  for (int block = 0; block < count; ++block) {
+    Words sum{};
+    SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const Words codes =
+          whole_numbers(load(x + block * kInputs + vector * kLanes) / scales[block]);
+      store_bits(blocks[block * stride].codes + vector * kLanes, low_bytes(codes));
+      sum += codes;
+    }
+    parts[block] = sum;
+  }
+  const Words sums = reduce_each(parts, [](Words a, Words b) { return a + b; });
+  const Ints offsets = scales < __builtin_inff() ? (Ints)(sums * -offset_factor) : Ints{};
+  for (int block = 0; block < count; ++block) {
+    blocks[block * stride].scale = scales[block];
+    blocks[block * stride].offset = offsets[block];
+  }
+}
 
 // Quantizes one row of activations. Its blocks are stored `stride` apart, between those of the
 // other rows in its group.
 template <typename T, int kInputs>
-[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock<kInputs>* block, int stride, const T* x,
-                                               int inputs, int offset_factor) {
-  const auto round = [&](const T* source) {
-    const Rounding rounding = round_to_bytes(block->codes, source, kInputs);
-    block->scale = rounding.scale;
-    block->offset = -offset_factor * rounding.sum;
-  };
-  for (; inputs >= kInputs; inputs -= kInputs, x += kInputs, block += stride) round(x);
-  if (inputs > 0) {
+[[gnu::noinline, gnu::flatten]] void round_row(RoundedBlock<kInputs>* blocks, int stride,
+                                               const T* x, int inputs, int offset_factor) {
+  const int whole = inputs / kInputs;
+  for (int block = 0; block < whole; block += kLanes) {
+    round_blocks(blocks + int64_t{block} * stride, stride, x + block * kInputs,
+                 lesser(kLanes, whole - block), offset_factor);
+  }
+  if (whole * kInputs < inputs) {
     T padded[kInputs] = {};
-    __builtin_memcpy(padded, x, inputs * sizeof(T));
-    round(padded);
+    __builtin_memcpy(padded, x + whole * kInputs, (inputs - whole * kInputs) * sizeof(T));
+    round_blocks(blocks + int64_t{whole} * stride, stride, padded, 1, offset_factor);
   }
 }
 
@@ -68,16 +99,17 @@ void round_and_multiply(const MatrixShape& shape, const Product& product, int fi
   using Block = RoundedBlock<Variant::kInputs>;
   const int64_t blocks = shape.integers.blocks;
   auto* rounded =
-      static_cast<Block*>(thread_scratch(Scratch::kKernel, product.rows * blocks * sizeof(Block)));
+      static_cast<Block*>(thread_scratch(Scratch::kStaged, product.rows * blocks * sizeof(Block)));
   for_each_group(static_cast<int>(product.rows), kIntegerGroupRows, [&](int first, int count) {
-    for (int row = 0; row < count; ++row) {
+    for (int row = 0; row < count && !product.is_staged; ++row) {
       round_row(rounded + first * blocks + row, count,
                 reinterpret_cast<const T*>(product.x[first + row]), shape.inputs,
                 kOffsetFactor<typename Variant::Codes>);
     }
   });
   with_constant<kIntegerGroupRows>(static_cast<int>(product.rows), [&](auto rows) {
-    constexpr int kPanels = lesser(kIntegerPanels, strip_panels(kQuadSums, decltype(rows)::value));
+    constexpr int kPanels =
+        lesser(kMaxIntegerStripPanels, strip_panels(kQuadSums, decltype(rows)::value));
     multiply_strips<T, Variant, kPanels>(shape, product, rounded, first_panel, end_panel);
   });
 }

@@ -174,7 +174,7 @@ template <typename T>
 
 template <typename T>
 [[gnu::flatten]] float round_head(int8_t* codes, const void* head, int64_t size) {
-  return round_to_bytes(codes, static_cast<const T*>(head), size).scale;
+  return round_to_bytes(codes, static_cast<const T*>(head), size);
 }
 
 }  // namespace backend_plugin::ISA

@@ -25,8 +25,6 @@ class BlockProduct {
   // Each chunk of a weight of 8-bit floats is one group, and starts with its scales.
   static constexpr bool kScaled = sizeof(Stored) == 1;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
-  // This is half of a 512 KiB L2 cache. The rest is left to the weights and the partial sums.
-  static constexpr int kSlabBytes = 256 * 1024;
   // Without bfloat16 instructions, the micro-kernel converts 16-bit weights to float32 for every
   // row group. From this many rows, which are eight groups, it pays to convert each chunk once
   // instead. For 8-bit weights, which take longer to convert, it pays from two groups.
@@ -45,8 +43,8 @@ class BlockProduct {
         chunk_depth_(kScaled ? shape.float8.group_size
                              : round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
     const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
-    const int fitting = greater<int>(1, kSlabBytes / (row_elements * sizeof(RowElement)));
-    const int slab_chunks = lesser(chunks, fitting);
+    const int fitting = shape.staging_bytes / (rows_ * int{sizeof(RowElement)});
+    const int slab_chunks = shape.depth <= fitting ? chunks : greater(1, fitting / chunk_depth_);
     slab_depth_ = slab_chunks * chunk_depth_;
     // With a single slab, each strip is finished before the next starts, so they share their sums.
     sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
@@ -56,17 +54,17 @@ class BlockProduct {
         shape.format == FormatTag::kCompact ? kChunk * kStripOutputs * sizeof(T) : 0;
     const size_t staged = size_t{1} * slab_chunks * row_elements;
     sums_ = static_cast<float*>(
-        thread_scratch(Scratch::kKernel,
-                       (sums + widened) * sizeof(float) + expanded + staged * sizeof(RowElement)));
+        thread_scratch(Scratch::kKernel, (sums + widened) * sizeof(float) + expanded));
     widened_ = sums_ + sums;
     expanded_ = reinterpret_cast<char*>(widened_ + widened);
-    staged_ = reinterpret_cast<RowElement*>(expanded_ + expanded);
+    staged_ =
+        static_cast<RowElement*>(thread_scratch(Scratch::kStaged, staged * sizeof(RowElement)));
   }
 
   void run() {
     for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
       const int end = lesser(slab + slab_depth_, shape_.depth);
-      stage(slab, end);
+      if (!product_.is_staged || slab_depth_ < shape_.depth) stage(slab, end);
       for (int strip = 0; strip < strips_.count(); ++strip) {
         if constexpr (kScaled && kPanels == kStreamingPanels) {
           if (streaming()) {

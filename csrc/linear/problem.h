@@ -26,6 +26,8 @@ constexpr int kScalesBytes = kPanelOutputs * sizeof(float);
 // leave the rest for the operands.
 constexpr int kMaxStripPanels = 4;
 constexpr int kMaxGroupRows = 6;
+// With integer weights each output needs two registers, an integer sum and a float32 total.
+constexpr int kMaxIntegerStripPanels = 2;
 
 struct MatrixShape {
   int outputs;
@@ -33,7 +35,10 @@ struct MatrixShape {
   int panels;
   int depth;
   FormatTag format;
-  IntegerLayout integers;  // only for kInt8, kInt6 and kInt4
+  bool has_integers;  // whether the format is kInt8, kInt6 or kInt4
+  int staging_bytes;  // how much of the L2 cache a thread's copy of its rows may take
+  int staged_element_bytes;
+  IntegerLayout integers;  // only if it has integers
   Float8Layout float8;     // only for kFloat8
 };
 
@@ -45,6 +50,8 @@ struct Product {
   const char* const* x;
   char* const* out;
   int64_t rows;
+  // Whether this thread's last task had the same rows, so that Scratch::kStaged still holds them.
+  bool is_staged = false;
 };
 
 }  // namespace backend_plugin

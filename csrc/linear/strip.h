@@ -101,18 +101,20 @@ class Strips {
                                              int strip, const float* sums, int first_row,
                                              int end_row, const Strip* scales = nullptr) const {
     const T* bias = static_cast<const T*>(product.bias);
+    char* const* out = product.out;
     for (int index = 0; index < kPanels && panel_of(strip, index) < end_; ++index) {
       const int first = panel_of(strip, index) * kPanelOutputs;
       const int size = lesser(kPanelOutputs, shape.outputs - first);
-      for (int row = first_row; row < end_row; ++row) {
-        T* out = reinterpret_cast<T*>(product.out[row]) + first;
-        for_each_vector(size, [&](int64_t at, int count) {
-          Vec sum = load(sums + ((row - first_row) * kPanels + index) * kPanelOutputs + at);
-          if (scales != nullptr) sum *= load_bits<Vec>(scales->panels[index] + at * sizeof(float));
-          if (bias != nullptr) sum += load(bias + first + at, count);
-          store(out + at, sum, count);
-        });
-      }
+      for_each_vector(size, [&](int64_t at, int count) {
+        // Neither default changes any sum, not even -0.
+        const Vec scale =
+            scales ? load_bits<Vec>(scales->panels[index] + at * sizeof(float)) : splat(1.0f);
+        const Vec addend = bias ? load(bias + first + at, count) : splat(-0.0f);
+        const float* sum = sums + index * kPanelOutputs + at;
+        for (int row = first_row; row < end_row; ++row, sum += kPanels * kPanelOutputs) {
+          store(reinterpret_cast<T*>(out[row]) + first + at, load(sum) * scale + addend, count);
+        }
+      });
     }
   }
 

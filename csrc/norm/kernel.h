@@ -14,7 +14,7 @@ template <typename T>
   const T *x = static_cast<const T*>(x_row), *weight = static_cast<const T*>(weight_row);
   if (residual != nullptr) {
     for_each_vector(size, [&](int64_t at, int count) {
-      store(residual + at, load(residual + at, count) + load(x + at, count), count);
+      store_like_torch(residual + at, load(residual + at, count) + load(x + at, count), count);
     });
     // The norm reads the sum back after it was rounded to T, as a model without this fusion does.
     x = residual;

@@ -12,6 +12,8 @@ SIMD_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
+SIMD_INLINE Halves to_bfloat16(Vec x) { return (Halves)_mm512_cvtneps_pbh(x); }
+
 // Rounds two vectors to bfloat16, keeping their order in memory.
 SIMD_INLINE Words to_pairs(Vec first, Vec second) {
   return (Words)_mm512_cvtne2ps_pbh(second, first);

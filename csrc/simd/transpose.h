@@ -1,4 +1,4 @@
-// Transposes a square of vectors in registers.
+// Transposes or reduces a square of vectors in registers.
 #pragma once
 
 #include "simd/vec.h"
@@ -33,6 +33,21 @@ SIMD_INLINE void transpose(Words (&rows)[kLanes / kRun]) {
       rows[row + kDistance] = shuffle(a, b, upper + kBlock);
     }
     transpose<kRun, 2 * kDistance>(rows);
+  }
+}
+
+// Lane i of the result combines all the lanes of rows[i]. It overwrites `rows`.
+template <int kRows = kLanes, typename Combine>
+SIMD_INLINE Words reduce_each(Words (&rows)[kLanes], const Combine& combine) {
+  if constexpr (kRows == 1) {
+    return rows[0];
+  } else {
+    const Ints evens = lane_numbers() * 2;
+    SIMD_UNROLL for (int row = 0; row < kRows / 2; ++row) {
+      const Words a = rows[2 * row], b = rows[2 * row + 1];
+      rows[row] = combine(shuffle(a, b, evens), shuffle(a, b, evens + 1));
+    }
+    return reduce_each<kRows / 2>(rows, combine);
   }
 }
 

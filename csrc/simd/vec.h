@@ -29,10 +29,20 @@ SIMD_INLINE Vec load(const int8_t* source) {
 
 SIMD_INLINE void store(float* target, Vec value) { store_bits(target, value); }
 SIMD_INLINE void store(Float16* target, Vec value) { store_bits(target, to_float16(value)); }
-SIMD_INLINE void store(BFloat16* target, Vec value) {
+
+SIMD_INLINE Halves to_bfloat16_like_torch(Vec value) {
   const Words bits = (Words)value;
   const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store_bits(target, narrow(value == value ? nearest_even : Words{} + 0x7fc0));
+  return narrow(value == value ? nearest_even : Words{} + 0x7fc0);
+}
+
+// The CPU's own conversion, where there is one, differs only in making subnormals zero.
+SIMD_INLINE void store(BFloat16* target, Vec value) {
+#ifdef SIMD_HAS_BF16_DOT
+  store_bits(target, to_bfloat16(value));
+#else
+  store_bits(target, to_bfloat16_like_torch(value));
+#endif
 }
 
 // These two touch only the first `count` elements. Missing lanes load as zero.
@@ -50,6 +60,18 @@ SIMD_INLINE void store(T* target, Vec value, int count) {
   T padded[kLanes];
   store(padded, value);
   __builtin_memcpy(target, padded, count * sizeof(T));
+}
+
+// For an op that stands in for one of torch's, and so must keep subnormals.
+template <typename T>
+SIMD_INLINE void store_like_torch(T* target, Vec value, int count = kLanes) {
+  store(target, value, count);
+}
+
+SIMD_INLINE void store_like_torch(BFloat16* target, Vec value, int count = kLanes) {
+  const Halves halves = to_bfloat16_like_torch(value);
+  if (count == kLanes) return store_bits(target, halves);
+  __builtin_memcpy(target, &halves, count * sizeof *target);
 }
 
 // Calls body(offset, count) for each vector of a row. Only the last can have count < kLanes.

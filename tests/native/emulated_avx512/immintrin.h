@@ -79,6 +79,7 @@ INTRINSIC __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   LANEWISE(__m512,
            add_product(add_product(sum[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]));
 }
+INTRINSIC __m256i _mm512_cvtneps_pbh(__m512 x) { LANEWISE(__m256i, emulated::to_bfloat16(x[i])); }
 // The second operand fills the low half.
 INTRINSIC __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
   __m512bh result;

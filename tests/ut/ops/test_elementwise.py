@@ -81,6 +81,14 @@ def test_activations_at_extremes(ops, reference, activation):
     )
 
 
+def test_gelu_of_every_bfloat16_is_within_one_rounding(native):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.bfloat16)
+    x, out = x[x.isfinite()], torch.empty_like(x[x.isfinite()])
+    native.activate.default(out, x, Activation.GELU.value)
+    truth = x.double() * torch.special.ndtr(x.double())
+    torch.testing.assert_close(out.double(), truth, rtol=2**-8 + 2e-4, atol=1e-8)
+
+
 @given(
     dtype=dtypes,
     tokens=st.sampled_from([1, 5, 130]),

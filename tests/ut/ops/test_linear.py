@@ -51,6 +51,17 @@ def test_a_row_is_the_same_in_any_batch_and_thread_count(ops, reference, dtype):
         assert_same_bits(ops.linear(x[-rows:], prepared), whole[-rows:])
 
 
+@pytest.mark.parametrize("bits", [None, 8])
+def test_rows_that_change_in_place_are_staged_again(ops, bits):
+    """A thread keeps its copy of the rows from task to task, but never from call to call."""
+    torch.set_num_threads(3)
+    x, weight = random_tensor(13, 512, dtype=DTYPES[0]), random_weight(900, 512, dtype=DTYPES[0])
+    prepare = ops.prepare_integer_linear if bits else ops.prepare_linear
+    prepared = prepare(ops.quantize(weight, bits) if bits else weight, None)
+    before = ops.linear(x, prepared)
+    assert_same_bits(ops.linear(x.mul_(2), prepared), before * 2)
+
+
 def test_two_rows_that_take_several_slabs(ops, reference):
     x, weight = (
         random_tensor(2, 33000, dtype=torch.float16),
