@@ -107,6 +107,7 @@ class SubclassCheck:
                 or any(name in self._classes.body(owner) for owner in theirs)
                 or self._classes.member(base, name, on_instance=False) is not MISSING
                 or any(self._plugin.search(name, r"(?<!super\(\))\.WORD\b"))
+                or any(self._plugin.search(name, r'collective_rpc\("WORD"'))
                 or any(self._vllm.search(name, _CALLED_BY_NAME, base.module))
             ):
                 return
