@@ -34,15 +34,17 @@ def activate() -> None:
 
         if entry := choose_device():
             from backend_plugin.compat.support import require_usable_vllm
+            from backend_plugin.devices.reference.ops import add_missing_ops
             from backend_plugin.host.startup.activation import activate_platform, let_vllm_choose
 
             try:
                 let_vllm_choose()
-                entry.load_platform()
+                platform = entry.load_platform()
             except Exception:
                 require_usable_vllm()  # if vLLM is unsupported, report that as the cause
                 raise
             activate_platform(entry.platform)
+            add_missing_ops(platform.plugin_device())
     except PluginError:
         raise
     except Exception as error:

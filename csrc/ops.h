@@ -49,10 +49,20 @@ void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
 void layer_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
                 const OptionalTensor& bias, double epsilon);
 
-void add(const Tensor& out, const Tensor& x, const Tensor& y);
+void gated_rms_norm(const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
+                    double epsilon, int64_t gating);
+
+void elementwise(const Tensor& out, const Tensor& x, const OptionalTensor& y, double scalar,
+                 int64_t arithmetic);
+
+void gather_rows(const Tensor& out, const Tensor& table, const Tensor& indices);
 
 void rotary_embedding(const Tensor& positions, const Tensor& query, const OptionalTensor& key,
                       const Tensor& cos_sin, int64_t head_size, bool neox_style);
+
+void multi_axis_rotary_embedding(const Tensor& positions, const Tensor& axes, const Tensor& query,
+                                 const OptionalTensor& key, const Tensor& cos_sin,
+                                 int64_t head_size, bool neox_style);
 
 void activate(const Tensor& out, const Tensor& x, int64_t activation);
 
@@ -60,6 +70,10 @@ void gated_activation(const Tensor& out, const Tensor& x, int64_t activation);
 
 void add_low_rank(const Tensor& out, const Tensor& x, const Tensor& packed, const Tensor& ranks,
                   const Tensor& part_outputs, const Tensor& slots);
+
+void choose_experts(const Tensor& chosen, const Tensor& weights, const Tensor& logits,
+                    const OptionalTensor& bias, bool softmax, int64_t groups, int64_t kept_groups,
+                    bool renormalize, double scale);
 
 void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up, const Tensor& down,
                  const OptionalTensor& up_bias, const OptionalTensor& down_bias,
@@ -133,11 +147,20 @@ void for_each_op(Visitor&& visit) {
   visit("layer_norm",
         "(Tensor(a!) out, Tensor x, Tensor? weight, Tensor? bias, float epsilon) -> ()",
         Op<layer_norm>{});
-  visit("add", "(Tensor(a!) out, Tensor x, Tensor y) -> ()", Op<add>{});
+  visit("gated_rms_norm",
+        "(Tensor(a!) out, Tensor x, Tensor gate, Tensor weight, float epsilon, int gating) -> ()",
+        Op<gated_rms_norm>{});
+  visit("elementwise", "(Tensor(a!) out, Tensor x, Tensor? y, float scalar, int arithmetic) -> ()",
+        Op<elementwise>{});
+  visit("gather_rows", "(Tensor(a!) out, Tensor table, Tensor indices) -> ()", Op<gather_rows>{});
   visit("rotary_embedding",
         "(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor cos_sin, int head_size, "
         "bool neox_style) -> ()",
         Op<rotary_embedding>{});
+  visit("multi_axis_rotary_embedding",
+        "(Tensor positions, Tensor axes, Tensor(a!) query, Tensor(b!)? key, Tensor cos_sin, "
+        "int head_size, bool neox_style) -> ()",
+        Op<multi_axis_rotary_embedding>{});
   visit("activate", "(Tensor(a!) out, Tensor x, int activation) -> ()", Op<activate>{});
   visit("gated_activation", "(Tensor(a!) out, Tensor x, int activation) -> ()",
         Op<gated_activation>{});
@@ -145,6 +168,10 @@ void for_each_op(Visitor&& visit) {
         "(Tensor(a!) out, Tensor x, Tensor packed, Tensor ranks, Tensor part_outputs, "
         "Tensor slots) -> ()",
         Op<add_low_rank>{});
+  visit("choose_experts",
+        "(Tensor(a!) chosen, Tensor(b!) weights, Tensor logits, Tensor? bias, bool softmax, "
+        "int groups, int kept_groups, bool renormalize, float scale) -> ()",
+        Op<choose_experts>{});
   visit("mix_experts",
         "(Tensor(a!) out, Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
         "Tensor chosen, Tensor weights, int hidden, int inner, int activation, "

@@ -1,6 +1,6 @@
 """Cases for integer weights. All inputs are exact in 8 bits, so quantizing them loses nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,8 +9,7 @@ from torch import Tensor
 from backend_plugin.conformance.case import Case, Results, against_reference
 from backend_plugin.conformance.rig import Rig, random_tensor
 from backend_plugin.core.integers import GROUP_MULTIPLE, IntegerWeight
-from backend_plugin.core.ops import ExpertActivation, Experts, Ops, QuantizedExperts
-from backend_plugin.devices.reference.ops import ReferenceOps
+from backend_plugin.core.ops import ExpertActivation, Experts, QuantizedExperts
 
 _TOKENS, _INPUTS, _OUTPUTS = 9, 128, 40
 
@@ -59,16 +58,8 @@ def _linear(bits: int, rig: Rig) -> Results:
 
 
 def _quantized_linear(rig: Rig) -> Results:
-    prepare = _op_or_default(rig, "prepare_quantized_linear")
+    prepare = rig.ops.prepare_quantized_linear
     return _multiply(rig, prepare(_checkpoint_weight(rig, 4), rig.random(_OUTPUTS)))
-
-
-def _op_or_default(rig: Rig, name: str) -> Callable[..., object]:
-    """For an op that a device may lack, if it does not inherit from `ReferenceOps`."""
-    own = getattr(rig.ops, name, None)
-    if own is None or getattr(own, "__func__", None) is getattr(Ops, name):
-        return partial(getattr(ReferenceOps, name), rig.ops)
-    return own
 
 
 def _multiply(rig: Rig, prepared: object) -> Results:
@@ -98,7 +89,7 @@ def _quantized_experts(rig: Rig) -> Results:
     up = [weight(4, 2, _INPUTS, seed) for seed in (1, 2, 3)]
     down = [weight(8, _INPUTS, 1, seed) for seed in (4, 5, 6)]
     experts = QuantizedExperts(3, up, down, None, None, ExpertActivation.SILU)
-    return _mix(rig, _op_or_default(rig, "prepare_quantized_experts")(experts))
+    return _mix(rig, rig.ops.prepare_quantized_experts(experts))
 
 
 def _mix(rig: Rig, prepared: object) -> Results:

@@ -1,13 +1,14 @@
 """The ops that keep no state: norms, rotary embeddings, activations, linear layers and experts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from backend_plugin.conformance.case import Case, Results, against_reference
 from backend_plugin.conformance.rig import Rig, random_tensor
-from backend_plugin.core.ops import Activation, ExpertActivation, Experts
+from backend_plugin.core.ops import Activation, ExpertActivation, Experts, Gating, Routing
 
 _TOKENS = 37
 _HIDDEN = 256
@@ -26,12 +27,14 @@ def layer_cases() -> Iterator[Case]:
             "weight and bias": partial(_layer_norm, True),
             "no weight, no bias": partial(_layer_norm, False),
         },
+        "gated_rms_norm": {kind.name: partial(_gated_norm, kind) for kind in Gating},
         "rotary_embedding": {
             "NeoX, head 128": partial(_rotate, 128, 128, True),
             "GPT-J, head 128": partial(_rotate, 128, 128, False),
             "NeoX, 20 of head 80": partial(_rotate, 80, 20, True),
             "GPT-J, head 64, a head axis, no key": partial(_rotate_query),
         },
+        "multi_axis_rotary_embedding": {"3 axes, 64 of head 128": partial(_rotate_by_axis)},
         "gated_activation": {kind.name: partial(_activate, kind) for kind in Activation},
         "linear": {
             "1 token": partial(_linear, (1,), _HIDDEN, 384, False),
@@ -40,6 +43,12 @@ def layer_cases() -> Iterator[Case]:
         },
         "weight_rows": {"first, last and repeated": partial(_weight_rows)},
         "head_linear": {"4 heads, 128 to 512": partial(_head_linear)},
+        "choose_experts": {
+            "softmax, 8 of 128": partial(_choose_experts, Routing(8, True, renormalize=True)),
+            "sigmoid, a bias, 3 of 8 groups": partial(
+                _choose_experts, Routing(6, False, groups=8, kept_groups=3, scale=2.5)
+            ),
+        },
         "mix_experts": {kind.name: partial(_mix_experts, kind) for kind in ExpertActivation},
     }
     for op, computations in cases.items():
@@ -69,6 +78,11 @@ def _head_norm(rig: Rig) -> Results:
     return {"the output": rig.ops.rms_norm(heads, rig.random(128), 1e-6)}
 
 
+def _gated_norm(gating: Gating, rig: Rig) -> Results:
+    x, gate = rig.random(_TOKENS, 4, 64, scale=0.01), rig.random(_TOKENS, 4, 96)[..., :64]
+    return {"the output": rig.ops.gated_rms_norm(x, gate, rig.random(4, 64), 1e-4, gating)}
+
+
 def _rotation(rig: Rig, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Positions out of order, and a table of cosines and sines."""
     angles = torch.outer(torch.arange(300.0), 1e4 ** -(torch.arange(0, size, 2) / size))
@@ -89,6 +103,25 @@ def _rotate_query(rig: Rig) -> Results:
     positions, table = _rotation(rig, 64)
     rig.ops.rotary_embedding(positions, heads[..., 128:], None, table, 64, False)
     return {"the query": heads}
+
+
+def _rotate_by_axis(rig: Rig) -> Results:
+    query, key = rig.random(_TOKENS, 4 * 128), rig.random(_TOKENS, 128)
+    positions, table = _rotation(rig, 64)
+    positions = torch.stack([positions, positions.flip(0), positions // 3])
+    axes = rig.place(torch.arange(32) % 3)
+    rig.ops.multi_axis_rotary_embedding(positions, axes, query, key, table, 128, True)
+    return {"the query": query, "the key": key}
+
+
+def _choose_experts(routing: Routing, rig: Rig) -> Results:
+    """A token's logits are distinct in every dtype, so that no choice is left to the device."""
+    order = random_tensor(_TOKENS, 128, dtype=torch.float32).argsort(1)
+    if routing.groups > 1:
+        routing = replace(routing, bias=rig.place(random_tensor(128, dtype=torch.float32) / 8))
+    chosen, weights = rig.ops.choose_experts(rig.place((order / 32 - 3).to(rig.dtype)), routing)
+    by_expert = weights.new_zeros(_TOKENS, 128).scatter_(1, chosen, weights)
+    return {"the weights, by expert": by_expert.to(rig.dtype)}
 
 
 def _activate(activation: Activation, rig: Rig) -> Results:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.reference.device import ReferenceDevice
+from backend_plugin.devices.reference.ops import add_missing_ops
 
 Cache = Tensor | tuple[Tensor, ...]
 
@@ -28,6 +29,7 @@ def round_up(size: int, multiple: int) -> int:
 
 class Rig:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
+        add_missing_ops(device)
         self.device, self.dtype, self.ops = device, dtype, device.ops
         self._draws = 0
 

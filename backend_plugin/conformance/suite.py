@@ -15,6 +15,7 @@ from backend_plugin.conformance.low_rank_cases import low_rank_cases
 from backend_plugin.conformance.mask_cases import mask_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
 from backend_plugin.conformance.rig import Rig
+from backend_plugin.conformance.sampling_cases import sampling_cases
 from backend_plugin.conformance.sparse_cases import sparse_cases
 from backend_plugin.core.device import Capabilities, Device
 
@@ -36,6 +37,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *device_cases(),
         *layer_cases(),
         *low_rank_cases(),
+        *sampling_cases(),
         *(integer_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),

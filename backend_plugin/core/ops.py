@@ -35,6 +35,30 @@ class ExpertActivation(IntEnum):
     RELU_SQUARED = 5  # no gate
 
 
+class Gating(IntEnum):
+    """The function of its gate that a gated norm multiplies by, before or after it normalises."""
+
+    SILU_BEFORE = 0
+    SILU_AFTER = 1
+    SIGMOID_AFTER = 2
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits become a token's experts."""
+
+    choices: int
+    softmax: bool  # otherwise each expert's score is the sigmoid of its logit
+    # float32 [experts]. It affects which experts are chosen, but not their weights.
+    bias: Tensor | None = None
+    # The experts form equal groups, and only the best groups compete. A group counts as its best
+    # expert or, with a bias, as the sum of its best two.
+    groups: int = 1
+    kept_groups: int = 1
+    renormalize: bool = False  # whether the chosen scores are divided by their sum
+    scale: float = 1.0
+
+
 @dataclass(frozen=True)
 class Experts:
     """The floating-point weights of one mixture-of-experts layer."""
@@ -165,6 +189,14 @@ class Ops(LowRankOps, SamplingOps, Protocol):
     ) -> Tensor:
         """Normalise `x`. With a `residual`, add `x` to it in place and normalise that instead."""
 
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gating: Gating
+    ) -> Tensor:
+        """Normalise each group of `x`, [..., groups, size], and scale it by `weight`.
+
+        `gate` has the shape of `x`, and `weight` is [groups, size].
+        """
+
     def rotary_embedding(
         self,
         positions: Tensor,
@@ -175,6 +207,18 @@ class Ops(LowRankOps, SamplingOps, Protocol):
         neox_style: bool,
     ) -> None:
         """Rotate heads in place. A row of `cos_sin` holds a position's cosines, then its sines."""
+
+    def multi_axis_rotary_embedding(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        query: Tensor,
+        key: Tensor | None,
+        cos_sin: Tensor,
+        head_size: int,
+        neox_style: bool,
+    ) -> None:
+        """M-RoPE. `positions` is [axes, tokens], and int64 `axes` gives each frequency its axis."""
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         """Activate the first half of the last dimension, and multiply it by the second half."""
@@ -240,6 +284,12 @@ class Ops(LowRankOps, SamplingOps, Protocol):
 
     def prepare_integer_experts(self, experts: Experts, bits: int) -> Any:
         """Round each matrix with `quantize`, and by default call `prepare_quantized_experts`."""
+
+    def choose_experts(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Turn `logits`, [tokens, experts], into the `chosen` and `weights` of `mix_experts`.
+
+        The best expert comes first. A device may choose any among equal ones.
+        """
 
     def mix_experts(self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         """Return each token's weighted sum of the outputs of its experts.

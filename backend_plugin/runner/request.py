@@ -33,7 +33,7 @@ class Request:
     failure: str | None = field(init=False, default=None)  # why it must end at its first step
 
     def __post_init__(self) -> None:
-        self.rules = LogitRules(self.sampling, self.token_ids[: self.prompt_len])
+        self.rules = LogitRules(self.sampling, self.prompt_len, self.token_ids[: self.prompt_len])
         self._start_from_known_tokens()
 
     @property
@@ -63,6 +63,7 @@ class Request:
         """Starts afresh whatever follows the request's tokens, and may have seen dropped ones."""
         settings = self.sampling
         self.leave_batch()
+        self.rules.forget_output()
         if settings.thinking_budget is not None and settings.thinking_markers:
             self.thinking = ThinkingBudget(settings.thinking_budget, settings.thinking_markers)
         # A prompt's scores go out with the first token. A request that resumes later has sent them.

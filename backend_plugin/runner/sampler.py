@@ -3,23 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from backend_plugin.core.sampling import Draw, SamplingOps
 from backend_plugin.runner.request import Request
-from backend_plugin.runner.sampling.distribution import (
-    draw,
-    likeliest_tokens,
-    token_weights,
-    uniform,
-)
-from backend_plugin.runner.sampling.grammar import apply_grammar_mask
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode, gather_logprobs
+from backend_plugin.runner.sampling.random_numbers import uniform
+from backend_plugin.runner.sampling.rules import ban
 
 _FORCED_LOGIT = 1e9  # vLLM's value, which shows under --logprobs-mode processed_logits
+_LARGEST_TOP_K = 2**31  # above any vocabulary, and within the range of a float
 
 
 @dataclass(frozen=True)
@@ -35,46 +33,66 @@ class Row:
         return self.request.output_len + len(self.assumed)
 
     @property
-    def output(self) -> list[int]:
-        return [*self.request.token_ids[self.request.prompt_len :], *self.assumed]
+    def draw(self) -> Draw:
+        own = self.request.sampling
+        if own.temperature == 0:
+            return Draw()
+        top_k, number = min(own.top_k, _LARGEST_TOP_K), uniform(own.seed, self.output_len)
+        return Draw(own.temperature, top_k, own.top_p, own.min_p, number)
+
+
+class Choices(NamedTuple):
+    tokens: list[int]
+    logprobs: Logprobs | None  # if any request wants them
+    best_logits: list[float]  # after the requests' rules
 
 
 @dataclass(frozen=True)
 class Sampler:
+    ops: SamplingOps
     mode: ScoreMode
     masked_token_ids: Sequence[int] = ()  # never sampled, for any request
 
-    def sample(self, logits: Tensor, rows: Sequence[Row]) -> tuple[list[int], Logprobs | None]:
-        """Returns the tokens, and their logprobs if any request wants them.
+    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Choices:
+        """`logits` is float32 [rows, vocab], and is overwritten.
 
-        `logits` is float32 [rows, vocab], and is overwritten. A request with logits processors
-        must have all its rows in one call.
+        A request with logits processors must have all its rows in one call.
         """
         self._mask(logits, rows)
         forced = _forced_tokens(logits, rows)
         scored = [i for i, row in enumerate(rows) if row.request.sampling.logprobs is not None]
         scores = self.mode.scores(logits[scored]) if scored and not self.mode.processed else None
 
-        for index, row in enumerate(rows):
-            if row.request.rules.applies(row.output_len):
-                row.request.rules.apply(logits[index], row.output)
+        self._apply_rules(logits, rows)
         self._run_processors(logits, rows)
         for index, token in forced.items():
             logits[index] = -math.inf
             logits[index, token] = _FORCED_LOGIT
-        tokens = self._choose(logits, rows, keep_processed=bool(scored) and scores is None)
-        if not scored:
-            return tokens.tolist(), None
-        if scores is None:
+        keep_processed = bool(scored) and scores is None
+        tokens, best = self.ops.choose_tokens(logits, [row.draw for row in rows], keep_processed)
+        if keep_processed:
             scores = self.mode.scores(logits[scored])
-        return tokens.tolist(), _report(scores, tokens, scored, rows)
+        report = None if scores is None else _report(scores, tokens, scored, rows)
+        return Choices(tokens.tolist(), report, best.tolist())
 
     def _mask(self, logits: Tensor, rows: Sequence[Row]) -> None:
         if self.masked_token_ids:
             logits[:, self.masked_token_ids] = -math.inf
+        masks = {i: row.grammar_mask for i, row in enumerate(rows) if row.grammar_mask is not None}
+        self.ops.mask_logits(logits, masks)
+
+    def _apply_rules(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        penalties = {}
         for index, row in enumerate(rows):
-            if row.grammar_mask is not None:
-                apply_grammar_mask(logits[index], row.grammar_mask)
+            rules = row.request.rules
+            if rules.has_biases:
+                rules.apply_biases(logits[index])
+            if own := rules.penalties(row.request.token_ids, row.assumed):
+                penalties[index] = own
+        self.ops.penalise_logits(logits, penalties)
+        for index, row in enumerate(rows):
+            if banned := row.request.rules.banned(row.request.token_ids, row.assumed):
+                ban(logits[index], banned)
 
     def _run_processors(self, logits: Tensor, rows: Sequence[Row]) -> None:
         for end, row in enumerate(rows, 1):
@@ -88,21 +106,6 @@ class Sampler:
             else:
                 # vLLM would reject a token outside the grammar, so a processor cannot revive one.
                 self._mask(logits[own], rows[own])
-
-    @staticmethod
-    def _choose(logits: Tensor, rows: Sequence[Row], keep_processed: bool) -> Tensor:
-        """With `keep_processed`, the temperature and truncation are also written to `logits`."""
-        tokens = likeliest_tokens(logits)
-        drawn = [index for index, row in enumerate(rows) if row.request.sampling.temperature > 0]
-        if drawn:
-            settings = [rows[index].request.sampling for index in drawn]
-            weights = token_weights(logits if len(drawn) == len(rows) else logits[drawn], settings)
-            uniforms = [uniform(rows[i].request.sampling.seed, rows[i].output_len) for i in drawn]
-            tokens[drawn] = draw(weights, uniforms)
-            if keep_processed:
-                temperatures = logits.new_tensor([[setting.temperature] for setting in settings])
-                logits[drawn] = (logits[drawn] / temperatures).masked_fill(weights == 0, -math.inf)
-        return tokens
 
 
 def _forced_tokens(masked: Tensor, rows: Sequence[Row]) -> dict[int, int]:

@@ -124,9 +124,9 @@ def _sample_rows(
     for part, logits in logits_in_parts(hidden, compute_logits, joined):
         if count_nans:
             sampled.nans += logits.isnan().sum(1, dtype=torch.int32).tolist()
-        tokens, report = sampler.sample(logits, rows[part])
+        tokens, report, best_logits = sampler.sample(logits, rows[part])
         sampled.tokens += tokens
-        sampled.best_logits += logits.amax(1).tolist()
+        sampled.best_logits += best_logits
         if report is not None:
             reports.append((part, report))
     if reports:

@@ -6,6 +6,7 @@
 #include "dispatch/kernels.h"
 #include "encoder/kernel.h"
 #include "experts/kernel.h"
+#include "experts/routing.h"
 #include "linear/kernel.h"
 #include "low_rank/kernel.h"
 #include "norm/kernel.h"
@@ -26,12 +27,17 @@ constexpr Kernels kKernels = {
     score_index<T>,
     rms_norm_row<T>,
     layer_norm_row<T>,
-    add_rows<T>,
+    gated_rms_norm_row<T>,
+    combine_rows<T>,
+    widen_row<T>,
+    narrow_row<T>,
     rotate_head<T>,
     activation_row<T>,
     gated_activation_row<T>,
     multiply_block<T>,
     dequantize_float8_row<T>,
+    score_experts,
+    take_largest,
     activate_expert_row<T>,
     mix_rows<T>,
     convolve<T>,

@@ -6,12 +6,14 @@
 #pragma once
 
 #include "activation/kind.h"
+#include "arithmetic/kind.h"
 #include "attention/problem.h"
 #include "common/dtype.h"
 #include "encoder/problem.h"
 #include "experts/kind.h"
 #include "linear/problem.h"
 #include "low_rank/problem.h"
+#include "norm/kind.h"
 #include "recurrent/problem.h"
 #include "sampling/problem.h"
 #include "sparse/problem.h"
@@ -27,12 +29,18 @@ struct Kernels {
                        float epsilon, float weight_offset);
   void (*layer_norm_row)(void* out, const void* x, const void* weight, const void* bias,
                          int64_t size, float epsilon);
-  void (*add_rows)(void* out, const void* x, const void* y, int64_t size);
+  void (*gated_rms_norm_row)(void* out, const void* x, const void* gate, const void* weight,
+                             int64_t size, float epsilon, Gating);
+  void (*combine_rows)(void* out, const void* x, const void* y, int64_t size, Arithmetic);
+  void (*widen_row)(float* out, const void* x, int64_t stride, int64_t size);
+  void (*narrow_row)(void* out, int64_t stride, const float* x, int64_t size);
   void (*rotate_head)(void* head, const void* cos_sin, int64_t rotary_size, bool neox_style);
   void (*activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
   void (*dequantize_float8_row)(void* out, const char* panel, int output, const MatrixShape&);
+  void (*score_experts)(float* row, int64_t size, bool softmax);
+  void (*take_largest)(int32_t* places, int count, float* values, int size);
   void (*activate_expert_row)(void* row, int64_t size, ExpertActivation);
   void (*mix_rows)(void* out, const void* rows, const float* weights, int64_t row_count,
                    int64_t size);

@@ -1,7 +1,8 @@
-// RMSNorm and LayerNorm of one row.
+// RMSNorm, its gated form and LayerNorm, of one row.
 #pragma once
 
-#include "simd/vec.h"
+#include "norm/kind.h"
+#include "simd/math.h"
 
 namespace backend_plugin::ISA {
 
@@ -29,6 +30,28 @@ template <typename T>
     Vec value = load(x + at, count) * scale;
     if (weight != nullptr) value *= load(weight + at, count) + weight_offset;
     store(out + at, value, count);
+  });
+}
+
+template <typename T>
+[[gnu::flatten]] void gated_rms_norm_row(void* out_row, const void* x_row, const void* gate_row,
+                                         const void* weight_row, int64_t size, float epsilon,
+                                         Gating gating) {
+  const T *x = static_cast<const T*>(x_row), *weight = static_cast<const T*>(weight_row);
+  const auto gated = [&](int64_t at, int count) {
+    const Vec gate = load(static_cast<const T*>(gate_row) + at, count);
+    const Vec open = sigmoid(gate);
+    return load(x + at, count) * (gating == Gating::kSigmoidAfter ? open : gate * open);
+  };
+  Vec squares{};
+  for_each_vector(size, [&](int64_t at, int count) {
+    const Vec value = gating == Gating::kSiluBefore ? gated(at, count) : load(x + at, count);
+    squares = fma(value, value, squares);
+  });
+  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+  for_each_vector(size, [&](int64_t at, int count) {
+    store(static_cast<T*>(out_row) + at, gated(at, count) * scale * load(weight + at, count),
+          count);
   });
 }
 

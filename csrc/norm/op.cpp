@@ -19,6 +19,22 @@ void rms_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
   });
 }
 
+void gated_rms_norm(const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
+                    double epsilon, int64_t gating) {
+  require_floating("x", x);
+  require(x.rank >= 2, "x must be [..., groups, size], not ", x);
+  const int64_t groups = x.sizes[x.rank - 2], size = x.row_size();
+  require_like("gate", gate, x, size);
+  require_like("out", out, x, size);
+  require_tensor("weight", weight, x.dtype, {groups, size});
+  require(gating >= 0 && gating < kGatings, "unknown gating ", gating);
+  const auto normalise = kernels_for(x.dtype).gated_rms_norm_row;
+  parallel_for(x.rows(), 2 * size, [&](int64_t row) {
+    normalise(out.row(row), x.row(row), gate.row(row), weight.row(row % groups), size,
+              static_cast<float>(epsilon), static_cast<Gating>(gating));
+  });
+}
+
 void layer_norm(const Tensor& out, const Tensor& x, const OptionalTensor& weight,
                 const OptionalTensor& bias, double epsilon) {
   require_floating("x", x);

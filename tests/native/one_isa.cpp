@@ -13,6 +13,8 @@ const IntegerKernels& integer_kernels_for(DType dtype) {
   return INTEGER_ISA::kIntegerTable.by_dtype[static_cast<int>(dtype)];
 }
 
+const SamplingKernels& sampling_kernels() { return ISA::kTable.sampling; }
+
 const Kernels& kernels_for(DType dtype) { return ISA::kTable.by_dtype[static_cast<int>(dtype)]; }
 
 }  // namespace backend_plugin

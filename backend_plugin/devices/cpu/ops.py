@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backend_plugin.core.ops import Activation, AttentionOptions
+from backend_plugin.core.ops import Activation, AttentionOptions, Gating, Routing
 from backend_plugin.devices.cpu.linear import CpuLinearOps
 from backend_plugin.devices.cpu.low_rank import CpuLowRankOps
 from backend_plugin.devices.cpu.recurrent import CpuRecurrentOps
@@ -37,6 +37,9 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, CpuSamplingOps, Refer
         self._layer_norm = library.layer_norm.default
         self._rms_norm = library.rms_norm.default
         self._rotary_embedding = library.rotary_embedding.default
+        self._gated_rms_norm = library.gated_rms_norm.default
+        self._multi_axis_rotary_embedding = library.multi_axis_rotary_embedding.default
+        self._choose_experts = library.choose_experts.default
         self._gated_activation = library.gated_activation.default
 
     def write_kv_cache(self, cache: Cache, key: Tensor, value: Tensor, plan: PagedBatch) -> None:
@@ -127,6 +130,13 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, CpuSamplingOps, Refer
         self._rms_norm(out, x, weight, residual, epsilon, weight_offset)
         return out
 
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gating: Gating
+    ) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._gated_rms_norm(out, x, gate, weight, epsilon, gating.value)
+        return out
+
     def rotary_embedding(
         self,
         positions: Tensor,
@@ -137,6 +147,36 @@ class CpuOps(CpuLinearOps, CpuLowRankOps, CpuRecurrentOps, CpuSamplingOps, Refer
         neox_style: bool,
     ) -> None:
         self._rotary_embedding(positions, query, key, cos_sin, head_size, neox_style)
+
+    def multi_axis_rotary_embedding(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        query: Tensor,
+        key: Tensor | None,
+        cos_sin: Tensor,
+        head_size: int,
+        neox_style: bool,
+    ) -> None:
+        self._multi_axis_rotary_embedding(
+            positions, axes, query, key, cos_sin, head_size, neox_style
+        )
+
+    def choose_experts(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        chosen = logits.new_empty(len(logits), routing.choices, dtype=torch.int64)
+        weights = torch.empty_like(chosen, dtype=torch.float32)
+        self._choose_experts(
+            chosen,
+            weights,
+            logits.contiguous(),
+            routing.bias,
+            routing.softmax,
+            routing.groups,
+            routing.kept_groups,
+            routing.renormalize,
+            routing.scale,
+        )
+        return chosen, weights
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))

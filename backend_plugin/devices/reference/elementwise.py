@@ -2,10 +2,11 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backend_plugin.core.ops import Activation
+from backend_plugin.core.ops import Activation, Gating
 
 _ACTIVATIONS = {
     Activation.SILU: partial(functional.silu),
@@ -32,6 +33,15 @@ class ElementwiseOps:
         normal = wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         return (normal if weight is None else normal * (weight.float() + weight_offset)).to(x.dtype)
 
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gating: Gating
+    ) -> Tensor:
+        factor = gate.float().sigmoid()
+        factor = factor if gating is Gating.SIGMOID_AFTER else factor * gate
+        wide = x * factor if gating is Gating.SILU_BEFORE else x.float()
+        normal = ElementwiseOps.rms_norm(self, wide, weight, epsilon)
+        return (normal if gating is Gating.SILU_BEFORE else normal * factor).to(x.dtype)
+
     def rotary_embedding(
         self,
         positions: Tensor,
@@ -51,6 +61,20 @@ class ElementwiseOps:
             heads = tensor if tensor.dim() == 3 else tensor.unflatten(1, (-1, head_size))
             x, y = heads[..., first].float(), heads[..., second].float()
             heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
+
+    def multi_axis_rotary_embedding(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        query: Tensor,
+        key: Tensor | None,
+        cos_sin: Tensor,
+        head_size: int,
+        neox_style: bool,
+    ) -> None:
+        own_table = cos_sin.gather(0, positions.T[:, axes.repeat(2)])
+        rows = torch.arange(len(own_table), device=positions.device)
+        self.rotary_embedding(rows, query, key, own_table, head_size, neox_style)
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         gate, up = x.float().chunk(2, -1)

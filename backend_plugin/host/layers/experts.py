@@ -85,7 +85,7 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         router_logits: Tensor,
         input_ids: Tensor | None = None,
     ) -> Tensor:
-        x, chosen, weights = route(layer, x, router_logits)
+        x, chosen, weights = route(self.ops, layer, x, router_logits)
         if self.checkpoint is not None and (orders := self.checkpoint.up.orders) is not None:
             return mix_reordered_experts(self.ops, x, self._experts, orders, chosen, weights)
         return self.ops.mix_experts(x, self._experts, chosen, weights)

@@ -1,11 +1,8 @@
-"""Norms, activations and rotary embeddings that take one call to the device each."""
-
-from collections.abc import Iterator
+"""Norms and activations that take one call to the device each."""
 
 from torch import Tensor
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from backend_plugin.core.ops import Activation
 from backend_plugin.host.layers.base import OnDevice, substitute
@@ -52,32 +49,8 @@ class PluginGeluAndMul(OnDevice, GeluAndMul):
         return self.ops.gated_activation(x, Activation.GELU if exact else Activation.GELU_TANH)
 
 
-class PluginRotaryEmbedding(OnDevice, RotaryEmbedding):
-    def forward_oot(
-        self, positions: Tensor, query: Tensor, key: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        table = self.cos_sin_cache
-        if positions.dim() != 1 or table.dtype != query.dtype or query.stride(-1) != 1:
-            return self.forward_native(positions, query, key)
-        self.ops.rotary_embedding(positions, query, key, table, self.head_size, self.is_neox_style)
-        return query, key
-
-
 def register_fused_layers() -> None:
     substitute(RMSNorm, PluginRMSNorm)
     substitute(GemmaRMSNorm, PluginGemmaRMSNorm)
     substitute(SiluAndMul, PluginSiluAndMul)
     substitute(GeluAndMul, PluginGeluAndMul)
-    # vLLM looks replacements up by exact class name, so each scaling variant needs its own.
-    for variant in list(_table_only_variants(RotaryEmbedding)):
-        substitute(variant, type(f"Plugin{variant.__name__}", (PluginRotaryEmbedding, variant), {}))
-    substitute(RotaryEmbedding, PluginRotaryEmbedding)
-
-
-def _table_only_variants(base: type[RotaryEmbedding]) -> Iterator[type[RotaryEmbedding]]:
-    """vLLM's subclasses that fill the cosine and sine table differently, but rotate alike."""
-    for variant in base.__subclasses__():
-        own = issubclass(variant, OnDevice)
-        if not own and variant.forward_native is RotaryEmbedding.forward_native:
-            yield variant
-            yield from _table_only_variants(variant)

@@ -14,6 +14,7 @@ from backend_plugin.host.layers.media_attention import (
     register_media_attention,
     register_whisper_attention,
 )
+from backend_plugin.host.layers.rotary import register_rotary_embeddings
 from backend_plugin.host.layers.sparse_config import complete_sparse_config, is_sparse
 
 
@@ -40,6 +41,7 @@ def register_layers(model: ModelConfig) -> None:
 @cache
 def _register_common_layers() -> None:
     register_fused_layers()
+    register_rotary_embeddings()
     register_experts()
     register_media_attention()
     register_latent_attention()
@@ -51,12 +53,14 @@ def _register_common_layers() -> None:
 
 @cache
 def _register_recurrent_layers() -> None:
+    from backend_plugin.host.layers.gated_norms import register_gated_norms
     from backend_plugin.host.layers.lightning import register_lightning_attention
     from backend_plugin.host.layers.mamba1 import register_mamba1
     from backend_plugin.host.layers.recurrent import register_recurrent_layers
     from backend_plugin.host.layers.short_conv import register_short_convolution
 
     register_recurrent_layers()
+    register_gated_norms()
     register_short_convolution()
     register_lightning_attention()
     register_mamba1()

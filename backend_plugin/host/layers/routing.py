@@ -1,9 +1,7 @@
 """Chooses each token's experts.
 
-vLLM's routers are CUDA kernels, so we read their settings from the layer and route in torch.
+vLLM's routers are CUDA kernels, so we read their settings from the layer and route on the device.
 """
-
-import math
 
 import torch
 from torch import Tensor
@@ -12,12 +10,15 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 
 from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.ops import Ops, Routing
 
 
-def route(layer: RoutedExperts, x: Tensor, router_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def route(
+    ops: Ops, layer: RoutedExperts, x: Tensor, router_logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the experts' input, the chosen experts and their weights, for `Ops.mix_experts`."""
     if layer.custom_routing_function is None:
-        weights, chosen = _by_score(layer, router_logits.float())
+        chosen, weights = ops.choose_experts(router_logits, _routing_of(layer))
     else:
         weights, chosen = layer.custom_routing_function(
             hidden_states=x,
@@ -34,25 +35,17 @@ def route(layer: RoutedExperts, x: Tensor, router_logits: Tensor) -> tuple[Tenso
     return x, chosen, weights
 
 
-def _by_score(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weights and the ids of each token's experts.
-
-    The correction bias affects which experts are chosen, but not their weights.
-    """
-    scores = logits.softmax(1) if layer.scoring_func == "softmax" else logits.sigmoid()
-    bias = layer.e_score_correction_bias
-    ranking = scores if bias is None else scores + bias
-    if layer.use_grouped_topk and layer.num_expert_group > 1:
-        groups = ranking.unflatten(1, (layer.num_expert_group, -1))
-        merit = groups.amax(2) if bias is None else groups.topk(2).values.sum(2)
-        losers = merit.topk(layer.num_expert_group - layer.topk_group, largest=False).indices
-        handicap = torch.zeros_like(merit).scatter_(1, losers, -math.inf)
-        ranking = (groups + handicap[..., None]).flatten(1)
-    chosen = ranking.topk(layer.top_k).indices
-    weights = scores.gather(1, chosen)
-    if layer.renormalize:
-        weights /= weights.sum(1, keepdim=True)
-    return weights * layer.routed_scaling_factor, chosen
+def _routing_of(layer: RoutedExperts) -> Routing:
+    bias, is_grouped = layer.e_score_correction_bias, layer.use_grouped_topk
+    return Routing(
+        choices=layer.top_k,
+        softmax=layer.scoring_func == "softmax",
+        bias=None if bias is None else bias.float(),
+        groups=layer.num_expert_group if is_grouped else 1,
+        kept_groups=min(layer.topk_group, layer.num_expert_group) if is_grouped else 1,
+        renormalize=bool(layer.renormalize),
+        scale=float(layer.routed_scaling_factor),
+    )
 
 
 def _take_out_zero_experts(

@@ -17,9 +17,11 @@ from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.core.sampling import Draw
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.cache.layers import DRAFT_PREFIX, cache_layers
 from backend_plugin.host.cache.planner import mark_draft_layers
+from backend_plugin.host.current import current_device
 from backend_plugin.host.model.calls import ModelCalls
 from backend_plugin.host.model.draft_heads import (
     expose_auxiliary_states,
@@ -36,7 +38,6 @@ from backend_plugin.host.parallel.process_groups import (
     start_lone_groups,
 )
 from backend_plugin.host.quantization.registry import admit_quantization
-from backend_plugin.runner.sampling.distribution import likeliest_tokens
 
 
 def load_drafter(config: VllmConfig, target: Any, device: Device, stage: Stage) -> "Drafter | None":
@@ -129,7 +130,8 @@ class Drafter:
     def predict(self, hidden: Tensor, module: int) -> list[int]:
         with as_whole_model(self._output_group):
             logits = self.model.compute_logits(hidden, **self._module_choice(module))
-        return likeliest_tokens(logits.float()).tolist()
+        tokens, _ = current_device().ops.choose_tokens(logits.float(), [Draw()] * len(logits))
+        return tokens.tolist()
 
     def _module_choice(self, module: int) -> dict[str, int]:
         return {"spec_step_idx": module} if module else {}

@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import GrammarOutput, NewRequestData
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
 from backend_plugin.host.cache.kv_cache import KVCache
+from backend_plugin.host.current import current_device
 from backend_plugin.host.model.drafters import Drafter
 from backend_plugin.host.parallel.pipeline import Stage
 from backend_plugin.host.step.outputs import runner_output
@@ -59,6 +60,7 @@ class Generation:
         self._seeds = random.Random(model_config.seed)
         when, _, kind = model_config.logprobs_mode.partition("_")
         self._sampler = Sampler(
+            current_device().ops,
             ScoreMode(processed=when == "processed", normalised=kind == "logprobs"),
             masked_token_ids(model_config),
         )
@@ -93,7 +95,7 @@ class Generation:
         if new.prompt_embeds is not None:
             # The tokens that stand in for embeddings must not draw a repetition penalty.
             real = compress(new.prompt_token_ids or (), new.prompt_is_token_ids or repeat(True))
-            request.rules = LogitRules(request.sampling, list(real))
+            request.rules = LogitRules(request.sampling, len(prompt), list(real))
         if self._processors:
             request.processors = self._processors.for_request(new, len(prompt))
         request.failure = _problem_with(request)

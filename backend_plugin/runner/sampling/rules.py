@@ -1,72 +1,74 @@
-"""A request's biases, penalties and bans, applied to one row of logits."""
+"""A request's biases, penalties and bans."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from backend_plugin.core.sampling import Penalties
+from backend_plugin.runner.sampling.seen_tokens import SeenTokens
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
 _LARGEST_PENALTY = 1e30  # a larger one acts the same, and might not fit in float32
-_LARGEST_LOGIT = 1e33  # still finite in float32 after the lowest temperature, 1e-5
 
 
 class LogitRules:
-    def __init__(self, settings: SamplingSettings, prompt: Sequence[int]) -> None:
-        self._settings = settings
-        self._prompt_tokens = set(prompt) if settings.repetition_penalty != 1 else set()
-        self._counts_output = bool(settings.frequency_penalty or settings.presence_penalty)
-        self._always_applies = bool(
-            settings.allowed_token_ids
-            or settings.logit_bias
-            or settings.bad_words
-            or settings.repetition_penalty != 1
-            or self._counts_output
-        )
+    """Biases apply first, then penalties, and then bans.
 
-    def applies(self, output_len: int) -> bool:
-        return self._always_applies or output_len < self._settings.min_tokens
+    A row's token follows `tokens`, which are the prompt and the output so far, and then the
+    drafts in `assumed`.
+    """
 
-    def apply(self, logits: Tensor, output: list[int]) -> None:
-        """Change `logits`, float32 [vocab], in place for the token that follows `output`."""
-        settings = self._settings
-        if settings.allowed_token_ids:
-            allowed = _indices(settings.allowed_token_ids, logits)
+    def __init__(self, settings: SamplingSettings, prompt_len: int, prompt: Sequence[int]) -> None:
+        """`prompt` has the tokens that draw a repetition penalty from the start."""
+        self._settings, self._prompt_len = settings, prompt_len
+        repeats = settings.repetition_penalty != 1
+        self._seen = None
+        if repeats or settings.frequency_penalty or settings.presence_penalty:
+            self._seen = SeenTokens(prompt if repeats else (), prompt_len)
+        self.has_biases = bool(settings.allowed_token_ids or settings.logit_bias)
+
+    def forget_output(self) -> None:
+        if self._seen:
+            self._seen.forget_output()
+
+    def apply_biases(self, logits: Tensor) -> None:
+        if allowed_ids := self._settings.allowed_token_ids:
+            allowed = _indices(allowed_ids, logits)
             kept = logits[allowed]
             logits.fill_(-math.inf)
             logits[allowed] = kept
-        if bias := settings.logit_bias:
+        if bias := self._settings.logit_bias:
             logits[_indices(list(bias), logits)] += logits.new_tensor(list(bias.values()))
-        if (penalty := settings.repetition_penalty) != 1:
-            seen = _indices(list(self._prompt_tokens.union(output)), logits)
-            values = logits[seen]
-            # An extreme penalty must neither revive a banned token, as -inf * 0 = NaN would, nor
-            # ban an allowed one by overflowing.
-            penalty = min(max(penalty, 1 / _LARGEST_PENALTY), _LARGEST_PENALTY)
-            penalised = torch.where(values > 0, values / penalty, values * penalty)
-            bounded = penalised.clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-            logits[seen] = torch.where(values == -math.inf, values, bounded)
-        if self._counts_output and output:
-            counts = Counter(output)
-            logits[_indices(list(counts), logits)] -= (
-                logits.new_tensor(list(counts.values())) * settings.frequency_penalty
-                + settings.presence_penalty
-            )
-        if banned := self._banned(output):
-            remaining = logits.index_fill(0, _indices(banned, logits), -math.inf)
-            # If a grammar allows only banned tokens, the ban gives way, since vLLM would reject any
-            # token outside the grammar.
-            logits.copy_(torch.where(remaining.amax() > -math.inf, remaining, logits))
 
-    def _banned(self, output: list[int]) -> list[int]:
+    def penalties(self, tokens: Sequence[int], assumed: Sequence[int]) -> Penalties | None:
+        if self._seen is None:
+            return None
         settings = self._settings
-        banned = list(settings.stop_token_ids) if len(output) < settings.min_tokens else []
+        return Penalties(
+            self._seen.table(tokens, assumed),
+            min(max(settings.repetition_penalty, 1 / _LARGEST_PENALTY), _LARGEST_PENALTY),
+            settings.frequency_penalty,
+            settings.presence_penalty,
+        )
+
+    def banned(self, tokens: Sequence[int], assumed: Sequence[int]) -> list[int]:
+        settings, output_len = self._settings, len(tokens) - self._prompt_len + len(assumed)
+        banned = list(settings.stop_token_ids) if output_len < settings.min_tokens else []
         for *start, last in settings.bad_words:
-            if not start or output[-len(start) :] == start:
+            recent = [*tokens[max(self._prompt_len, len(tokens) - len(start)) :], *assumed]
+            if not start or recent[-len(start) :] == start:
                 banned.append(last)
         return banned
+
+
+def ban(logits: Tensor, token_ids: Sequence[int]) -> None:
+    """If a grammar allows only these tokens, the ban gives way. vLLM would reject any other."""
+    banned = _indices(token_ids, logits)
+    before = logits[banned]
+    logits[banned] = -math.inf
+    logits[banned] = before.masked_fill(logits.amax() > -math.inf, -math.inf)
 
 
 def _indices(token_ids: Sequence[int], logits: Tensor) -> Tensor:

@@ -45,11 +45,12 @@ def with_fault(op, fault):
 
 
 @pytest.mark.parametrize("bases", [(), (Ops,)], ids=["duck-typed", "declared"])
-def test_ops_without_the_newer_quantized_ones_pass(bases):
+def test_ops_without_the_newer_ones_pass(bases):
     device = CpuDevice()
-    older = OPS - {"prepare_quantized_linear", "prepare_quantized_experts"}
+    older = OPS - {"prepare_quantized_linear", "prepare_quantized_experts", "choose_tokens"}
+    older -= {"choose_experts", "create_low_rank", "set_low_rank", "add_low_rank"}
     device.ops = type("OlderOps", bases, {name: getattr(device.ops, name) for name in older})()
-    assert failures(device, names="quantized weights|two weight formats") == {}
+    assert failures(device, names="quantized weights|two weight formats|greedy|softmax|ranks") == {}
 
 
 @pytest.mark.slow

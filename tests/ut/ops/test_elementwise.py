@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backend_plugin.core.ops import Activation
+from backend_plugin.core.ops import Activation, Gating
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from tests.support.numerics import DTYPES, assert_close, assert_same_bits, dtypes, random_tensor
 from tests.support.refusals import assert_each_fault_is_refused
@@ -42,15 +42,21 @@ def test_layer_norm(ops, dtype, rows, size, weighted, biased):
     assert_close(ops.layer_norm(x, weight, bias, 1e-2), expected.to(dtype))
 
 
-@given(dtype=dtypes, rows=leading, size=sizes)
-def test_add_has_torchs_bits(native, dtype, rows, size):
-    x = random_tensor(*rows, size + 3, dtype=dtype)[..., :size]
-    y, out = random_tensor(*rows, size, dtype=dtype, seed=1, scale=30), x.new_empty(x.shape)
-    native.add.default(out, x, y)
-    assert_same_bits(out, x + y)
+@given(
+    dtype=dtypes,
+    rows=leading,
+    groups=st.sampled_from([1, 3]),
+    size=sizes,
+    gating=st.sampled_from(Gating),
+)
+def test_gated_rms_norm(ops, reference, dtype, rows, groups, size, gating):
+    x = random_tensor(*rows, groups, size + 3, dtype=dtype, scale=0.1)[..., :size]
+    gate = random_tensor(*rows, groups, size, dtype=dtype, seed=1)
+    arguments = x, gate, random_tensor(groups, size, dtype=dtype, seed=2), 1e-2, gating
+    assert_close(ops.gated_rms_norm(*arguments), reference.gated_rms_norm(*arguments))
 
 
-def test_layer_norm_and_add_refuse_bad_arguments(native):
+def test_layer_norm_and_the_gated_norm_refuse_bad_arguments(native):
     def rows(*names):
         return {name: torch.ones(3, 8) for name in names}
 
@@ -60,8 +66,18 @@ def test_layer_norm_and_add_refuse_bad_arguments(native):
     short, out = torch.ones(7), ("out", torch.ones(2, 8), "out must match")
     faults = [("weight", short, "weight must be"), ("bias", short, "bias must be"), out]
     assert_each_fault_is_refused(native.layer_norm.default, for_norm, faults)
-    faults = [("y", torch.ones(1, 8), "y must match"), out]
-    assert_each_fault_is_refused(native.add.default, lambda: rows("out", "x", "y"), faults)
+    faults = [
+        out,
+        ("x", torch.ones(8), "groups, size"),
+        ("gate", torch.ones(1, 8), "gate must match"),
+        ("weight", torch.ones(1, 8), "weight must be"),
+        ("gating", 3, "unknown gating"),
+    ]
+    assert_each_fault_is_refused(
+        native.gated_rms_norm.default,
+        lambda: {**rows("out", "x", "gate", "weight"), "epsilon": 1e-5, "gating": 0},
+        faults,
+    )
 
 
 @given(dtype=dtypes, rows=leading, size=sizes, activation=st.sampled_from(Activation))
@@ -112,6 +128,33 @@ def test_rotary_embedding(ops, reference, dtype, tokens, shape, neox_style, by_h
         implementation.rotary_embedding(positions, query, key, cos_sin, head_size, neox_style)
         results.append(fused)
     assert_close(*results)
+
+
+@given(dtype=dtypes, tokens=st.sampled_from([1, 130]), neox_style=st.booleans())
+def test_each_frequency_follows_its_own_axis(ops, reference, dtype, tokens, neox_style):
+    cos_sin, axes = random_tensor(50, 38, dtype=dtype, scale=0.5), torch.arange(19) ** 2 % 5 % 3
+    positions = (torch.arange(3 * (tokens + 1)) * 7 % 50).view(3, -1)[:, :tokens]
+    results = [random_tensor(tokens, 3 * 40, dtype=dtype, seed=1) for _ in range(2)]
+    for implementation, fused in zip((ops, reference), results, strict=True):
+        query, key = fused.split([80, 40], 1)
+        implementation.multi_axis_rotary_embedding(
+            positions, axes, query, key, cos_sin, 40, neox_style
+        )
+    assert_close(*results)
+
+
+def test_multi_axis_rotation_refuses_bad_arguments(native):
+    def valid():
+        indices = {"positions": torch.zeros(2, 3).long(), "axes": torch.tensor([0, 1])}
+        tensors = {"query": torch.ones(3, 8), "key": None, "cos_sin": torch.ones(5, 4)}
+        return {**indices, **tensors, "head_size": 4, "neox_style": True}
+
+    faults = [
+        ("positions", torch.tensor([[0, 0, 0], [0, 0, 5]]), "position 5 is outside"),
+        ("axes", torch.tensor([0, 2]), "axis 2 is outside"),
+        ("axes", torch.tensor([0]), "axes must be"),
+    ]
+    assert_each_fault_is_refused(native.multi_axis_rotary_embedding.default, valid, faults)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,9 +9,12 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers.generation import logits_process as hf
 
+from backend_plugin.core.sampling import Draw
+from backend_plugin.devices.cpu.device import CpuDevice
+from backend_plugin.devices.reference.ops import ReferenceOps
+from backend_plugin.devices.reference.sampling import token_weights
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Row, Sampler
-from backend_plugin.runner.sampling.distribution import draw, token_weights
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from tests.support.numerics import random_tensor
@@ -23,11 +27,18 @@ def row(prompt=(0,), output=(), mask=None, **settings):
     return Row(request, grammar_mask=mask)
 
 
-def sample(rows, logits=LOGITS, mode=None):
-    return Sampler(mode or ScoreMode()).sample(logits.repeat(len(rows), 1), rows)
+@pytest.fixture(params=["cpu", "reference"])
+def sample(request):
+    ops = CpuDevice().ops if request.param == "cpu" else ReferenceOps(torch.device("cpu"))
+
+    def sample(rows, logits=LOGITS, mode=None, masked=()):
+        sampler = Sampler(ops, mode or ScoreMode(), masked)
+        return sampler.sample(logits.repeat(len(rows), 1), rows)[:2]
+
+    return sample
 
 
-def processed(one_row, logits=LOGITS):
+def processed(sample, one_row, logits=LOGITS):
     """The logits that the row is sampled from."""
     _, report = sample([one_row], logits, ScoreMode(processed=True, normalised=False))
     return report.scores[0, 1:][report.token_ids[0, 1:].argsort()].tolist()
@@ -52,7 +63,7 @@ def expected_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.
     ids=str,
 )
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_distribution(settings, varying):
+def test_draws_follow_the_distribution(sample, settings, varying):
     draws = 3000
     if varying == "seed":
         rows = [row(seed=seed, **settings) for seed in range(draws)]
@@ -74,19 +85,36 @@ def test_draws_follow_the_distribution(settings, varying):
 def test_truncation_agrees_with_transformers(seed, spread, top_k, top_p, min_p):
     logits = random_tensor(5000, dtype=torch.float32, seed=seed, scale=spread)
     settings = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    (weights,) = token_weights(logits[None], [SamplingSettings(**settings)])
+    (weights,) = token_weights(logits[None], [Draw(1.0, **settings)])
     expected = expected_probabilities(logits, **settings)
     assert (weights / weights.sum() - expected).abs().sum() < 1e-3
 
 
 def test_a_token_without_weight_is_never_drawn():
-    weights = torch.tensor([[0.0, 0.3, 0.0, 0.7, 0.0]]).repeat(4, 1)
-    assert draw(weights, [0.0, 0.3, 1 - 2**-24, 1.0]).tolist() == [1, 3, 3, 3]
+    logits = torch.tensor([[0.0, 0.5, 0.0, 0.5, 0.0]]).log().repeat(4, 1)
+    draws = [Draw(1.0, uniform=number) for number in (0.0, 0.5, 1 - 2**-24, 1.0)]
+    assert CpuDevice().ops.choose_tokens(logits, draws)[0].tolist() == [1, 3, 3, 3]
+    tokens, _ = ReferenceOps(logits.device).choose_tokens(logits * torch.arange(5, 0, -1), draws)
+    assert set(tokens.tolist()) == {1, 3}
 
 
-def test_penalties_count_the_right_tokens():
+@given(
+    prompt=st.lists(st.integers(0, 7), min_size=1, max_size=5),
+    steps=st.lists(st.tuples(*[st.lists(st.integers(0, 7), max_size=4)] * 2, st.integers(0, 2))),
+)
+def test_counts_follow_new_tokens_drafts_and_dropped_tokens(prompt, steps):
+    request = row(prompt, repetition_penalty=2.0).request
+    for new, drafts, dropped in steps:
+        request.follow_scheduler(max(request.output_len - dropped, 0), [])
+        request.token_ids += new
+        seen = request.rules.penalties(request.token_ids, drafts).seen.tolist()
+        expected = dict.fromkeys(prompt, 0) | Counter(request.token_ids[len(prompt) :] + drafts)
+        assert sorted(map(tuple, seen)) == sorted(expected.items())
+
+
+def test_penalties_count_the_right_tokens(sample):
     penalties = {"repetition_penalty": 2.0, "frequency_penalty": 0.25, "presence_penalty": 0.5}
-    logits = processed(row([0, 5], [1, 1, 4], temperature=0, logprobs=8, **penalties))
+    logits = processed(sample, row([0, 5], [1, 1, 4], temperature=0, logprobs=8, **penalties))
     assert logits == [1.0, 0.5 - 1.0, 0.5, 0.0, -1.0 - 0.75, -2.0, -3.0, 1.5]
 
 
@@ -104,12 +132,12 @@ def test_penalties_count_the_right_tokens():
         ({"mask": np.array([0b1000], np.int32), "min_tokens": 2, "stop_token_ids": [3]}, [], 3),
     ],
 )
-def test_greedy_choice_under_rules(settings, output, token):
+def test_greedy_choice_under_rules(sample, settings, output, token):
     tokens, _ = sample([row(temperature=0), row(output=output, temperature=0, **settings)])
     assert tokens == [0, token]
 
 
-def test_extreme_rules_still_choose_the_likeliest():
+def test_extreme_rules_still_choose_the_likeliest(sample):
     tiny_penalty = row([1], repetition_penalty=1e-45, temperature=0.01)
     assert sample([tiny_penalty, row(logit_bias={4: math.inf})])[0] == [1, 4]
 
@@ -117,18 +145,18 @@ def test_extreme_rules_still_choose_the_likeliest():
 @pytest.mark.parametrize("penalty", [1e-320, 1e-45, 1e38, 1e308])
 @pytest.mark.parametrize("temperature", [0, 0.01, 2])
 @pytest.mark.parametrize("allowed", [[3], [1, 2], [4, 5]])
-def test_no_penalty_lifts_a_ban_or_bans_everything(penalty, temperature, allowed):
+def test_no_penalty_lifts_a_ban_or_bans_everything(sample, penalty, temperature, allowed):
     rules = {"allowed_token_ids": allowed, "repetition_penalty": penalty}
     tokens, _ = sample([row(range(8), seed=n, temperature=temperature, **rules) for n in range(9)])
     assert set(tokens) <= set(allowed)
 
 
-def test_broken_logits_yield_a_token_in_range():
+def test_broken_logits_yield_a_token_in_range(sample):
     tokens, _ = sample([row(), row(top_p=0.5, top_k=3), row(temperature=0)], LOGITS * math.nan)
     assert all(0 <= token < len(LOGITS) for token in tokens)
 
 
-def test_raw_logprobs_ignore_the_rules():
+def test_raw_logprobs_ignore_the_rules(sample):
     rows = [row(), row(temperature=0, logit_bias={2: 9.0}, logprobs=2)]
     _, report = sample(rows)
     assert report.token_ids[1].tolist() == [2, 0, 7]
@@ -136,12 +164,12 @@ def test_raw_logprobs_ignore_the_rules():
     assert report.ranks[1] == 4
 
 
-def test_processed_logprobs_are_those_sampled_from():
+def test_processed_logprobs_are_those_sampled_from(sample):
     _, report = sample([row(temperature=0.5, top_k=2, logprobs=3)], mode=ScoreMode(processed=True))
     expected = expected_probabilities(LOGITS, temperature=0.5, top_k=2)
     assert np.exp(report.scores[0, 1:]) == pytest.approx(expected[[0, 7, 1]].tolist())
 
 
-def test_masked_tokens_are_never_sampled():
-    tokens, _ = Sampler(ScoreMode(), [0, 7]).sample(LOGITS[None].clone(), [row(temperature=0)])
+def test_masked_tokens_are_never_sampled(sample):
+    tokens, _ = sample([row(temperature=0)], masked=[0, 7])
     assert tokens == [1]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
+from backend_plugin.devices.cpu.device import CpuDevice
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampler import Sampler
@@ -88,7 +89,10 @@ def test_verified_pairs_follow_the_targets_distribution():
         plan = plan_step(batch, {})
         hidden = torch.from_numpy(plan.token_ids)
         finish_step(
-            ForwardPass(batch, plan, hidden, hidden), chain.__getitem__, Sampler(ScoreMode()), {}
+            ForwardPass(batch, plan, hidden, hidden),
+            chain.__getitem__,
+            Sampler(CpuDevice().ops, ScoreMode()),
+            {},
         )
 
     requests = [Request(str(i), [0], 1, SamplingSettings(i, **settings), []) for i in range(draws)]

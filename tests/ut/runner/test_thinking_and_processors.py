@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backend_plugin.devices.cpu.device import CpuDevice
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.logit_parts import logits_in_parts
@@ -46,7 +47,7 @@ def spent_request(tokens, **settings):
 def test_a_spent_budget_beats_the_requests_rules_but_waits_for_its_grammar():
     request = spent_request([1, 2], logit_bias={7: 1e30}, bad_words=[[5]])
     rows = [Row(request), Row(request, grammar_mask=np.array([0b1000_0001], np.int32))]
-    assert Sampler(ScoreMode()).sample(torch.zeros(2, 8), rows)[0] == [5, 7]
+    assert Sampler(CpuDevice().ops, ScoreMode()).sample(torch.zeros(2, 8), rows)[0] == [5, 7]
 
 
 def test_a_budget_forgets_the_tokens_that_the_scheduler_dropped():
