@@ -67,8 +67,23 @@ class Replayer(Protocol):
         """Return what `forward(inputs)` would. `plans` has each cache group's metadata."""
 
 
+class Collectives(Protocol):
+    """A quicker way for a group's ranks to exchange tensors than torch.distributed.
+
+    A replay covers these calls. Each returns None, on every rank, for a tensor that it cannot take.
+    """
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Add the ranks' tensors in float32, in the order of the ranks."""
+
+    def all_gather(self, x: torch.Tensor, dim: int) -> torch.Tensor | None: ...
+
+
 class Device(Protocol):
-    """Constructing a device loads its libraries, and raises PluginError if it cannot run."""
+    """Constructing a device loads its libraries, and raises PluginError if it cannot run.
+
+    It may also have `connect_ranks`, as the CPU has, which returns its `Collectives`.
+    """
 
     name: str
     torch_device: torch.device

@@ -20,6 +20,14 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """One rank's share of a machine's memory, or of its NUMA node's."""
+
+    total: int
+    usable: int  # the most that its process may come to hold
+
+
+@dataclass(frozen=True)
 class CacheDemand:
     """Bytes that the configuration calls for."""
 
@@ -36,6 +44,13 @@ def pool_memory(views: Sequence[Memory]) -> Memory:
         free=min(view.free for view in views),
         own=sum(view.own for view in views),
     )
+
+
+def within_allowances(memory: Memory, allowances: Sequence[Allowance]) -> Memory:
+    """`memory` as some ranks may use it. They need about the same, so the least share counts."""
+    total = len(allowances) * min(one.total for one in allowances)
+    unused = len(allowances) * min(one.usable for one in allowances) - memory.own
+    return Memory(min(memory.total, total), max(0, min(memory.free, unused)), memory.own)
 
 
 def pool_demands(demands: Sequence[CacheDemand]) -> CacheDemand:

@@ -17,12 +17,18 @@ def sleep_refusal() -> UnsupportedError:
     )
 
 
+def raise_on_last_rank(worker: "WorkerBase", error: Exception) -> None:
+    """The executor reads the ranks' replies in order, and stops at the first error.
+
+    Any reply after that one would be taken for the next call's.
+    """
+    if worker.rank == worker.vllm_config.parallel_config.world_size - 1:
+        raise error
+
+
 def _refuse(error: Callable[[], UnsupportedError]) -> Callable[..., None]:
     def refuse(self: "WorkerBase", *args: object, **kwargs: object) -> None:
-        # The executor reads the ranks' replies in order, and stops at the first error. Any reply
-        # after that one would be taken for the next call's, so only the last rank raises.
-        if self.rank == self.vllm_config.parallel_config.world_size - 1:
-            raise error()
+        raise_on_last_rank(self, error())
 
     return refuse
 
@@ -39,7 +45,6 @@ class RefusedCalls:
         "LoRA without --enable-lora, or through calls to the workers themselves",
         "Start with that flag, and use the engine's own add_lora, remove_lora and pin_lora.",
     )
-    profile = _unsupported("vLLM's profiler", "Use a sampling profiler, such as perf or py-spy.")
     get_encoder_timing_stats = _unsupported("timing the encoder", "Time whole requests.")
     get_simple_cpu_offload_num_cpu_blocks = _unsupported("KV offloading", "Serve without it.")
     checkpoint_prepare = checkpoint_restore = _unsupported(

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from backend_plugin.core.errors import UnsupportedError
+from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
@@ -22,9 +22,12 @@ from backend_plugin.host.current import current_device
 from backend_plugin.host.lora.store import AdapterStore
 from backend_plugin.host.lora.version import AdapterVersion, Reading
 from backend_plugin.host.model_runner import PluginModelRunner
+from backend_plugin.host.parallel.placement import show_experts
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
-from backend_plugin.host.refused_calls import RefusedCalls
+from backend_plugin.host.profiling import NOT_ENABLED, Profiling
+from backend_plugin.host.refused_calls import RefusedCalls, raise_on_last_rank
 from backend_plugin.host.sizing.cache_size import choose_cache_bytes
+from backend_plugin.host.sizing.memory_share import take_memory_share
 from backend_plugin.host.sizing.threads import ComputeThreads, describe_rank
 from backend_plugin.system.collector import collecting_only_new_objects
 
@@ -37,8 +40,14 @@ class PluginWorker(RefusedCalls, WorkerBase):
     model_runner: PluginModelRunner
     _threads: ComputeThreads | None = None  # stays None if a subclass replaces `init_device`
 
+    def __init__(self, vllm_config: VllmConfig, *arguments: Any, **named: Any) -> None:
+        show_experts(vllm_config)
+        super().__init__(vllm_config, *arguments, **named)
+        self._profiling = Profiling(vllm_config, self.rank, self.local_rank)
+
     def init_device(self) -> None:
         device = current_device()
+        take_memory_share(self.parallel_config, device, self.local_rank)
         self._threads = ComputeThreads(self.vllm_config, device, self.local_rank)
         device.start(self._threads.budget.threads)
         self.device = device.torch_device
@@ -102,7 +111,7 @@ class PluginWorker(RefusedCalls, WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._threads:
             self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
-        with self._exiting_on_failure():
+        with self._exiting_on_failure(), self._profiling.step(scheduler_output):
             output = self.model_runner.execute(scheduler_output)
         if self._threads and output is not None:  # otherwise the step ends in `sample_tokens`
             self._threads.end_step()
@@ -127,6 +136,26 @@ class PluginWorker(RefusedCalls, WorkerBase):
     def execute_dummy_batch(self) -> None:
         with self._exiting_on_failure():
             self.model_runner.run_trial_token()
+
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        bounds = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
+        try:
+            if self.vllm_config.profiler_config.profiler is None:
+                raise PluginError(NOT_ENABLED)
+            if is_start:
+                self._profiling.start(profile_prefix, profiler_kwargs, **bounds)
+            else:
+                self._profiling.stop()
+        except Exception as error:
+            raise_on_last_rank(self, error)
 
     def synchronize_device(self) -> None:
         current_device().fence()()
@@ -153,6 +182,7 @@ class PluginWorker(RefusedCalls, WorkerBase):
             media.encoded.clear()
 
     def shutdown(self) -> None:
+        self._profiling.stop()
         # Start-up may have failed before there was a runner.
         if (runner := getattr(self, "model_runner", None)) and runner.transfer:
             runner.transfer.close()

@@ -1,6 +1,7 @@
 """The machine's memory and CPUs, as far as this process may use them."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -49,13 +50,13 @@ class Machine:
         # Round down, because one throttled thread would stall the others at every barrier.
         return threads if quota is None else max(1, min(threads, int(quota / ranks)))
 
-    def divide_cpus(self, ranks: int) -> list[set[int]] | None:
-        """The affinity mask, in a share for each rank. None if there are more ranks than CPUs.
+    def divide_cpus(self, ranks: int, among: Collection[int] = ()) -> list[set[int]] | None:
+        """These CPUs, or the affinity mask, in a share for each rank. None if there are too few.
 
         A share is some whole NUMA nodes or a part of one. Hyperthreads stay together, unless
         there are fewer cores than ranks.
         """
-        cpus = sorted(os.sched_getaffinity(0))
+        cpus = sorted(among or os.sched_getaffinity(0))
         if ranks > len(cpus):
             return None
         cores: defaultdict[str, list[int]] = defaultdict(list)
@@ -92,8 +93,22 @@ class Machine:
 
     def numa_nodes(self) -> list[int]:
         """The nodes that hold the affinity mask's CPUs. Empty where the system does not say."""
-        nodes = map(self._node_of, os.sched_getaffinity(0))
-        return sorted({node for node in nodes if node is not None})
+        return sorted(self.cpus_by_node())
+
+    def cpus_by_node(self) -> dict[int, set[int]]:
+        """The affinity mask's CPUs. Empty where the system does not say."""
+        nodes = defaultdict[int, set[int]](set)
+        for cpu in os.sched_getaffinity(0):
+            if (node := self._node_of(cpu)) is not None:
+                nodes[node].add(cpu)
+        return dict(nodes)
+
+    def node_memory(self, node: int) -> Memory:
+        """One NUMA node's memory, with its page cache counted as free."""
+        text = (self.root / f"sys/devices/system/node/node{node}/meminfo").read_text()
+        sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\S+): +(\d+) kB", text)}
+        free = sizes["MemFree"] + sizes.get("Active(file)", 0) + sizes.get("Inactive(file)", 0)
+        return Memory(sizes["MemTotal"], free, own=0)
 
     def _node_of(self, cpu: int) -> int | None:
         links = self._cpu(cpu).glob("node*")

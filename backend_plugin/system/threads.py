@@ -5,7 +5,7 @@ The worker, its log and `doctor` all take the answer from `thread_budget`.
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -32,24 +32,28 @@ def thread_budget(
     ranks: int | None = 1,
     rank: int = 0,
     ignore_omp: bool = False,
+    bound: Sequence[set[int]] | None = None,
 ) -> ThreadBudget:
     """The CPUs and the thread count of `rank`, which is one of `ranks` on this machine.
 
     If `ranks` is None, there is one rank for each list in VLLM_CPU_OMP_THREADS_BIND, or else one.
     `option` is the `threads` option. `on_cpu` says that the CPUs run the model, and do not just
     drive an accelerator. Only then do ranks get CPUs of their own, and vLLM's CPU variables apply.
-    `ignore_omp` says that OMP_NUM_THREADS is not the user's choice.
+    `ignore_omp` says that OMP_NUM_THREADS is not the user's choice. `bound` has each rank's CPUs
+    under --numa-bind.
     """
     mask = os.sched_getaffinity(0)
     binding = (os.environ.get(_BIND, "").strip() or "auto") if on_cpu else "nobind"
     ranks = ranks or binding.count("|") + 1
+    if bound and binding != "auto":
+        raise PluginError(f"Both --numa-bind and {_BIND} choose the ranks' CPUs. Keep only one.")
     if binding not in ("auto", "nobind", "all"):
-        cpus = _listed_cpus(binding, mask, ranks)[rank]
+        cpus = listed_cpus(f"{_BIND}={binding}", binding.split("|"), ranks)[rank]
         # As in vLLM's CPU build, the list outranks OMP_NUM_THREADS.
         chosen: int | None = machine.within_quota(len(cpus), ranks)
         return _budget(machine, cpus, ranks, option, chosen, default=0)
 
-    shares = machine.divide_cpus(ranks)
+    shares = bound or machine.divide_cpus(ranks)
     if shares is None:
         warn_once(f"The {ranks} ranks on this machine outnumber its CPUs, and will take turns.")
     share = shares[rank] if shares else mask
@@ -92,12 +96,14 @@ def _budget(
     return ThreadBudget(frozenset(cpus), threads, is_default=not (option or chosen))
 
 
-def _listed_cpus(binding: str, mask: set[int], ranks: int) -> list[set[int]]:
-    def refusal(fault: str) -> PluginError:
-        return PluginError(f"{_BIND}={binding} {fault}. Correct it, or unset it.")
+def listed_cpus(setting: str, texts: Sequence[str], ranks: int) -> list[set[int]]:
+    """Parses a list of CPUs for each rank. `setting` is how the user gave them."""
 
-    lists: list[set[int]] = []
-    for text in binding.split("|"):
+    def refusal(fault: str) -> PluginError:
+        return PluginError(f"{setting} {fault}. Correct it, or unset it.")
+
+    mask, lists = os.sched_getaffinity(0), list[set[int]]()
+    for text in texts:
         lists.append(set())
         for part in text.split(","):
             bounds = _CPU_RANGE.fullmatch(part)

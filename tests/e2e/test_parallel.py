@@ -23,6 +23,7 @@ from tests.support.ranks import acceptance, assert_ranks_equal_one, on_ranks, ra
 from tests.support.scenarios import PROMPTS, press, small_engine, speculating_engine
 from tests.support.scripted import NGRAM, Scripted, sampled
 from tests.support.tiny_models import tiny_model
+from tests.support.truth import assert_matches_transformers
 from tests.support.vision import QWEN_IMAGE, disc, tiny_qwen_vl
 
 
@@ -40,6 +41,21 @@ def test_earlier_stages_hear_of_tokens_rejections_and_rollbacks():
             assert_same(press(llm, sampled()), plain * 3)
     assert runs[1] == runs[0]
     assert runs[0][0] > runs[0][1] > 10
+
+
+def replayed_exchanges(runner):
+    programs = runner.calls.replayer.programs.values()
+    return [sum("all_reduce" in str(call.op) for call in one.recording.calls) for one in programs]
+
+
+@pytest.mark.version_sensitive
+def test_ranks_on_one_machine_replay_their_sums():
+    with small_engine(tiny_model("qwen3-moe"), **ranks(2)) as llm:
+        outputs = press(llm, greedy(16))
+        counts = on_ranks(llm, replayed_exchanges)
+    assert_matches_transformers(tiny_model("qwen3-moe"), outputs)
+    # The embedding's sum, and two for each layer.
+    assert set(counts[0]) == set(counts[1]) == {5}
 
 
 def groups_that_a_drafter_sees(runner):

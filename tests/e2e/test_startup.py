@@ -8,8 +8,7 @@ import torch
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.memory import Memory
-from backend_plugin.devices.cpu import tuning
-from backend_plugin.system import contention
+from backend_plugin.system import contention, numa
 from backend_plugin.system.affinity import confine_threads
 from backend_plugin.system.machine import Machine
 from tests.support.cgroups import MIB, write_cgroup, write_numa_nodes
@@ -139,7 +138,7 @@ def test_a_denied_numa_call_costs_one_warning(tmp_path, monkeypatch, device, plu
         raise PermissionError(1, "Operation not permitted")
 
     monkeypatch.setattr(Machine, "numa_nodes", lambda self: [0, 1])
-    monkeypatch.setattr(tuning, "interleave_memory", denied)
+    monkeypatch.setattr(numa, "interleave_memory", denied)
     with llama() as llm:
         assert runner_of(llm).device is device
         assert_matches_transformers(tiny_model("llama"), generate(llm, random_prompts(9)))

@@ -26,8 +26,11 @@ def test_a_refused_sleep_leaves_the_scheduler_running():
 
 def test_a_refusal_keeps_the_ranks_replies_in_step():
     with small_engine(tiny_model("llama"), pipeline_parallel_size=2) as llm:
-        for call, subject in (("reload_weights", "reloading weights"), ("profile", "profiler")):
-            with pytest.raises(RuntimeError, match=f"does not support .*{subject}"):
+        for call, cause in (
+            ("reload_weights", "reloading weights"),
+            ("profile", "profiler is off"),
+        ):
+            with pytest.raises(RuntimeError, match=cause):
                 llm.collective_rpc(call)
         assert llm.collective_rpc("probe_forward") == [None, None]
         assert_matches_transformers(tiny_model("llama"), generate(llm, random_prompts(9)))

@@ -48,3 +48,10 @@ def write_cgroup(root, version, memory=None, cpus=None, page_cache=0, group="/po
 def write_numa_nodes(root, node_of):
     for cpu in os.sched_getaffinity(0):
         (root / f"sys/devices/system/cpu/cpu{cpu}/node{node_of(cpu)}").mkdir(parents=True)
+
+
+def write_node_memory(root, node, total, free, page_cache=0):
+    """The sizes are in KiB."""
+    sizes = {"MemTotal": total, "MemFree": free, "Active(file)": 0, "Inactive(file)": page_cache}
+    lines = (f"Node {node} {name}: {size:>12} kB" for name, size in sizes.items())
+    write_files(root, {f"sys/devices/system/node/node{node}/meminfo": "\n".join(lines)})

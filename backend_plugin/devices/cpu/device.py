@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 
-from backend_plugin.core.device import Capabilities
+from backend_plugin.core.device import Capabilities, Collectives
 from backend_plugin.core.log import best_effort
 from backend_plugin.devices.cpu import tuning
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.first_touch import make_resident
 from backend_plugin.devices.cpu.ops import CpuOps
 from backend_plugin.devices.cpu.replay.replayer import CpuReplayer
+from backend_plugin.devices.cpu.shared_segment import share_segment
 from backend_plugin.devices.cpu.steady_activations import SteadyActivations
 from backend_plugin.devices.cpu.uncompiled import uncompiled
 from backend_plugin.devices.reference.device import ReferenceDevice
 from backend_plugin.settings import Variables
+from backend_plugin.system import numa
 from backend_plugin.system.machine import Machine
 
 # The multiply-adds that one thread does in a second. AVX2 and NEON are near the default.
@@ -55,7 +57,7 @@ class CpuDevice(ReferenceDevice):
         # This must come before the thread pool starts, because threads inherit the policy.
         with best_effort("interleave memory across NUMA nodes"):
             if len(nodes := self.machine.numa_nodes()) > 1:
-                tuning.interleave_memory(nodes)
+                numa.interleave_memory(nodes)
         super().start(threads)
 
     def finish_loading(self) -> None:
@@ -69,6 +71,12 @@ class CpuDevice(ReferenceDevice):
 
     def wrap_model(self, model: Callable[..., Any]) -> Callable[..., Any]:
         return uncompiled(SteadyActivations(model, torch.ops.backend_plugin))
+
+    def connect_ranks(
+        self, rank: int, gather: Callable[[Any], list[Any]], timeout_seconds: float
+    ) -> Collectives | None:
+        """Every rank of a group calls this. `gather` lists the value that each has given it."""
+        return share_segment(rank, gather, timeout_seconds)
 
     def create_replayer(self) -> CpuReplayer:
         return CpuReplayer(self._extension)

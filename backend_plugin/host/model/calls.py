@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.plan import StepPlan
 from backend_plugin.host.cache.kv_cache import KVCache
+from backend_plugin.host.parallel.communicator import is_replayable
 from backend_plugin.runner.cross_attention import EncoderKeys
 from backend_plugin.settings import Options
 
@@ -18,9 +20,11 @@ class ModelCalls:
     def __init__(self, model: nn.Module, config: VllmConfig, device: Device) -> None:
         self._model = device.wrap_model(model)
         wanted = Options.parse(config.additional_config).replay
-        # A replay would leave out the tensors that ranks send each other.
-        alone = config.parallel_config.world_size == 1
-        self.replayer = device.create_replayer() if wanted and alone else None
+        # A pipeline's stages hand on their tensors in objects that a replay cannot bind.
+        possible = config.parallel_config.pipeline_parallel_size == 1 and is_replayable(
+            get_tp_group()
+        )
+        self.replayer = device.create_replayer() if wanted and possible else None
 
     def run(
         self,

@@ -104,7 +104,7 @@ def _load(
         if gguf:
             gguf.take_over_layers(model)
         needed = weight_sizes(model, model_config, config.load_config, gguf).loading
-        sizes, pooled = pool_needs(needed, memory, device, group)
+        sizes, pooled = pool_needs(needed, memory, config, device, group)
         require_room_for_weights(sum(sizes), pooled)
         prefer_huge_pages(model.parameters())
         packing = EarlyPacking(model, device.ops, config.load_config)

@@ -49,7 +49,9 @@ def choose_cache_bytes(
     costs = cache_costs(config, layers, gather(layers, get_pp_group()))
     own = cache_demand(config, model, costs, drafter)
     logger.info("%s is set aside for activations.", format_bytes(own.activations))
-    needs, memory = pool_needs((own, costs.block), device.memory(), device, get_world_group())
+    needs, memory = pool_needs(
+        (own, costs.block), device.memory(), config, device, get_world_group()
+    )
     return size_cache(config, device, memory, needs, costs)
 
 

@@ -10,11 +10,13 @@ from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.log import best_effort, logger
+from backend_plugin.host.parallel.placement import place_on_machine, placement_of
 from backend_plugin.host.sizing.workload import Workload
 from backend_plugin.settings import Options
 from backend_plugin.system.affinity import confine_threads, openmp_places
 from backend_plugin.system.contention import WINDOW_SECONDS, Contention, read_clocks
 from backend_plugin.system.machine import Machine
+from backend_plugin.system.numa_ranks import bind_ranks
 from backend_plugin.system.threads import ThreadBudget, format_cpus, thread_budget
 
 
@@ -24,11 +26,11 @@ def budget_of_rank(
     # vLLM sets OMP_NUM_THREADS for its workers if the user has not. Its guess counts hyperthreads,
     # and misses the quota of a container that sees only its own cgroup.
     ignore_omp = bool(os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM))
-    # Ray places the ranks itself, and then tells each of them the devices on its node.
-    placed = parallel.assigned_physical_gpu_ids if parallel.use_ray else None
-    ranks = len(placed) if placed else parallel.local_world_size
-    on_cpu = device.capabilities.shares_host_memory
-    return thread_budget(Machine(), options.threads, on_cpu, ranks, local_rank % ranks, ignore_omp)
+    rank, ranks = place_on_machine(parallel, local_rank)
+    on_cpu, bound = device.capabilities.shares_host_memory, None
+    if binding := placement_of(parallel).binding:
+        bound = [one.cpus for one in bind_ranks(Machine(), binding, ranks)]
+    return thread_budget(Machine(), options.threads, on_cpu, ranks, rank, ignore_omp, bound)
 
 
 def check_threads(config: VllmConfig, device: Device) -> None:

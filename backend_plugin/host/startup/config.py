@@ -6,6 +6,7 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
 from backend_plugin.host.media.whole_images import sees_whole_images
+from backend_plugin.host.parallel.placement import settle_placement
 from backend_plugin.host.startup.problems import gathering_problems, reporting
 from backend_plugin.host.startup.refusals import LIGHTNING_ARCHITECTURES, refuse_unsupported_config
 from backend_plugin.settings import Options
@@ -31,6 +32,7 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
         with reporting():
             _check_options(config, device)
         refuse_unsupported_config(config, device)
+    settle_placement(config, device)
     _fit_image_cache(config, device)
     if config.model_config is not None and sees_whole_images(config.model_config):
         config.scheduler_config.disable_chunked_mm_input = True

@@ -34,7 +34,6 @@ _REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[object, ...]]] = {
         "mode": (None, CompilationMode.NONE),
         "cudagraph_mode": (None, CUDAGraphMode.NONE),
     },
-    "profiler_config": {"profiler": (None,)},
 }
 _CACHE_DTYPES = ("auto", *(str(dtype).removeprefix("torch.") for dtype in FLOATING_DTYPES))
 # Deployments for GPUs carry these, to ask for a cache of half the size.

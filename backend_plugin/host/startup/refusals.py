@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from vllm import envs
-from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, ProfilerConfig, SpeculativeConfig, VllmConfig
 from vllm.model_executor.models.registry import _LazyRegisteredModel
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -26,6 +26,7 @@ from backend_plugin.host.layers.sparse_config import (
 )
 from backend_plugin.host.lora.refusals import lora_problems
 from backend_plugin.host.media.whole_images import sees_whole_images, whole_image_problems
+from backend_plugin.host.parallel.placement import placement_problems
 from backend_plugin.host.quantization.mimo import mimo_split_problems
 from backend_plugin.host.quantization.registry import FLOAT_FORMATS, ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.load_formats import load_format_problems
@@ -33,7 +34,7 @@ from backend_plugin.host.startup.problems import report_unsupported
 
 _LEAVE_OUT = "Leave it out."
 _OTHER_MODEL = "docs/models.md lists the models that run."
-_USE_RANKS = "Use --tensor-parallel-size or --pipeline-parallel-size, or run several servers."
+_USE_RANKS = "Use --tensor-parallel-size, --pipeline-parallel-size or --data-parallel-size."
 
 # The refusals of flags whose names say too little, or that have better advice than the default.
 _EXPLAINED_FLAGS = {
@@ -53,7 +54,6 @@ _EXPLAINED_FLAGS = {
     **{
         flag: (f"{flag} above 1", _USE_RANKS)
         for flag in (
-            "--data-parallel-size",
             "--decode-context-parallel-size",
             "--prefill-context-parallel-size",
         )
@@ -137,6 +137,8 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
     yield from _executor_problems(config.parallel_config)
+    yield from placement_problems(config, device)
+    yield from _profiler_problems(config.profiler_config)
     yield from load_format_problems(config)
 
     cache = config.cache_config
@@ -149,8 +151,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
 def _features(config: VllmConfig) -> dict[str, object]:
     """Whether each feature that would give wrong answers is on, by the name of its flag.
 
-    flags.py has already checked the flags. But a program may build its config directly, and a
-    variable can set the data-parallel size.
+    flags.py has already checked the flags. But a program may build its config directly.
     """
     parallel, model = config.parallel_config, config.model_config
     features = {
@@ -160,7 +161,6 @@ def _features(config: VllmConfig) -> dict[str, object]:
         "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-expert-parallel": parallel.enable_expert_parallel,
@@ -304,6 +304,13 @@ def _calls_gpu_kernels(model: ModelConfig) -> bool:
     inner = module.removeprefix(_HARDWARE_SPECIFIC_MODELS)
     is_portable = not _PORTABLE_MODELS.isdisjoint((inner, inner.partition(".")[0]))
     return module.startswith(_HARDWARE_SPECIFIC_MODELS) and not is_portable
+
+
+def _profiler_problems(profiler: ProfilerConfig) -> Iterator[tuple[str, str]]:
+    if profiler.profiler not in (None, "torch"):
+        yield f"the {profiler.profiler} profiler", "Use --profiler-config.profiler=torch."
+    if activities := set(profiler.torch_profiler_activities or ()) - {"CPU"}:
+        yield f"profiling the activity {min(activities)}", "Leave out torch_profiler_activities."
 
 
 def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:

@@ -56,7 +56,7 @@ def test_a_gpu_chart_gets_one_message_with_every_flag(configure):
     chart = [
         "--enable-dbo", "--enable-sleep-mode", "--enable-expert-parallel", "--enable-eplb",
         "--kv-cache-dtype=nvfp4", "--quantization=fp8", "--attention-backend=FLASHINFER",
-        "--cpu-offload-gb=4", "--data-parallel-size=2", "--moe-backend=triton", "--block-size=24",
+        "--cpu-offload-gb=4", "--enable-cumem-allocator", "--moe-backend=triton", "--block-size=24",
         "--gdn-prefill-backend=triton", "--compilation-config.mode=3",
         "--attention-config.use_trtllm_attention=true", "--load-format=fastsafetensors",
     ]  # fmt: skip

@@ -13,6 +13,7 @@ from backend_plugin.devices.cpu.replay.encoding import EncodedCalls
 from backend_plugin.devices.cpu.replay.recorder import (
     OUR_NAMESPACE,
     Call,
+    MetadataTensor,
     PerToken,
     Recording,
     Temporary,
@@ -64,14 +65,18 @@ class Program:
         for own, given in zip(views.inputs, inputs, strict=True):
             own.copy_(given)
         self._encoded.bind(tokens, views.memory, metadata)
-        for step in views.steps:
+        steps = views.steps
+        if torch.autograd._profiler_enabled():  # it sees only the ops that pass through torch
+            real = partial(map_leaves, partial(self._real_value, views.memory, tokens, metadata))
+            steps = [_torch_call(call, real) for call in self.recording.calls]
+        for step in steps:
             step()
         return map_leaves(Tensor.clone, views.output)
 
     def _make_views(self, tokens: int) -> _Views:
         size, is_short = count_at(self.layout.size, tokens), tokens <= SHORT_PASS_TOKENS
         memory = self._workspace.at_least(size) if is_short else torch.empty(size, dtype=torch.int8)
-        real = partial(map_leaves, partial(self._real_value, memory, tokens))
+        real = partial(map_leaves, partial(self._real_value, memory, tokens, ()))
         steps = [
             _torch_call(step, real) if isinstance(step, Call) else step for step in self._steps
         ]
@@ -80,7 +85,11 @@ class Program:
             self._short_passes[tokens] = views
         return views
 
-    def _real_value(self, memory: Tensor, tokens: int, value: Any) -> Any:
+    def _real_value(
+        self, memory: Tensor, tokens: int, metadata: Sequence[Tensor], value: Any
+    ) -> Any:
+        if isinstance(value, MetadataTensor):
+            return metadata[value.number]
         if isinstance(value, PerToken):
             return count_at(value, tokens)
         if not isinstance(value, Temporary):
