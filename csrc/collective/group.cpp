@@ -10,6 +10,8 @@
 #include <chrono>
 #include <climits>
 
+#include "common/parallel.h"
+
 namespace backend_plugin {
 namespace {
 
@@ -27,14 +29,6 @@ constexpr timespec kNap{0, 50'000'000};
 
 long futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout) {
   return syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
 }
 
 std::ostream& operator<<(std::ostream& stream, const Purpose& purpose) {
