@@ -79,17 +79,15 @@ void run_attention(const AttentionProblem& problem, const std::vector<Request>& 
                    DType dtype) {
   const AttentionSchedule schedule = schedule_attention(problem, requests);
   const Kernels& kernels = kernels_for(dtype);
-  std::vector<std::atomic<int>> segments_done(schedule.blocks.size());
-  parallel_queue(static_cast<int64_t>(schedule.tasks.size()), schedule.threads, [&](int64_t index) {
-    const AttentionTask& task = schedule.tasks[index];
-    const RowBlock& block = *task.block;
-    kernels.attend(problem, task);
-    if (block.partials == nullptr) return;
-    // The thread that finishes the last segment of a shared block merges the results, so the
-    // threads need no barrier.
-    const int done = segments_done[&block - schedule.blocks.data()] +=
-        task.end_segment - task.first_segment;
-    if (done == block.end_segment - block.first_segment) kernels.merge_attention(problem, block);
+  parallel_queue(static_cast<int64_t>(schedule.tasks.size()), schedule.threads,
+                 [&](int64_t index) { kernels.attend(problem, schedule.tasks[index]); });
+  const int64_t runs = ceil_div(problem.cache.value_size, kMergeColumns);
+  const int64_t count = static_cast<int64_t>(schedule.shared_rows.size());
+  // The partial results are in other cores' caches, and take several times as long as a usual read.
+  const int64_t cost = 4 * kMergeColumns * schedule.partial_rows / std::max<int64_t>(count, 1);
+  parallel_for(count * runs, cost, [&](int64_t index) {
+    const auto [block, row] = schedule.shared_rows[index / runs];
+    kernels.merge_attention(problem, *block, row, static_cast<int>(index % runs) * kMergeColumns);
   });
 }
 

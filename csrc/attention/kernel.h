@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/latent.h"
+#include "attention/merge.h"
 #include "attention/products.h"
 #include "attention/softmax.h"
 
@@ -39,48 +40,43 @@ class BlockAttention {
   void attend(const AttentionTask& task) {
     const int head_size = problem_.cache.head_size;
     for (int row = 0; row < block_.rows; ++row) {
-      const T* query = head_of(problem_.query, row);
+      const T* query = row_in<T>(problem_.query, problem_, block_, row);
       for (int at = 0; at < head_size; at += kChunkSize) {
         stage_row(queries_ + at * block_.rows + row * kChunkSize, query + at,
                   lesser(kChunkSize, head_size - at));
       }
     }
     const Span seen = visible(0, block_.rows);
-    const int task_end = lesser(seen.end, task.end_segment * kSegmentTokens);
+    const int task_end = lesser(seen.end, start_of(task.end_segment));
+    // Only a block's first task can add up its segments, since they are merged from the left.
+    const bool adds_up = task.first_segment == block_.first_segment;
+    float* totals = block_.partials ? block_.partials : totals_;
     for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
-      const bool first = segment == task.first_segment;
-      float* states = block_.partials ? partial(segment) : totals_ + (first ? 0 : state_floats_);
-      for (int row = 0; row < block_.rows; ++row) state(states, row).clear();
-      const int begin = greater(seen.begin, segment * kSegmentTokens) / kTileTokens * kTileTokens;
-      const int end = lesser(seen.end, (segment + 1) * kSegmentTokens);
+      // Adding one tile to the totals gives the same bits as merging it into them.
+      const bool first = segment == task.first_segment, is_short = segment < kShortSegments;
+      float* states = !adds_up            ? partial(segment)
+                      : first || is_short ? totals
+                                          : totals_ + state_floats_;
+      for (int row = 0; row < block_.rows && (first || states != totals); ++row) {
+        state(states, row).clear();
+      }
+      const int begin = greater(seen.begin, start_of(segment)) / kTileTokens * kTileTokens;
+      const int end = lesser(seen.end, start_of(segment + 1));
       for (int tile = begin; tile < end; tile += kTileTokens) {
         if (tile + kTileTokens < task_end) prefetch(tile + kTileTokens, seen);
         attend_tile(states, tile, TilePanels(problem_.cache, block_, tile, seen));
       }
-      if (!block_.partials && !first) merge(totals_, states);
+      for (int row = 0; row < block_.rows && adds_up && states != totals; ++row) {
+        state(totals, row).merge(state(states, row));
+      }
     }
-    if (!block_.partials) write_output(totals_);
-  }
-
-  void merge_partials() {
-    float* totals = partial(block_.first_segment);
-    for (int segment = block_.first_segment + 1; segment < block_.end_segment; ++segment) {
-      merge(totals, partial(segment));
-    }
-    write_output(totals);
+    if (!block_.partials) write_output(totals);
   }
 
  private:
   bool is_latent() const { return problem_.cache.stored_value_size == 0; }
-  int head(int row) const {
-    return block_.kv_head * problem_.group + (block_.first_row + row) % problem_.group;
-  }
   int64_t token(int row) const {
     return block_.first_token + positions_[row] - block_.first_position;
-  }
-  T* head_of(const HeadTensor& tensor, int row) const {
-    return static_cast<T*>(tensor.data) + token(row) * tensor.token_stride +
-           head(row) * tensor.head_stride;
   }
   // Returns the keys that at least one of `count` rows attends to.
   Span visible(int row, int count) const {
@@ -90,7 +86,7 @@ class BlockAttention {
     return {states + row * problem_.state_size, problem_.state_size};
   }
   float* partial(int segment) const {
-    return block_.partials + (segment - block_.first_segment) * state_floats_;
+    return block_.partials + (segment - block_.first_shared + 1) * state_floats_;
   }
 
   void prefetch(int tile, Span seen) {
@@ -125,12 +121,15 @@ class BlockAttention {
         is_latent() ? values_of_latents(copied_values_, panels, cache, seen) : panels;
     const int value_stride = is_latent() ? copied_value_size(cache) : cache.value_size;
     for_each_row_group(tile, [&](auto rows, int row, Span span) {
+      bool rescales = false;
+      for (int at = row; at < row + rows.value; ++at) rescales |= rescalings_[at].is_needed();
       for (int column = 0; column < cache.value_size; column += kTileVectors * kLanes) {
         const int remaining = round_up(cache.value_size - column, kLanes) / kLanes;
         with_constant<kTileVectors>(remaining, [&](auto vectors) {
           add_values<Stored, decltype(rows)::value, decltype(vectors)::value>(
-              state(states, row).values, problem_.state_size, weights_ + row * kTileTokens,
-              value_stride, column, values, span, prefetcher_);
+              state(states, row).values, problem_.state_size,
+              rescales ? rescalings_ + row : nullptr, weights_ + row * kTileTokens, value_stride,
+              column, values, span, prefetcher_);
         });
       }
     });
@@ -144,10 +143,14 @@ class BlockAttention {
       float* scores = scores_ + (row - first) * kTileTokens;
       if constexpr (kScaled) scale_tokens(scores, panels, 0);
       if (place.visible.end - place.visible.begin == kTileTokens && !modified_scores_) {
-        weigh_row<Stored, true>(weights, scores, problem_, place, state(states, row));
+        rescalings_[row] =
+            weigh_row<Stored, true>(weights, scores, problem_, place, state(states, row));
       } else {
-        if (problem_.alibi_slopes) place.slope = problem_.alibi_slopes[head(row)] * kLog2E;
-        weigh_row<Stored, false>(weights, scores, problem_, place, state(states, row));
+        if (problem_.alibi_slopes) {
+          place.slope = problem_.alibi_slopes[head_of_row(problem_, block_, row)] * kLog2E;
+        }
+        rescalings_[row] =
+            weigh_row<Stored, false>(weights, scores, problem_, place, state(states, row));
       }
       if constexpr (kScaled) scale_tokens(weights, panels, 1);
     }
@@ -162,26 +165,19 @@ class BlockAttention {
     }
   }
 
-  void merge(float* totals, float* later) const {
-    for (int row = 0; row < block_.rows; ++row) state(totals, row).merge(state(later, row));
-  }
-
   void write_output(float* totals) const {
     for (int row = 0; row < block_.rows; ++row) {
       const RowState total = state(totals, row);
-      float weight = sum_lanes(total.weight());
-      if (problem_.sinks) {
-        weight += __builtin_exp2f(problem_.sinks[head(row)] * kLog2E - total.exponent());
-      }
-      const float inverse = 1.0f / weight;
-      T* out = head_of(problem_.out, row);
+      const float factor = normaliser(problem_, block_, row, total.weight(), total.exponent());
+      T* out = row_in<T>(problem_.out, problem_, block_, row);
       for_each_vector(problem_.cache.value_size, [&](int64_t at, int count) {
-        store(out + at, load(total.values + at) * inverse, count);
+        store(out + at, load(total.values + at) * factor, count);
       });
     }
   }
 
   alignas(kCacheLineBytes) float scores_[kTileRows * kTileTokens] = {};
+  Rescaling rescalings_[kMaxBlockRows];  // for the current tile
   int positions_[kMaxBlockRows];
   int ends_[kMaxBlockRows];  // of the keys that each row sees; they never decrease
   const AttentionProblem& problem_;
@@ -201,11 +197,6 @@ void attend(const AttentionProblem& problem, const AttentionTask& task) {
     return BlockAttention<T, int8_t>(problem, *task.block).attend(task);
   }
   BlockAttention<T, T>(problem, *task.block).attend(task);
-}
-
-template <typename T>
-void merge_attention(const AttentionProblem& problem, const RowBlock& block) {
-  BlockAttention<T, T>(problem, block).merge_partials();
 }
 
 }  // namespace backend_plugin::ISA

@@ -13,9 +13,27 @@ namespace backend_plugin {
 
 // With heads of 128 in bfloat16, a tile's keys take 16 KiB, which is half of a typical L1 cache.
 constexpr int kTileTokens = 64;
-// A segment is the smallest piece of a sequence that a thread can take. With eight tiles, its merge
-// costs little, and a context of a few thousand tokens still divides among several threads.
-constexpr int kSegmentTokens = 512;
+// A segment is the smallest piece of a sequence that a thread can take, and threads that share a
+// sequence store a result for each. Up to this position a segment is one tile, so that even a short
+// context divides among many threads. Later ones are longer, which keeps those results few.
+constexpr int kShortSegmentsEnd = 8192, kShortSegments = kShortSegmentsEnd / kTileTokens;
+constexpr int kLongSegmentTokens = 512;
+
+// These two are static, because each instruction set needs its own copy.
+static constexpr int segment_at(int position) {
+  return position < kShortSegmentsEnd
+             ? position / kTileTokens
+             : kShortSegments + (position - kShortSegmentsEnd) / kLongSegmentTokens;
+}
+
+static constexpr int start_of(int segment) {
+  return segment < kShortSegments
+             ? segment * kTileTokens
+             : kShortSegmentsEnd + (segment - kShortSegments) * kLongSegmentTokens;
+}
+
+// Threads divide the merging of a row's segments in runs of this many values.
+constexpr int kMergeColumns = 64;
 // The most rows in a RowBlock. With heads of 128, their two sets of running sums take 160 KiB,
 // which stays in the L2 cache.
 constexpr int kMaxBlockRows = 128;
@@ -49,7 +67,11 @@ struct RowBlock {
   int rows;
   int first_segment;  // the segments that any of the rows sees
   int end_segment;
-  float* partials;  // [segment][row][state_size] if several tasks share the block, else null
+  // These two are for a block that several tasks share. `partials` is [result][row][state_size].
+  // The first result is that of the first task, and then each segment from `first_shared` on has
+  // one.
+  int first_shared = 0;
+  float* partials = nullptr;
 };
 
 struct AttentionTask {

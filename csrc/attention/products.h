@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/panels.h"
+#include "attention/state.h"
 #include "simd/tile.h"
 
 namespace backend_plugin::ISA {
@@ -43,11 +44,13 @@ template <typename T, int kRows>
   }
 }
 
-// sums[row][column...] += weights[row][token] * value(token)[column...], over `span`.
+// sums[row][column...] += weights[row][token] * value(token)[column...], over `span`. Each row
+// has an entry in `rescalings`, which is null if none of them is needed.
 // Nothing past span.end is multiplied, because the cache may hold a stale NaN there, which even a
 // weight of zero would not remove.
 template <typename T, int kRows, int kVectors>
 [[gnu::noinline, gnu::flatten]] void add_values(float* sums, int64_t sum_stride,
+                                                const Rescaling* rescalings,
                                                 const typename Dot<T>::RowElement* weights,
                                                 int64_t value_size, int column,
                                                 const TilePanels& tile, Span span,
@@ -77,10 +80,14 @@ template <typename T, int kRows, int kVectors>
       });
     }
   }
-  product.for_each([&](int row, int vector) {
-    float* at = sums + row * sum_stride + column + vector * kLanes;
-    store(at, load(at) + product.sums[row][vector]);
-  });
+  const auto add_to_sums = [&](const auto& add) {
+    product.for_each([&](int row, int vector) {
+      float* at = sums + row * sum_stride + column + vector * kLanes;
+      store(at, add(row, load(at), product.sums[row][vector]));
+    });
+  };
+  if (rescalings == nullptr) return add_to_sums([](int, Vec sum, Vec more) { return sum + more; });
+  add_to_sums([&](int row, Vec sum, Vec more) { return rescalings[row].add(sum, more); });
 }
 
 // Estimates how often the two micro-kernels call tick() for one row group and one tile.

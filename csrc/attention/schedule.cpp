@@ -14,9 +14,11 @@ constexpr int kTasksPerThread = 4;
 // (see kRowsPerRead).
 constexpr int kMinBlockRows = 32;
 // Threads can share a block by taking different segments, as in flash decoding. They then store a
-// partial result for each row and segment. Up to this many rows per request and KV head, those are
-// smaller than the keys and values that they sum up: 160 KiB against 256 KiB for heads of 128.
+// partial result for each row and segment. A request with more rows than this for a KV head has
+// enough blocks without that, and its partial results would be larger than its keys and values.
 constexpr int kMaxSharedRows = 256;
+// A task's first tile has not been prefetched, so it should have this many.
+constexpr int64_t kWorthwhileTiles = 4;
 // Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr int kRowsPerRead = 8;
 // Less work than this, in rows times keys times head size, takes so few microseconds that it runs
@@ -37,40 +39,53 @@ int choose_block_rows(const AttentionProblem& problem, const std::vector<Request
 }
 
 struct Weighed {
-  int64_t cost;
-  AttentionTask task;
+  RowBlock* block;
+  int first_tile;
+  int end_tile;
   bool shareable;
+
+  int64_t tile_cost() const { return block->rows + kRowsPerRead; }
+  int64_t cost() const { return (end_tile - first_tile) * tile_cost(); }
 };
 
-int64_t partial_floats(const AttentionProblem& problem, const RowBlock& block) {
-  return int64_t{block.end_segment - block.first_segment} * block.rows * problem.state_size;
+// Blocks stay whole while there is enough other work for all threads. The last ones are cut into
+// ever smaller runs of segments, as in OpenMP's guided schedule.
+void cut_into_tasks(const std::vector<Weighed>& work, int64_t total, AttentionSchedule& schedule) {
+  const int threads = schedule.threads;
+  int64_t left = total;
+  for (const Weighed& item : work) {
+    RowBlock& block = *item.block;
+    const int64_t cost = item.tile_cost();
+    const int64_t fewest = std::min(kWorthwhileTiles, ceil_div(total, threads * cost));
+    for (int first = block.first_segment, tile = item.first_tile; first < block.end_segment;) {
+      const int64_t rest = item.end_tile - tile, fair = left / (threads * cost);
+      const int64_t tiles = std::max(fair / 2, fewest);
+      const bool is_last = !item.shareable || rest <= std::max(fair, tiles);
+      const int end =
+          is_last ? block.end_segment : segment_at((tile + tiles) * kTileTokens - 1) + 1;
+      schedule.tasks.push_back({&block, first, end});
+      if (first == block.first_segment) block.first_shared = end;
+      const int end_tile = std::min(item.end_tile, start_of(end) / kTileTokens);
+      left -= (end_tile - tile) * cost;
+      first = end, tile = end_tile;
+    }
+  }
 }
 
-// Cuts each task that costs more than `limit` into runs of segments.
-void share_heavy_tasks(const AttentionProblem& problem, int64_t limit,
-                       std::vector<RowBlock>& blocks, std::vector<Weighed>& work) {
-  std::vector<size_t> heavy;
-  int64_t floats = 0;
-  for (size_t index = 0; index < blocks.size(); ++index) {
-    if (!work[index].shareable || work[index].cost <= limit) continue;
-    heavy.push_back(index);
-    floats += partial_floats(problem, blocks[index]);
-  }
-  if (heavy.empty()) return;
-  auto* partials = static_cast<float*>(thread_scratch(Scratch::kShared, floats * sizeof(float)));
-  for (size_t index : heavy) {
-    RowBlock& block = blocks[index];
+void place_partials(const AttentionProblem& problem, AttentionSchedule& schedule) {
+  const auto partial_rows = [](const RowBlock& block) {
+    const int64_t later = block.end_segment - block.first_shared;
+    return later > 0 ? (later + 1) * block.rows : 0;
+  };
+  for (const RowBlock& block : schedule.blocks) schedule.partial_rows += partial_rows(block);
+  if (schedule.partial_rows == 0) return;
+  auto* partials = static_cast<float*>(
+      thread_scratch(Scratch::kShared, schedule.partial_rows * problem.state_size * sizeof(float)));
+  for (RowBlock& block : schedule.blocks) {
+    if (partial_rows(block) == 0) continue;
     block.partials = partials;
-    partials += partial_floats(problem, block);
-    const int64_t cost = work[index].cost, segments = block.end_segment - block.first_segment;
-    const int64_t pieces = std::min(segments, ceil_div(cost, limit));
-    const auto boundary = [&](int64_t piece) {
-      return block.first_segment + static_cast<int>(segments * piece / pieces);
-    };
-    work[index] = {cost / pieces, {&block, boundary(0), boundary(1)}, false};
-    for (int64_t piece = 1; piece < pieces; ++piece) {
-      work.push_back({cost / pieces, {&block, boundary(piece), boundary(piece + 1)}, false});
-    }
+    partials += partial_rows(block) * problem.state_size;
+    for (int row = 0; row < block.rows; ++row) schedule.shared_rows.emplace_back(&block, row);
   }
 }
 
@@ -80,10 +95,9 @@ int first_visible(int position, int window) { return std::max(0, position - wind
 
 AttentionSchedule schedule_attention(const AttentionProblem& problem,
                                      const std::vector<Request>& requests) {
-  AttentionSchedule schedule{{}, {}, thread_count()};
+  AttentionSchedule schedule{{}, {}, thread_count(), {}, 0};
   const int block_rows = choose_block_rows(problem, requests, schedule.threads);
   std::vector<Weighed> work;
-  int64_t total_cost = 0;
   for (const Request& request : requests) {
     const int rows = request.tokens * problem.group, position = request.seq_len - request.tokens;
     for (int kv_head = 0; kv_head < problem.cache.kv_heads; ++kv_head) {
@@ -93,34 +107,32 @@ AttentionSchedule schedule_attention(const AttentionProblem& problem,
         const int last = (row + count - 1) / problem.group;
         const int ahead = problem.lookahead ? problem.lookahead[request.first_token + last] : 0;
         const int end = position + last + 1 + ahead;
-        const int first_segment = begin / kSegmentTokens;
-        const int end_segment = static_cast<int>(ceil_div(end, kSegmentTokens));
         schedule.blocks.push_back({request.block_table, request.first_token, position, kv_head, row,
-                                   count, first_segment, end_segment, nullptr});
-        const int64_t cost = ceil_div(end - begin, kTileTokens) * (count + kRowsPerRead);
-        const bool shareable = rows <= kMaxSharedRows && end_segment - first_segment > 1;
-        work.push_back({cost, {nullptr, first_segment, end_segment}, shareable});
-        total_cost += cost;
+                                   count, segment_at(begin), segment_at(end - 1) + 1});
+        const int end_tile = static_cast<int>(ceil_div(end, kTileTokens));
+        work.push_back({nullptr, begin / kTileTokens, end_tile, rows <= kMaxSharedRows});
       }
     }
   }
+  int64_t total = 0;
   for (size_t index = 0; index < work.size(); ++index) {
-    work[index].task.block = &schedule.blocks[index];
+    work[index].block = &schedule.blocks[index];
+    total += work[index].cost();
   }
 
-  if (total_cost * kTileTokens * problem.cache.head_size < kMinParallelWork) schedule.threads = 1;
+  if (total * kTileTokens * problem.cache.head_size < kMinParallelWork) schedule.threads = 1;
   if (schedule.threads > 1) {
-    const int64_t limit = ceil_div(total_cost, schedule.threads * kTasksPerThread);
-    share_heavy_tasks(problem, limit, schedule.blocks, work);
-    // Costly tasks go first, so that cheap ones even out the threads at the end. Tasks below an
-    // eighth of the limit keep their order, in which neighbours read the same keys.
+    // Costly blocks go first, so that cheap ones even out the threads at the end. The cheapest keep
+    // their order, in which neighbours read the same keys.
+    const int64_t cheap = total / (8 * kTasksPerThread * schedule.threads);
     const auto light = std::stable_partition(
-        work.begin(), work.end(), [&](const Weighed& item) { return item.cost * 8 > limit; });
+        work.begin(), work.end(), [&](const Weighed& item) { return item.cost() > cheap; });
     std::stable_sort(work.begin(), light,
-                     [](const Weighed& a, const Weighed& b) { return a.cost > b.cost; });
+                     [](const Weighed& a, const Weighed& b) { return a.cost() > b.cost(); });
   }
-  schedule.tasks.reserve(work.size());
-  for (const Weighed& item : work) schedule.tasks.push_back(item.task);
+  schedule.tasks.reserve(work.size() + schedule.threads);
+  cut_into_tasks(work, total, schedule);
+  place_partials(problem, schedule);
   return schedule;
 }
 

@@ -18,6 +18,9 @@ struct AttentionSchedule {
   std::vector<RowBlock> blocks;
   std::vector<AttentionTask> tasks;  // in running order; they point into `blocks`
   int threads;
+  // The rows of the blocks that several tasks share, and the number of their partial results.
+  std::vector<std::pair<const RowBlock*, int>> shared_rows;
+  int64_t partial_rows;
 };
 
 // Returns the position of the first key that the token at `position` attends to.

@@ -10,10 +10,11 @@ namespace backend_plugin::ISA {
 
 constexpr int kScoreVectors = kTileTokens / kLanes;
 
-// Flash attention rescales its sums whenever the maximum score rises. We do so only when a score
-// exceeds the current exponent by this much. Weights of up to 2^16 cost a float no precision, and
-// most tiles then need neither a horizontal maximum nor a rescaling.
-constexpr float kExponentSlack = 16.0f;
+// Flash attention subtracts the running maximum from the scores. Here a tile's exponent depends on
+// its own scores alone, so that any thread gets the same bits for it. While the highest lies
+// between these bounds, the exponent is 0: a float has the range for such weights. Most tiles then
+// need neither a horizontal maximum nor a rescaling.
+constexpr float kLeastPlainScore = -32.0f, kMostPlainScore = 64.0f;
 
 struct RowInTile {
   Span visible;  // within the tile
@@ -47,9 +48,9 @@ SIMD_INLINE Vec store_weights(BFloat16* target, const Vec (&weights)[kScoreVecto
 // kPlain selects a fast path, with the same results, for a tile that is wholly visible and has no
 // soft cap and no ALiBi.
 template <typename T, bool kPlain>
-SIMD_INLINE void weigh_row(typename Dot<T>::RowElement* weights, const float* raw_scores,
-                           const AttentionProblem& problem, const RowInTile& row,
-                           const RowState& state) {
+SIMD_INLINE Rescaling weigh_row(typename Dot<T>::RowElement* weights, const float* raw_scores,
+                                const AttentionProblem& problem, const RowInTile& row,
+                                const RowState& state) {
   const auto hide = [&](int vector, Vec visible_value, float hidden_value) {
     if constexpr (kPlain) return visible_value;
     const Ints tokens = lane_numbers() + vector * kLanes;
@@ -72,16 +73,18 @@ SIMD_INLINE void weigh_row(typename Dot<T>::RowElement* weights, const float* ra
     scores[vector] = hide(vector, score, -__builtin_inff());
     highest = vector == 0 ? scores[0] : max(highest, scores[vector]);
   }
-  if (any_greater(highest, splat(state.exponent() + kExponentSlack))) {
-    state.raise_exponent(__builtin_ceilf(max_lanes(highest)));
+  float exponent = 0;
+  if (any_greater(highest, splat(kMostPlainScore)) ||
+      !any_greater(highest, splat(kLeastPlainScore))) {
+    exponent = greater(kEmptyExponent, __builtin_ceilf(max_lanes(highest)));
+    SIMD_UNROLL for (Vec& score : scores) score -= exponent;
   }
   // The coarse exp2 errs by 1e-4, which is far below the 4e-3 of rounding to bfloat16.
   constexpr bool kCoarse = Dot<T>::kPack == 2;
-  const float exponent = state.exponent();
   SIMD_UNROLL for (int vector = 0; vector < kScoreVectors; ++vector) {
-    scores[vector] = hide(vector, exp2<kCoarse>(scores[vector] - exponent), 0.0f);
+    scores[vector] = hide(vector, exp2<kCoarse>(scores[vector]), 0.0f);
   }
-  state.add_weight(store_weights(weights, scores));
+  return state.add_weight(store_weights(weights, scores), exponent);
 }
 
 }  // namespace backend_plugin::ISA

@@ -6,7 +6,27 @@
 
 namespace backend_plugin::ISA {
 
-// The exponent is a whole number, so rescaling is exact.
+// The exponent of sums that have no term yet. It is finite because exponents get subtracted.
+constexpr float kEmptyExponent = -1e30f;
+
+// The factors that bring earlier sums and later ones to a common exponent. Exponents are whole
+// numbers, so this is exact.
+struct Rescaling {
+  float earlier;
+  float later;
+
+  SIMD_INLINE bool is_needed() const { return earlier != later; }
+  SIMD_INLINE Vec add(Vec sums, Vec more) const { return fma(more, splat(later), sums * earlier); }
+};
+
+// Also sets `exponent` to the common one. Empty sums are zeros, and need no factor.
+SIMD_INLINE Rescaling rescale_for(float& exponent, float later) {
+  const float earlier = exponent;
+  exponent = greater(earlier, later);
+  if (earlier == later || lesser(earlier, later) == kEmptyExponent) return {1, 1};
+  return {pow2(earlier - exponent)[0], pow2(later - exponent)[0]};
+}
+
 class RowState {
  public:
   SIMD_INLINE RowState(float* data, int state_size)
@@ -17,34 +37,28 @@ class RowState {
   // The total weight is kept per lane, and folded only at the end.
   SIMD_INLINE Vec weight() const { return load(weight_); }
   SIMD_INLINE float exponent() const { return weight_[kMaxLanes]; }
-  SIMD_INLINE void add_weight(Vec more) const { store(weight_, weight() + more); }
+
+  // The caller must add the same terms' values with the rescaling that this returns.
+  SIMD_INLINE Rescaling add_weight(Vec more, float exponent) const {
+    const Rescaling rescaling = rescale_for(weight_[kMaxLanes], exponent);
+    store(weight_, rescaling.add(weight(), more));
+    return rescaling;
+  }
 
   SIMD_INLINE void clear() const {
     for (float* at = values; at <= weight_; at += kLanes) store(at, Vec{});
     weight_[kMaxLanes] = kEmptyExponent;
   }
 
-  SIMD_INLINE void raise_exponent(float whole) const {
-    const Vec factor = pow2(exponent() - whole);
-    for (float* at = values; at <= weight_; at += kLanes) store(at, load(at) * factor);
-    weight_[kMaxLanes] = whole;
-  }
-
   SIMD_INLINE void merge(const RowState& later) const {
-    const float whole = greater(exponent(), later.exponent());
-    const Vec own = pow2(exponent() - whole), other = pow2(later.exponent() - whole);
+    const Rescaling rescaling = add_weight(later.weight(), later.exponent());
     const float* from = later.values;
-    for (float* at = values; at <= weight_; at += kLanes, from += kLanes) {
-      store(at, fma(load(from), other, load(at) * own));
+    for (float* at = values; at < weight_; at += kLanes, from += kLanes) {
+      store(at, rescaling.add(load(at), load(from)));
     }
-    weight_[kMaxLanes] = whole;
   }
 
  private:
-  // This is finite because merging two empty states subtracts their exponents, and infinities would
-  // give a NaN.
-  static constexpr float kEmptyExponent = -1e30f;
-
   float* const weight_;
 };
 

@@ -22,7 +22,7 @@ namespace backend_plugin {
 
 struct Kernels {
   void (*attend)(const AttentionProblem&, const AttentionTask&);
-  void (*merge_attention)(const AttentionProblem&, const RowBlock&);
+  void (*merge_attention)(const AttentionProblem&, const RowBlock&, int row, int column);
   void (*attend_encoder)(const EncoderProblem&, const EncoderTask&);
   void (*score_index)(const IndexProblem&, const IndexTask&);
   void (*rms_norm_row)(void* out, const void* x, const void* weight, void* residual, int64_t size,

@@ -20,6 +20,18 @@ void require_slots(const char* name, const Tensor& tensor, int64_t count, int64_
 
 int64_t tokens_of(const RecurrentTask& task) { return task.end_token - task.first_token; }
 
+// Every share stages the keys anew, so this returns the fewest that finish soonest.
+int choose_shares(int parts, int most, int64_t threads) {
+  const auto duration = [&](int shares) {
+    return ceil_div(int64_t{parts} * shares, threads) * ceil_div(most, shares);
+  };
+  int best = 1;
+  for (int shares = 2; shares <= most && threads > parts; ++shares) {
+    if (duration(shares) < duration(best)) best = shares;
+  }
+  return best;
+}
+
 }  // namespace
 
 RecurrentBatch::RecurrentBatch(int64_t tokens, int64_t slots, const Tensor& query_starts,
@@ -63,23 +75,25 @@ void RecurrentBatch::require_unshared_writes() const {
   }
 }
 
-std::vector<RecurrentTask> RecurrentBatch::split(int parts, int threads) const {
+std::vector<RecurrentTask> RecurrentBatch::split(int parts, int most_shares, int threads) const {
   std::vector<RecurrentTask> tasks;
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread;
   for (RecurrentTask task : requests_) {
     const int64_t pieces = std::min<int64_t>(parts, ceil_div(wanted * tokens_of(task), tokens_));
+    task.shares = choose_shares(parts, most_shares, ceil_div(threads * tokens_of(task), tokens_));
     for (int64_t piece = 0; piece < pieces; ++piece) {
       task.first_part = static_cast<int>(parts * piece / pieces);
       task.end_part = static_cast<int>(parts * (piece + 1) / pieces);
-      tasks.push_back(task);
+      for (task.share = 0; task.share < task.shares; ++task.share) tasks.push_back(task);
     }
   }
   // Costly tasks go first, so that cheap ones even out the threads at the end.
   const auto cost = [](const RecurrentTask& task) {
-    return tokens_of(task) * (task.end_part - task.first_part);
+    return tokens_of(task) * (task.end_part - task.first_part) / task.shares;
   };
-  std::sort(tasks.begin(), tasks.end(),
-            [&](const RecurrentTask& a, const RecurrentTask& b) { return cost(a) > cost(b); });
+  std::stable_sort(tasks.begin(), tasks.end(), [&](const RecurrentTask& a, const RecurrentTask& b) {
+    return cost(a) > cost(b);
+  });
   return tasks;
 }
 

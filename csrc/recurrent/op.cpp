@@ -66,8 +66,10 @@ void add_decay_by_head(ScanProblem& problem, const Tensor& value, const Tensor& 
 
 void run_scan(const ScanProblem& problem, const RecurrentBatch& batch, int64_t heads,
               void (*scan)(const ScanProblem&, const RecurrentTask&)) {
-  batch.run(static_cast<int>(heads), problem.key_size * problem.value_size,
-            [&](const RecurrentTask& task) { scan(problem, task); });
+  batch.run(
+      static_cast<int>(heads), problem.key_size * problem.value_size,
+      [&](const RecurrentTask& task) { scan(problem, task); },
+      static_cast<int>(ceil_div(problem.value_size, kMostStripColumns)));
 }
 
 }  // namespace

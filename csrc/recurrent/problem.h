@@ -14,6 +14,9 @@ constexpr int kMaxConvWidth = 16;
 // Threads divide the channels in slices of this size, which are whole vectors and cache lines.
 constexpr int kConvSliceChannels = 256;
 
+// The widest strip of a scan's state, on any instruction set (see strip.h).
+constexpr int kMostStripColumns = 32;
+
 // One thread's work: all of a request's tokens, for a range of heads or of channel slices.
 struct RecurrentTask {
   int64_t first_token;
@@ -22,6 +25,9 @@ struct RecurrentTask {
   const int32_t* write_slots;  // of all tokens in the batch
   int first_part;
   int end_part;
+  // Where threads outnumber the heads, a scan's task has only this share of one head's columns.
+  int share = 0;
+  int shares = 1;
 };
 
 struct RowTensor {

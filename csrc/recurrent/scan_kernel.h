@@ -30,6 +30,8 @@ class HeadScan {
         task_(task),
         head_floats_(problem.key_size * problem.value_size),
         width_(round_up(problem.value_size, kColumns)),
+        first_column_(width_ / kColumns * task.share / task.shares * kColumns),
+        end_column_(width_ / kColumns * (task.share + 1) / task.shares * kColumns),
         update_(static_cast<float*>(thread_scratch(Scratch::kKernel, scratch_bytes()))),
         sums_(update_ + width_),
         strips_(sums_ + width_ + Tokens::floats_needed(problem)),
@@ -67,7 +69,7 @@ class HeadScan {
       const float* ahead = kDelta ? next_head : source + kLeadFloats;
       for (int index = 0; index < count; ++index) {
         float* target = state_of(task_.write_slots[task_.first_token + index], head);
-        stream_token(index, source, target, index == 0 ? ahead : nullptr);
+        stream_token(index, source, target, index == 0 && task_.shares == 1 ? ahead : nullptr);
         source = target;
       }
     }
@@ -79,11 +81,12 @@ class HeadScan {
                                                     const float* ahead) const {
     constexpr int kPasses = kDelta ? 2 : 1, kLineFloats = kCacheLineBytes / sizeof(float);
     const int rows = problem_.key_size, width = width_;
+    const int begin = first_column_, end = end_column_;
     float *const sums = sums_, *const update = update_;
     const auto pass = [&](const auto& body) {
-      for (int column = 0; column < width; column += kColumns) Row{}.write(sums + column);
+      for (int column = begin; column < end; column += kColumns) Row{}.write(sums + column);
       const auto band = [&](int row, int band_rows) {
-        for (int column = 0; column < width; column += kColumns) {
+        for (int column = begin; column < end; column += kColumns) {
           if (ahead != nullptr) {
             SIMD_UNROLL for (int at = 0; at < kBandRows * kColumns / kPasses; at += kLineFloats) {
               __builtin_prefetch(ahead + at, 0, 2);
@@ -105,7 +108,7 @@ class HeadScan {
       const float* recall_key = tokens_.recall_key(index);
       pass([&](const auto& strip, int row, int, Row& sum) { strip.recall(recall_key + row, sum); });
     }
-    for (int column = 0; column < width; column += kColumns) {
+    for (int column = begin; column < end; column += kColumns) {
       tokens_.update(index, column, kDelta ? Row::read(sums + column) : Row{})
           .write(update + column);
     }
@@ -113,7 +116,7 @@ class HeadScan {
       strip.advance(tokens_.kept(index, row), key + row, Row::read(update + column), query + row,
                     sum);
     });
-    for (int column = 0; column < width; column += kColumns) {
+    for (int column = begin; column < end; column += kColumns) {
       tokens_.write_output(index, column, Row::read(sums + column));
     }
   }
@@ -126,7 +129,7 @@ class HeadScan {
         float* cells = strips_;
         for (int head = begin; head < lesser(begin + kHeadsAtOnce, task_.end_part); ++head) {
           tokens_.stage(head, first, count);
-          for (int column = 0; column < width_; column += kColumns) {
+          for (int column = first_column_; column < end_column_; column += kColumns) {
             scan_strip(cells, head, column, first, count);
             cells += problem_.key_size * kColumns;
           }
@@ -170,6 +173,8 @@ class HeadScan {
   const RecurrentTask& task_;
   const int head_floats_;
   const int width_;  // the value size, rounded up to whole strips
+  const int first_column_;
+  const int end_column_;
   float* const update_;
   float* const sums_;
   float* const strips_;

@@ -116,14 +116,21 @@ def test_a_row_is_the_same_in_any_batch_chunking_and_thread_count(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_long_sequence_shared_among_threads_keeps_its_bits(ops, dtype):
-    sequences = Sequences([4200], dtype, kv_heads=1, group=4, head_size=16, value_size=16)
-    results = []
-    for threads in (1, 2, 7):
+@pytest.mark.parametrize("spread", [0, 12])
+def test_a_long_sequence_shared_among_threads_keeps_its_bits(ops, reference, dtype, spread):
+    """It has segments of both lengths. With a spread, its tiles have all kinds of exponent."""
+    sequences = Sequences([9900], dtype, kv_heads=1, group=4, head_size=16, value_size=80)
+    query, key, _ = sequences.split(sequences.tensors[0])
+    query[:, :2] = 1
+    key += (torch.arange(9900) / 100).sin()[:, None, None].to(dtype) * spread
+    cache, results = sequences.new_cache(), []
+    sequences.step(ops, cache, {0: (0, 9899)})
+    for threads in (1, 2, 40):
         torch.set_num_threads(threads)
-        results.append(sequences.attend_last(ops, [1], sequences.options()))
+        results.append(sequences.step(ops, cache, {0: (9899, 9900)}, sequences.options())[0])
     assert_same_bits(results[1], results[0])
     assert_same_bits(results[2], results[0])
+    assert_close(results[0], sequences.attend_last(reference, [1], sequences.options()))
 
 
 def test_blocks_behind_the_window_are_never_read(ops, reference):

@@ -72,6 +72,16 @@ def test_keeping_the_state_after_every_token_changes_no_bit(ops, op, dtype):
     assert_same_bits(state[3:], state[1:3])
 
 
+@pytest.mark.parametrize("writes", [{0: 1, 1: 2}, {1: 2}], ids=["streamed", "in strips"])
+def test_more_threads_than_heads_change_no_bit(ops, op, writes):
+    layer, results = RecurrentLayer(op, 2, key_heads=1, group=2, key_size=40, value_size=160), []
+    for threads in (1, 5, 16):
+        torch.set_num_threads(threads)
+        state = layer.new_state(3, filled=[0])
+        results.append((layer.step(ops, state, [Piece(0, 2, 0, writes)]), state.nan_to_num(99)))
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
 def test_gates_at_extremes(ops, reference, op):
     layer = RecurrentLayer(op, 6, torch.float32)
     layer.inputs[:, -8:] = torch.tensor([-200, -30, 19, 21, 100, 0])[:, None]
