@@ -1,0 +1,1 @@
+"""Simulates a machine with more cores than this one has."""
