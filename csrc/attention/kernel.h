@@ -1,6 +1,7 @@
 // Flash attention over the paged cache, for one block of rows.
 #pragma once
 
+#include "amx/attention.h"
 #include "attention/latent.h"
 #include "attention/merge.h"
 #include "attention/products.h"
@@ -11,10 +12,11 @@ namespace backend_plugin::ISA {
 // The KV cache holds `Stored`, which is T or int8_t. With int8_t, the keys' scales are applied to
 // the scores and the values' scales to the softmax weights. The cache is thus never dequantized,
 // which would round it a second time.
-template <typename T, typename Stored>
+template <typename T, typename Stored, bool kInMatrices = false>
 class BlockAttention {
   using RowElement = typename Dot<Stored>::RowElement;
   static constexpr bool kScaled = sizeof(Stored) == 1;
+  static constexpr int kGroupRows = kInMatrices ? kMatrixRows : kTileRows;
 
  public:
   BlockAttention(const AttentionProblem& problem, const RowBlock& block)
@@ -23,7 +25,8 @@ class BlockAttention {
         state_floats_(int64_t{block.rows} * problem.state_size),
         modified_scores_(problem.soft_cap > 0 || problem.alibi_slopes != nullptr) {
     const size_t row_elements =
-        size_t{1} * block.rows * (kTileTokens + round_up(problem.cache.head_size, kChunkSize));
+        size_t{1} * block.rows * (kTileTokens + round_up(problem.cache.head_size, kChunkSize)) +
+        (kInMatrices ? kMatrixRows * kTileTokens : 0);
     const size_t copied = is_latent() ? kTileTokens * copied_value_size(problem.cache) : 0;
     totals_ = static_cast<float*>(
         thread_scratch(Scratch::kKernel, 2 * state_floats_ * sizeof(float) + copied * sizeof(T) +
@@ -90,19 +93,18 @@ class BlockAttention {
   }
 
   void prefetch(int tile, Span seen) {
-    const int row_groups = round_up(block_.rows, kTileRows) / kTileRows;
+    const int row_groups = ceil_div(block_.rows, kGroupRows);
     prefetcher_.start(TilePanels(problem_.cache, block_, tile, seen), problem_.cache.panel_bytes,
                       row_groups * ticks_per_row_group(problem_.cache));
   }
 
-  // Calls body(Constant<rows>, first row, span) for each row group that attends to any of the tile.
+  // Calls body(first row, rows, span) for each row group that attends to any of the tile.
   template <typename Body>
   SIMD_INLINE void for_each_row_group(int tile, const Body& body) {
-    for (int row = 0; row < block_.rows; row += kTileRows) {
-      const int count = lesser(kTileRows, block_.rows - row);
+    for (int row = 0; row < block_.rows; row += kGroupRows) {
+      const int count = lesser(kGroupRows, block_.rows - row);
       const Span span = visible(row, count).within(tile);
-      if (span.empty()) continue;
-      with_constant<kTileRows>(count, [&](auto rows) { body(rows, row, span); });
+      if (!span.empty()) body(row, count, span);
     }
   }
 
@@ -110,29 +112,54 @@ class BlockAttention {
   // only one of the two has to fit in the L1 cache at a time.
   void attend_tile(float* states, int tile, const TilePanels& panels) {
     const PagedCache& cache = problem_.cache;
-    for_each_row_group(tile, [&](auto rows, int row, Span span) {
-      score_keys<Stored, decltype(rows)::value>(scores_, queries_ + row * kChunkSize,
-                                                block_.rows * kChunkSize, cache, panels, span,
-                                                prefetcher_);
-      weigh_rows(states, tile, panels, row, rows.value);
+    for_each_row_group(tile, [&](int row, int count, Span span) {
+      score(row, count, panels, span);
+      weigh_rows(states, tile, panels, row, count);
     });
     const Span seen = visible(0, block_.rows).within(tile);
     const TilePanels values =
         is_latent() ? values_of_latents(copied_values_, panels, cache, seen) : panels;
     const int value_stride = is_latent() ? copied_value_size(cache) : cache.value_size;
-    for_each_row_group(tile, [&](auto rows, int row, Span span) {
-      bool rescales = false;
-      for (int at = row; at < row + rows.value; ++at) rescales |= rescalings_[at].is_needed();
-      for (int column = 0; column < cache.value_size; column += kTileVectors * kLanes) {
-        const int remaining = round_up(cache.value_size - column, kLanes) / kLanes;
-        with_constant<kTileVectors>(remaining, [&](auto vectors) {
-          add_values<Stored, decltype(rows)::value, decltype(vectors)::value>(
-              state(states, row).values, problem_.state_size,
-              rescales ? rescalings_ + row : nullptr, weights_ + row * kTileTokens, value_stride,
-              column, values, span, prefetcher_);
+    for_each_row_group(tile, [&](int row, int count, Span span) {
+      accumulate(state(states, row).values, row, count, values, value_stride, span);
+    });
+  }
+
+  SIMD_INLINE void score(int row, int count, const TilePanels& keys, Span span) {
+    const RowElement* queries = queries_ + row * kChunkSize;
+    const int64_t stride = block_.rows * kChunkSize;
+    if constexpr (kInMatrices) {
+      score_keys_in_matrices(scores_, queries, stride, problem_.cache, keys, prefetcher_);
+    } else {
+      with_constant<kTileRows>(count, [&](auto rows) {
+        score_keys<Stored, decltype(rows)::value>(scores_, queries, stride, problem_.cache, keys,
+                                                  span, prefetcher_);
+      });
+    }
+  }
+
+  SIMD_INLINE void accumulate(float* sums, int row, int count, const TilePanels& values, int stride,
+                              Span span) {
+    const RowElement* weights = weights_ + row * kTileTokens;
+    bool rescales = kInMatrices;
+    for (int at = row; at < row + count; ++at) rescales |= rescalings_[at].is_needed();
+    const Rescaling* rescalings = rescales ? rescalings_ + row : nullptr;
+    const int size = problem_.cache.value_size;
+    for (int column = 0; column < size; column += kTileVectors * kLanes) {
+      const int vectors = lesser(kTileVectors, ceil_div(size - column, kLanes));
+      if constexpr (kInMatrices) {
+        add_values_in_matrices(sums, problem_.state_size, rescalings, count, weights, stride,
+                               column, vectors, values, span, prefetcher_);
+      } else {
+        with_constant<kTileRows>(count, [&](auto rows) {
+          with_constant<kTileVectors>(vectors, [&](auto width) {
+            add_values<Stored, decltype(rows)::value, decltype(width)::value>(
+                sums, problem_.state_size, rescalings, weights, stride, column, values, span,
+                prefetcher_);
+          });
         });
       }
-    });
+    }
   }
 
   [[gnu::noinline, gnu::flatten]] void weigh_rows(float* states, int tile, const TilePanels& panels,
@@ -176,7 +203,7 @@ class BlockAttention {
     }
   }
 
-  alignas(kCacheLineBytes) float scores_[kTileRows * kTileTokens] = {};
+  alignas(kCacheLineBytes) float scores_[kGroupRows * kTileTokens] = {};
   Rescaling rescalings_[kMaxBlockRows];  // for the current tile
   int positions_[kMaxBlockRows];
   int ends_[kMaxBlockRows];  // of the keys that each row sees; they never decrease
@@ -195,6 +222,12 @@ template <typename T>
 void attend(const AttentionProblem& problem, const AttentionTask& task) {
   if (problem.cache.scales_offset != 0) {
     return BlockAttention<T, int8_t>(problem, *task.block).attend(task);
+  }
+  if constexpr (kHasMatrixUnit && Dot<T>::kPack == 2) {
+    if (fits_matrix_unit(problem.cache)) {
+      const MatrixUnit unit(kKeySteps, kValueSteps);
+      return BlockAttention<T, T, true>(problem, *task.block).attend(task);
+    }
   }
   BlockAttention<T, T>(problem, *task.block).attend(task);
 }

@@ -6,6 +6,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "dispatch/kernels.h"
@@ -13,10 +17,14 @@
 namespace backend_plugin {
 
 // clang-format off
+namespace amx { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
 namespace avx512_bf16 { extern const KernelTable kTable; }
 namespace avx512 { extern const KernelTable kTable; }
 namespace avx512_vnni { extern const IntegerTable kIntegerTable; }
+namespace avx_vnni { extern const IntegerTable kIntegerTable; }
 namespace avx2 { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
+namespace neon_bf16 { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
+namespace neon_dot { extern const IntegerTable kIntegerTable; }
 namespace neon { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
 namespace portable { extern const KernelTable kTable; extern const IntegerTable kIntegerTable; }
 // clang-format on
@@ -50,15 +58,44 @@ bool has_avx512() {
 }
 bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
+
+// The builtin's names for these two are newer than the compilers' support for their instructions.
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1) != 0;
+}
+bool has_amx() {
+  constexpr unsigned kBFloat16TilesAndBytes = 1 << 22 | 1 << 24 | 1 << 25;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBFloat16TilesAndBytes) == kBFloat16TilesAndBytes;
+}
+
+// Linux kills a process that uses the tiles without asking. The answer holds for all its threads.
+bool may_use_amx() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return has_amx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__aarch64__)
+bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_neon_bf16() {
+  constexpr unsigned long kByteMatricesAndBFloat16 = 1 << 13 | 1 << 14;
+  return has_neon_dot() &&
+         (getauxval(AT_HWCAP2) & kByteMatricesAndBFloat16) == kByteMatricesAndBFloat16;
+}
 #endif
 
 constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
+    {"amx", may_use_amx, &amx::kTable, &amx::kIntegerTable},
     {"avx512_bf16", has_avx512_bf16, &avx512_bf16::kTable, &avx512_vnni::kIntegerTable},
     {"avx512_vnni", has_avx512_vnni, &avx512::kTable, &avx512_vnni::kIntegerTable},
     {"avx512", has_avx512, &avx512::kTable, &avx2::kIntegerTable},
+    {"avx_vnni", has_avx_vnni, &avx2::kTable, &avx_vnni::kIntegerTable},
     {"avx2", has_avx2, &avx2::kTable, &avx2::kIntegerTable},
 #elif defined(__aarch64__)
+    {"neon_bf16", has_neon_bf16, &neon_bf16::kTable, &neon_bf16::kIntegerTable},
+    {"neon_dot", has_neon_dot, &neon::kTable, &neon_dot::kIntegerTable},
     {"neon", always, &neon::kTable, &neon::kIntegerTable},
 #endif
     {"portable", always, &portable::kTable, &portable::kIntegerTable},
@@ -103,6 +140,14 @@ bool backend_plugin_select_isa(const char* name) {
   const Isa* isa = find_runnable(name);
   if (isa != nullptr) selected() = isa;
   return isa != nullptr;
+}
+
+bool backend_plugin_amx_is_denied() {
+#if defined(__x86_64__)
+  return has_amx() && !may_use_amx();
+#else
+  return false;
+#endif
 }
 
 const char* backend_plugin_selected_isa() { return selected().load()->name; }

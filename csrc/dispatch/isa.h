@@ -10,5 +10,7 @@ bool backend_plugin_isa_runs_here(const char* name);
 // called, the best one is in use.
 bool backend_plugin_select_isa(const char* name);
 const char* backend_plugin_selected_isa();
+// Whether the CPU has AMX, but the operating system does not let this process use it.
+bool backend_plugin_amx_is_denied();
 }
 #pragma GCC visibility pop

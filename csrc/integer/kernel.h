@@ -85,7 +85,7 @@ void multiply_strips(const MatrixShape& shape, const Product& product,
       strips.template fetch_outputs<T>(product, index, row, row + count);
       with_constant<kMostRows>(count, [&](auto constant) {
         IntegerTile<Variant, decltype(constant)::value, kPanels>::multiply(
-            sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead);
+            sums, rounded + int64_t{row} * layout.blocks, strip, layout, ahead, nullptr);
       });
       strips.template write<T>(shape, product, index, sums, row, row + count, &strip);
       ahead.offset += share;
@@ -93,9 +93,57 @@ void multiply_strips(const MatrixShape& shape, const Product& product,
   }
 }
 
+// For many rows. It unpacks each strip once, and pads the last row group to full size.
+template <typename T, typename Variant>
+void unpack_and_multiply(const MatrixShape& shape, const Product& product, int first_panel,
+                         int end_panel) {
+  using Block = RoundedBlock<Variant::kInputs>;
+  constexpr int kRows = kHasMatrixUnit ? kMatrixRows : kIntegerGroupRows;
+  constexpr int kPanels = lesser(kMaxIntegerStripPanels, kQuadSums / kPanelVectors / kRows);
+  const IntegerLayout& layout = shape.integers;
+  const int rows = static_cast<int>(product.rows), groups = ceil_div(rows, kRows);
+  const int64_t blocks = layout.blocks, group_bytes = kRows * blocks * sizeof(Block);
+  auto* rounded = static_cast<Block*>(thread_scratch(Scratch::kStaged, groups * group_bytes));
+  if (!product.is_staged) {
+    if (rows % kRows) __builtin_memset(rounded + (groups - 1) * kRows * blocks, 0, group_bytes);
+    for (int row = 0; row < rows; ++row) {
+      round_row(rounded + row / kRows * kRows * blocks + row % kRows, kRows,
+                reinterpret_cast<const T*>(product.x[row]), shape.inputs,
+                kOffsetFactor<typename Variant::Codes>);
+    }
+  }
+  auto* unpacked = static_cast<char*>(
+      thread_scratch(Scratch::kKernel, blocks * kPanels * kBlockBytes<Unpacked<Variant>>));
+  const MatrixUnit unit(Variant::kInputs / kQuadInputs, Variant::kInputs / kQuadInputs);
+  const Strips<kPanels> strips(first_panel, end_panel, false);
+  const int64_t share = layout.panel_bytes / groups;
+  alignas(kCacheLineBytes) float sums[kRows * kPanels * kPanelOutputs];
+  for (int index = 0; index < strips.count(); ++index) {
+    const Strip strip = strips.at(index, product.weight, layout.panel_bytes);
+    const Strip next = strips.at(index + 1, product.weight, layout.panel_bytes);
+    unpack_strip<Variant, kPanels>(unpacked, strip, layout);
+    Lookahead ahead{next, 0, (share + blocks - 1) / blocks};
+    for (int row = 0; row < rows; row += kRows, ahead.offset += share) {
+      const int end = lesser(row + kRows, rows);
+      strips.template fetch_outputs<T>(product, index, row, end);
+      IntegerTile<Unpacked<Variant>, kRows, kPanels>::multiply(sums, rounded + row * blocks, strip,
+                                                               layout, ahead, unpacked);
+      strips.template write<T>(shape, product, index, sums, row, end, &strip);
+    }
+  }
+}
+
 template <typename T, typename Variant>
 void round_and_multiply(const MatrixShape& shape, const Product& product, int first_panel,
                         int end_panel) {
+  // Unpacking pays from six row groups, and sooner if it opens the way to matrix instructions. The
+  // integer sums are exact, so both ways give the same bits.
+  constexpr bool kHasMatrices = kHasMatrixUnit || kHasSquares;
+  if constexpr (Variant::Codes::kBits < 8 || kSignedQuads || kHasMatrices) {
+    if (product.rows >= (kHasMatrices ? 12 : 6 * kIntegerGroupRows)) {
+      return unpack_and_multiply<T, Variant>(shape, product, first_panel, end_panel);
+    }
+  }
   using Block = RoundedBlock<Variant::kInputs>;
   const int64_t blocks = shape.integers.blocks;
   auto* rounded =

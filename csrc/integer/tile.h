@@ -1,7 +1,7 @@
 // The GEMM micro-kernel for integer weights: one group of quantized rows times one strip.
 #pragma once
 
-#include "integer/variants.h"
+#include "integer/unpacked.h"
 #include "simd/tile.h"
 
 namespace backend_plugin::ISA {
@@ -15,21 +15,33 @@ class IntegerTile {
   // Whether the integer sums and the float32 totals together need more registers than there are.
   // The totals then stay in memory.
   static constexpr bool kCrowded = 2 * kRows * kVectors > kQuadSums;
+  static constexpr bool kUsesMatrixUnit = kHasMatrixUnit && kIsUnpacked<Variant>;
   using Sums = Vec[kRows][kVectors];
 
  public:
   // Sets sums[row][panel][16], without each output's own scale, which the epilogue applies. `rows`
-  // is laid out as [block][row].
+  // is laid out as [block][row]. An `Unpacked` variant reads its codes from `unpacked`.
   [[gnu::noinline, gnu::flatten]] static void multiply(float* __restrict sums, const Block* rows,
                                                        const Strip& strip,
                                                        const IntegerLayout& layout,
-                                                       const Lookahead& ahead) {
+                                                       const Lookahead& ahead,
+                                                       const char* unpacked) {
     const Words levels = biased_levels<Codes>(layout);
     const int blocks = layout.blocks;
     const Strip own = strip, next = ahead.strip;
     const int64_t fetch_step = ahead.step;
     int64_t fetched = ahead.offset, wanted = fetched;
+    Strip coded = own;
     int64_t codes = layout.codes_offset, group = kScalesBytes;
+    if constexpr (kIsUnpacked<Variant>) {
+      codes = 0;
+      SIMD_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        coded.panels[panel] = unpacked + panel * kBlockBytes<Variant>;
+      }
+    }
+    // AMX is slow to store its sums, so it works one block ahead.
+    [[maybe_unused]] Ints from_matrix[2][kRows];
+    if constexpr (kUsesMatrixUnit) multiply_in_matrix<0>(from_matrix[0], rows, unpacked);
     Sums totals;
     for_each([&](int row, int vector) { totals[row][vector] = Vec{}; });
     for (int block = 0, left = layout.group_blocks; block < blocks; ++block) {
@@ -39,14 +51,27 @@ class IntegerTile {
       }
       IntegerTile tile(rows + block * kRows);
       constexpr bool kNarrow = kHasNarrowDot && Codes::kLevelBits < 8;
-      if constexpr (!kNarrow) tile.add_steps(own, codes, levels);
+      if constexpr (kUsesMatrixUnit) {
+        const char* later = unpacked + codes + kBlockBytes<Variant>;
+        if (block + 1 < blocks) {
+          block % 2 ? multiply_in_matrix<0>(from_matrix[0], tile.rows_ + kRows, later)
+                    : multiply_in_matrix<1>(from_matrix[1], tile.rows_ + kRows, later);
+        }
+        for_each([&](int row, int) {
+          tile.dots_[row][0] = from_matrix[block % 2][row] + without_bias(tile.rows_[row]);
+        });
+      } else if constexpr (kHasSquares && kIsUnpacked<Variant>) {
+        tile.add_squares(unpacked + codes);
+      } else if constexpr (!kNarrow) {
+        tile.add_steps(coded, codes, levels);
+      }
       SIMD_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        if constexpr (kNarrow) tile.add_runs(lines_at(own, vector, codes), vector, levels);
+        if constexpr (kNarrow) tile.add_runs(lines_at(coded, vector, codes), vector, levels);
         const GroupPlace place{own.panels[vector / kPanelVectors], group,
                                vector % kPanelVectors * kLanes};
         tile.add_scaled(totals, vector, place, layout, block);
       }
-      codes += kBlockBytes<Variant>;
+      codes += kBlockBytes<Variant> * (kIsUnpacked<Variant> ? kPanels : 1);
       if (--left == 0) left = layout.group_blocks, group += layout.group_bytes;
     }
     for_each([&](int row, int vector) {
@@ -92,6 +117,27 @@ class IntegerTile {
       // cheaper than holding it in a register.
       if constexpr (Codes::kBits < 8 && kCrowded) asm("" : "+r"(codes));
     }
+  }
+
+  // The same, two k-steps at a time.
+  SIMD_INLINE void add_squares(const char* lines) {
+    SquareTile<Ints, kRows / 2, kVectors> squares(
+        [&](int row, int) { return without_bias(rows_[row]); });
+    SIMD_UNROLL for (int step = 0; step < kSteps; step += 2) {
+      squares.step([&](int row) { return rows_[row].codes + step * kQuadInputs; },
+                   lines + step * kLineBytes);
+    }
+    squares.finish([&](int row, int vector, Ints sum) { dots_[row][vector] = sum; });
+  }
+
+  // The same in one instruction, but without cancelling the bias. The two turns use other tiles.
+  template <int kTurn>
+  SIMD_INLINE static void multiply_in_matrix(Ints* dots, const Block* rows, const char* lines) {
+    Matrix<kTurn>::zero();
+    Matrix<4 + kTurn>::load(rows->codes, sizeof(Block));
+    Matrix<6 + kTurn>::load(lines, kLineBytes);
+    Matrix<kTurn>::add_bytes(Matrix<4 + kTurn>{}, Matrix<6 + kTurn>{});
+    Matrix<kTurn>::store(dots, sizeof(Ints));
   }
 
   // The same for one vector of narrow levels. A run is as many k-steps as can be added in 16 bits,

@@ -11,6 +11,7 @@
 // Each weight is therefore read from memory once per block, and from a cache after that.
 #pragma once
 
+#include "amx/linear.h"
 #include "common/scratch.h"
 #include "compact/kernel.h"
 #include "float8/stream.h"
@@ -25,12 +26,20 @@ class BlockProduct {
   // Each chunk of a weight of 8-bit floats is one group, and starts with its scales.
   static constexpr bool kScaled = sizeof(Stored) == 1;
   static constexpr int kChunk = kChunkInputs<T>, kStripOutputs = kPanels * kPanelOutputs;
+  static constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
   // Without bfloat16 instructions, the micro-kernel converts 16-bit weights to float32 for every
   // row group. From this many rows, which are eight groups, it pays to convert each chunk once
   // instead. For 8-bit weights, which take longer to convert, it pays from two groups.
   static constexpr int kRowsToWiden = kScaled ? kGroupRows + 1 : 48;
   static constexpr bool kCanWiden =
       sizeof(Stored) < sizeof(RowElement) && kPanels == strip_panels(kSumRegisters, kGroupRows);
+  // Matrix instructions take several k-steps at once, so rows are padded to this many inputs.
+  static constexpr bool kIsBFloat16 = !kScaled && Dot<Stored>::kPack == 2;
+  static constexpr bool kInMatrices = kHasMatrixUnit && kIsBFloat16;
+  static constexpr bool kInSquares = kHasSquares && kIsBFloat16 && kPanels == 1;
+  static constexpr int kDepthMultiple = kInMatrices ? kMatrixDepth : kInSquares ? 4 : 2;
+  // Reordering a chunk for squares pays from two row groups.
+  static constexpr int kRowsForSquares = 2 * kGroupRows;
 
  public:
   BlockProduct(const MatrixShape& shape, const Product& product, int first_panel, int end_panel)
@@ -38,21 +47,24 @@ class BlockProduct {
         product_(product),
         rows_(static_cast<int>(product.rows)),
         strips_(first_panel, end_panel, streaming()),
-        groups_(ceil_div(rows_, kGroupRows)),
+        groups_(ceil_div(rows_, kInMatrices ? kMatrixGroupRows : kGroupRows)),
         // The chunks are made about equal. A multiple of 16 splits no pair and no compact unit.
         chunk_depth_(kScaled ? shape.float8.group_size
-                             : round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)), 16)) {
+                             : round_up(ceil_div(shape.depth, ceil_div(shape.depth, kChunk)),
+                                        greater(16, kDepthMultiple))) {
     const int row_elements = rows_ * kChunk, chunks = ceil_div(shape.depth, chunk_depth_);
     const int fitting = shape.staging_bytes / (rows_ * int{sizeof(RowElement)});
     const int slab_chunks = shape.depth <= fitting ? chunks : greater(1, fitting / chunk_depth_);
     slab_depth_ = slab_chunks * chunk_depth_;
     // With a single slab, each strip is finished before the next starts, so they share their sums.
-    sums_per_strip_ = slab_chunks < chunks ? rows_ * kStripOutputs : 0;
-    const size_t sums = size_t{1} * sums_per_strip_ * (strips_.count() - 1) + rows_ * kStripOutputs;
-    const size_t widened = kCanWiden ? kChunk * kStripOutputs : 0;
+    const int spare_rows = kInMatrices ? round_up(rows_, kMatrixRows) - rows_ : 0;
+    const int strip_sums = (rows_ + spare_rows) * kStripOutputs;
+    sums_per_strip_ = slab_chunks < chunks ? strip_sums : 0;
+    const size_t sums = size_t{1} * sums_per_strip_ * (strips_.count() - 1) + strip_sums;
+    const size_t widened = kCanWiden || kInSquares ? kChunk * kStripOutputs : 0;
     const size_t expanded =
         shape.format == FormatTag::kCompact ? kChunk * kStripOutputs * sizeof(T) : 0;
-    const size_t staged = size_t{1} * slab_chunks * row_elements;
+    const size_t staged = size_t{1} * slab_chunks * row_elements + spare_rows * kChunk;
     sums_ = static_cast<float*>(
         thread_scratch(Scratch::kKernel, (sums + widened) * sizeof(float) + expanded));
     widened_ = sums_ + sums;
@@ -136,7 +148,7 @@ class BlockProduct {
         const int count = lesser(chunk_depth_, shape_.inputs - input);
         stage_row(target, x + input, count);
         // A group of 8-bit floats may be multiplied whole, with its padding.
-        const int padded = kScaled ? chunk_depth_ : round_up(count, 2);
+        const int padded = kScaled ? chunk_depth_ : round_up(count, kDepthMultiple);
         for (int at = count; at < padded; ++at) target[at] = RowElement{};
       }
     }
@@ -169,12 +181,17 @@ class BlockProduct {
         return multiply_groups_as<RowElement>(rows, strip, here, next);
       }
     }
+    if constexpr (kInSquares) {
+      if (rows_ >= kRowsForSquares) {
+        alternate_chunk(reinterpret_cast<char*>(widened_), strip.panels[0], depth_at(here.input));
+        strip.panels[0] = reinterpret_cast<const char*>(widened_);
+      }
+    }
     multiply_groups_as<Stored>(rows, strip, here, next);
   }
 
   template <typename Weight>
   void multiply_groups_as(const RowElement* rows, const Strip& strip, Place here, Place next) {
-    constexpr int kMostRows = lesser(kGroupRows, kSumRegisters / kPanelVectors / kPanels);
     // One more byte in each step lets the prefetches cover a group's scales as well.
     constexpr int kStepBytes = Dot<Stored>::kPack * kPanelOutputs * sizeof(Stored) + kScaled;
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
@@ -185,14 +202,11 @@ class BlockProduct {
     Lookahead ahead = streaming() ? Lookahead{strip, kStreamLeadBytes, kStepBytes}
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
     float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
-    for_each_group(rows_, kGroupRows, [&](int row, int count) {
+    for_each_row_group([&](int row, int count) {
       if (here.input + depth == shape_.depth)
         strips_.template fetch_outputs<T>(product_, here.strip, row, row + count);
       const auto multiply_into = [&](float* target, bool fresh) {
-        with_constant<kMostRows>(count, [&](auto constant) {
-          multiply_chunk<Weight, decltype(constant)::value, kPanels>(
-              target, fresh, rows + row * kChunk, strip, depth, ahead);
-        });
+        multiply_group<Weight>(target, fresh, rows + row * kChunk, count, strip, depth, ahead);
       };
       if constexpr (kScaled) {
         alignas(kCacheLineBytes) float unscaled[kMostRows * kStripOutputs];
@@ -208,6 +222,34 @@ class BlockProduct {
       }
       ahead.offset += share;
     });
+  }
+
+  template <typename Body>
+  SIMD_INLINE void for_each_row_group(const Body& body) const {
+    if constexpr (!kInMatrices) return for_each_group(rows_, kGroupRows, body);
+    for (int row = 0; row < rows_; row += kMatrixGroupRows) {
+      body(row, lesser(kMatrixGroupRows, rows_ - row));
+    }
+  }
+
+  template <typename Weight>
+  SIMD_INLINE void multiply_group(float* sums, bool fresh, const RowElement* rows, int count,
+                                  const Strip& strip, int depth, const Lookahead& ahead) const {
+    if constexpr (kInMatrices) {
+      const auto multiply = count > kMatrixRows ? multiply_matrices<2> : multiply_matrices<1>;
+      multiply(sums, fresh, rows, kChunk, strip, depth, ahead);
+    } else {
+      with_constant<kMostRows>(count, [&](auto constant) {
+        constexpr int kRows = decltype(constant)::value;
+        if constexpr (kInSquares) {
+          if (rows_ >= kRowsForSquares) {
+            return multiply_chunk_in_squares<kRows>(sums, fresh, rows, strip.panels[0], depth,
+                                                    ahead);
+          }
+        }
+        multiply_chunk<Weight, kRows, kPanels>(sums, fresh, rows, strip, depth, ahead);
+      });
+    }
   }
 
   const MatrixShape& shape_;
@@ -227,6 +269,12 @@ class BlockProduct {
 template <typename T>
 void multiply_block(const MatrixShape& shape, const Product& product, int first_panel,
                     int end_panel) {
+  if constexpr (kHasMatrixUnit && Dot<T>::kPack == 2) {
+    if (shape.format != FormatTag::kFloat8) {
+      const MatrixUnit unit(kMatrixDepth / 2, kMatrixDepth / 2);
+      return BlockProduct<T, T, kMatrixPanels>(shape, product, first_panel, end_panel).run();
+    }
+  }
   if (shape.format == FormatTag::kCompact && product.rows <= kMaxCompactRows) {
     return multiply_compact(shape, product, first_panel, end_panel);
   }
@@ -236,7 +284,9 @@ void multiply_block(const MatrixShape& shape, const Product& product, int first_
       using Stored = Float8<typename Dot<T>::RowElement>;
       return BlockProduct<T, Stored, kPanels>(shape, product, first_panel, end_panel).run();
     }
-    BlockProduct<T, T, kPanels>(shape, product, first_panel, end_panel).run();
+    if constexpr (!kHasMatrixUnit || Dot<T>::kPack != 2) {
+      BlockProduct<T, T, kPanels>(shape, product, first_panel, end_panel).run();
+    }
   });
 }
 

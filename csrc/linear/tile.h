@@ -3,6 +3,7 @@
 #pragma once
 
 #include "linear/strip.h"
+#include "simd/squares.h"
 #include "simd/tile.h"
 
 namespace backend_plugin::ISA {
@@ -45,6 +46,43 @@ template <typename T, int kRows, int kPanels>
     fetched += fetch_step;
   } while ((rows += kPack) < end);
   tile.for_each([&](int row, int vector) { store(sum_at(row, vector), tile.sums[row][vector]); });
+}
+
+// Copies one chunk of a panel of bfloat16 into the order that multiply_chunk_in_squares reads. It
+// adds a k-step of zeros if their number is odd.
+SIMD_INLINE void alternate_chunk(char* target, const char* source, int depth) {
+  constexpr int kLineBytes = kPanelVectors * sizeof(Words);
+  for (int input = 0; input < depth;
+       input += 4, source += 2 * kLineBytes, target += 2 * kLineBytes) {
+    SIMD_UNROLL for (int at = 0; at < kLineBytes; at += sizeof(Words)) {
+      const Words second = input + 2 < depth ? load_bits<Words>(source + kLineBytes + at) : Words{};
+      const auto squares = Halved<Words>{load_bits<Words>(source + at), second}.alternated();
+      store_bits(target + at, squares.first);
+      store_bits(target + kLineBytes + at, squares.second);
+    }
+  }
+}
+
+// multiply_chunk for one such panel. With an odd number of rows, it computes the last one twice.
+template <int kRows>
+[[gnu::noinline, gnu::flatten]] void multiply_chunk_in_squares(float* sums, bool fresh,
+                                                               const BFloat16* rows,
+                                                               const char* panel, int depth,
+                                                               const Lookahead& ahead) {
+  const auto sum_at = [&](int row, int vector) {
+    return sums + lesser(row, kRows - 1) * kPanelOutputs + vector * kLanes;
+  };
+  SquareTile<Vec, ceil_div(kRows, 2), kPanelVectors> tile(
+      [&](int row, int vector) { return fresh ? Vec{} : load(sum_at(row, vector)); });
+  const char* fetched = ahead.strip.panels[0] + ahead.offset;
+  const int64_t fetch_step = 2 * ahead.step;
+  for (const BFloat16* end = rows + depth; rows < end; rows += 4, fetched += fetch_step) {
+    fetch_into_l2(fetched);
+    tile.step([&](int row) { return rows + lesser(row, kRows - 1) * kChunkInputs<BFloat16>; },
+              panel);
+    panel += 4 * kPanelOutputs * sizeof(BFloat16);
+  }
+  tile.finish([&](int row, int vector, Vec sum) { store(sum_at(row, vector), sum); });
 }
 
 // Converts one chunk of a panel into the layout of a panel of Dot<T>::RowElement.

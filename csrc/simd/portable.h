@@ -103,5 +103,8 @@ SIMD_INLINE Ints dot_quads(Words weights, Words inputs, Ints sum) {
 // An instruction set may also define SIMD_HAS_NARROW_DOT and dot_narrow_quads(weights, inputs,
 // sum), if that is faster than dot_quads on each weights[step] and inputs(step). The weights are
 // then unsigned, and so small that the sums of two bytes' products over all steps fit in 16 bits.
+//
+// One that multiplies matrices of 2 x 2 words defines SIMD_HAS_SQUARES (see squares.h), and one
+// with AMX's tiles defines SIMD_HAS_MATRIX_UNIT (see amx.h).
 
 }  // namespace backend_plugin::ISA

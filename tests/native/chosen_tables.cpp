@@ -13,7 +13,10 @@ static std::string_view missing_feature;
                                                    : __builtin_cpu_supports(name))
 #include "dispatch/isa.cpp"
 
-#define FOR_EACH_ISA(X) X(portable) X(avx2) X(avx512) X(avx512_vnni) X(avx512_bf16)
+#define FOR_EACH_ISA(X) \
+  X(portable)           \
+  X(avx2)               \
+  X(avx_vnni) X(avx512) X(avx512_vnni) X(avx512_bf16) X(amx) X(neon) X(neon_dot) X(neon_bf16)
 
 #define DEFINE_TABLES(isa)                   \
   namespace backend_plugin::isa {            \

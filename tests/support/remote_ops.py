@@ -11,6 +11,8 @@ from filelock import FileLock
 from tests.support.tools import ROOT, require_tool
 
 _DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.int8]
+# For each instruction set, a CPU of qemu's that traps the instructions of the better ones.
+ARM_CPUS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max"}
 _SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 _BUILDS = {
     "sanitized": ["-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={_SANITIZE}"],

@@ -8,6 +8,7 @@ import torch
 from backend_plugin.core.device import Capabilities, Collectives
 from backend_plugin.core.log import best_effort
 from backend_plugin.devices.cpu import tuning
+from backend_plugin.devices.cpu.amx_trial import check_amx
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.first_touch import make_resident
 from backend_plugin.devices.cpu.ops import CpuOps
@@ -20,8 +21,16 @@ from backend_plugin.settings import Variables
 from backend_plugin.system import numa
 from backend_plugin.system.machine import Machine
 
-# The multiply-adds that one thread does in a second. AVX2 and NEON are near the default.
-_THREAD_SPEEDS = {"avx512_bf16": 100e9, "avx512_vnni": 40e9, "avx512": 40e9, "portable": 8e9}
+# The multiply-adds that one thread does in a second. AVX2 and NEON are near the default. The
+# figures for AMX and for NEON with bfloat16 are cautious guesses.
+_THREAD_SPEEDS = {
+    "amx": 200e9,
+    "neon_bf16": 60e9,
+    "avx512_bf16": 100e9,
+    "avx512_vnni": 40e9,
+    "avx512": 40e9,
+    "portable": 8e9,
+}
 
 
 class CpuDevice(ReferenceDevice):
@@ -34,10 +43,11 @@ class CpuDevice(ReferenceDevice):
         if isa := Variables.read().isa:
             self._extension.select_isa(isa)
         self.ops = ops = CpuOps(torch.ops.backend_plugin)
+        check_amx(self._extension, torch.ops.backend_plugin)
         isa = self._extension.selected_isa()
         # Expanding compact weights takes instructions. Only a CPU with bfloat16 dot products has
         # time to spare for that, since on others a few rows already keep it busy.
-        ops.compacts = isa == "avx512_bf16"
+        ops.compacts = isa in ("amx", "avx512_bf16")
         self.capabilities = Capabilities(
             block_size_multiple=16,
             head_size_multiple=2,
@@ -49,7 +59,7 @@ class CpuDevice(ReferenceDevice):
             lookahead_attention=True,
             mamba1_scan=True,
             fast_encoder_ops=True,
-            slow_float16=isa == "avx512_bf16",
+            slow_float16=isa in ("amx", "avx512_bf16", "neon_bf16"),
             thread_speed=_THREAD_SPEEDS.get(isa, Capabilities.thread_speed),
         )
 

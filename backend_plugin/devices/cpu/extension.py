@@ -26,7 +26,7 @@ class Extension:
             ) from error
         for name in ("isa_name", "selected_isa", "op_name", "replay"):
             getattr(self._library, f"backend_plugin_{name}").restype = ctypes.c_char_p
-        for name in ("register_ops", "isa_runs_here", "select_isa"):
+        for name in ("register_ops", "isa_runs_here", "select_isa", "amx_is_denied"):
             getattr(self._library, f"backend_plugin_{name}").restype = ctypes.c_bool
         if not self._library.backend_plugin_register_ops():
             raise PluginError(
@@ -45,6 +45,9 @@ class Extension:
 
     def selected_isa(self) -> str:
         return self._library.backend_plugin_selected_isa().decode()
+
+    def amx_is_denied(self) -> bool:
+        return self._library.backend_plugin_amx_is_denied()
 
     def select_isa(self, name: str) -> None:
         """Use these kernels in the whole process."""

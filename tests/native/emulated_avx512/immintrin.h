@@ -110,3 +110,5 @@ INTRINSIC __m512i emulated_unpack(__m512i a, __m512i b, int first) {
 }
 inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return emulated_unpack(a, b, 0); }
 inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return emulated_unpack(a, b, 8); }
+
+#include "tile_registers.h"

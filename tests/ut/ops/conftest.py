@@ -8,7 +8,7 @@ import torch
 from backend_plugin.devices.cpu.extension import load_extension
 from backend_plugin.devices.cpu.ops import CpuOps
 from backend_plugin.devices.reference.ops import ReferenceOps
-from tests.support.remote_ops import RemoteLibrary, build_runner
+from tests.support.remote_ops import ARM_CPUS, RemoteLibrary, build_runner
 from tests.support.tools import require_tool
 
 _EXTENSION = load_extension()
@@ -16,10 +16,10 @@ _RUNNABLE = _EXTENSION.runnable_isas()
 _NATIVE, _EXHAUSTIVE = [pytest.mark.native], [pytest.mark.native, pytest.mark.exhaustive]
 _REMOTE = {"sanitized-avx2" if "avx2" in _RUNNABLE else "sanitized-portable": _NATIVE}
 if platform.machine() == "x86_64":
-    # The AVX-512 builds are emulated.
-    _REMOTE |= {"qemu-neon": _NATIVE, "sanitized-avx512_bf16": _EXHAUSTIVE}
-    if "avx512_bf16" not in _RUNNABLE:
-        _REMOTE["plain-avx512_bf16"] = _NATIVE
+    _REMOTE |= {"qemu-neon_bf16": _NATIVE, "qemu-neon_dot": _EXHAUSTIVE, "qemu-neon": _EXHAUSTIVE}
+    # The builds with AVX-512 and AMX are emulated. The latter has most of the former's code too.
+    _REMOTE |= {"plain-amx": _NATIVE, "sanitized-amx": _EXHAUSTIVE}
+    _REMOTE["sanitized-avx512_bf16"] = _EXHAUSTIVE
     if "avx512" not in _RUNNABLE:
         _REMOTE["plain-avx512"] = _EXHAUSTIVE
 _BUILDS = [*_RUNNABLE, *(pytest.param(name, marks=marks) for name, marks in _REMOTE.items())]
@@ -34,7 +34,8 @@ def library(request):
         return
     if build == "qemu":
         require_tool("aarch64-linux-gnu-g++")
-        command = [require_tool("qemu-aarch64"), build_runner("aarch64", "run_best")]
+        emulator = [require_tool("qemu-aarch64"), "-cpu", ARM_CPUS[isa]]
+        command = [*emulator, build_runner("aarch64", f"run_{isa}")]
     else:
         command = [build_runner(build, f"run_{isa}")]
     remote = RemoteLibrary(command)

@@ -34,8 +34,11 @@ def test_wide_instructions_stay_inside_their_instruction_sets_functions():
     with_avx = {name for name, body in functions if "\tv" in body}
     with_avx512 = {name for name, body in functions if "%zmm" in body}
     assert with_avx512
-    assert [name for name in with_avx if "::avx" not in name] == []
-    assert [name for name in with_avx512 if "::avx512" not in name] == []
+    assert [name for name in with_avx if not re.search("::(avx|amx)", name)] == []
+    assert [name for name in with_avx512 if not re.search("::(avx512|amx)", name)] == []
+    with_tiles = {name for name, body in functions if re.search(r"%tmm|tilecfg|tilerelease", body)}
+    assert with_tiles
+    assert [name for name in with_tiles if "::amx::" not in name] == []
 
 
 def test_an_unknown_instruction_set_is_refused_with_the_choices():
