@@ -83,11 +83,12 @@ def test_adapters_and_the_base_model_share_a_batch(llm, model, folders):
 
 def test_one_recording_serves_whichever_adapter_has_the_slot(llm, model, folders):
     calls = runner_of(llm).calls
-    answer(llm, [SHORT], [named(folders[0])])
+    for _ in range(4):  # enough for the prompt to be recorded too
+        answer(llm, [SHORT], [named(folders[0])])
     for truth in (*folders, *folders):
         before = calls.checked
         assert_follow([truth], answer(llm, [SHORT], [named(truth)], greedy(12, prompt_logprobs=1)))
-        assert calls.checked - before == 11
+        assert calls.checked - before == 12
 
 
 @pytest.mark.version_sensitive

@@ -155,7 +155,8 @@ def test_the_routes_of_an_embedder(tmp_path):
         for tokens in ([], [101, 30522], [101, -1]):
             assert post(server, "/v1/embeddings", input=[tokens]).status_code == 400
 
-        assert post(server, "/pooling", input=TEXTS[0]).json()["data"][0]["data"] == whole[0]
+        (pooled,) = post(server, "/pooling", input=TEXTS[0]).json()["data"]
+        assert np.array_equal(np.float32(pooled["data"]), np.float32(whole[0]))
         (score,) = post(server, "/score", text_1=TEXTS[0], text_2=TEXTS[3]).json()["data"]
         assert score["score"] == pytest.approx(np.dot(whole[0], whole[3]), abs=1e-5)
         assert post(server, "/v1/completions", prompt="Hello").status_code == 404

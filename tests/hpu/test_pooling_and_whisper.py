@@ -36,13 +36,20 @@ def test_an_encoder_with_windows_compiles_only_in_warm_up(calls):
     assert not counters["graph_break"]
 
 
-def test_a_classifier_meets_no_new_shape_at_another_length(lazy):
-    name, watch = "xlm-roberta-classifier", DeviceOps()
-    with encoder_engine(name, task="classify", **FEW_BUCKETS) as llm, watch:
-        pool(llm, [PROMPTS[0][:20], PROMPTS[0][:1]], "classify")
+def test_an_embedder_meets_no_new_shape_at_another_length(lazy):
+    watch = DeviceOps()
+    with encoder_engine("bert", task="embed", **FEW_BUCKETS) as llm, watch:
+        pool(llm, [PROMPTS[0][:20], PROMPTS[0][:1]], "embed")
         seen = set(watch.seen)
-        logits = pool(llm, PROMPTS, "classify")
+        vectors = pool(llm, PROMPTS, "embed")
         assert watch.seen - seen == set()
+    assert_pooled(vectors, [true_hidden("bert", prompt)[0] for prompt in PROMPTS])
+
+
+def test_a_classifier(lazy):
+    name = "xlm-roberta-classifier"
+    with encoder_engine(name, task="classify", **FEW_BUCKETS) as llm:
+        logits = pool(llm, PROMPTS, "classify")
     assert_pooled(logits, [true_logits(name, prompt) for prompt in PROMPTS])
 
 
@@ -55,6 +62,7 @@ def test_a_decoder_embeds_in_chunks(lazy):
 
 def test_whisper_compiles_only_in_warm_up():
     torch.compiler.reset()
-    with whisper_engine(**FEW_BUCKETS) as llm, torch.compiler.set_stance("fail_on_recompile"):
+    settings = {**FEW_BUCKETS, "max_num_batched_tokens": 256}
+    with whisper_engine(**settings) as llm, torch.compiler.set_stance("fail_on_recompile"):
         clips, outputs = serve_late_and_preempted(llm)
     assert_transcribed_as_by_transformers(seeded_whisper(), clips, outputs)

@@ -20,7 +20,7 @@ $(NPU_ENV)/.packages: pyproject.toml tests/npu/npu.mk tests/npu/excluded.txt | $
 	@echo "Installing torch-npu into $(NPU_ENV)"
 	$(CREATE_ENV) $(NPU_ENV)
 	$(NPU_INSTALL) $(PEER_TORCH_SOURCE) --excludes tests/npu/excluded.txt -r pyproject.toml \
-		vllm==0.31.0 torch==$(PEER_TORCH) torch-npu==2.13.0 hypothesis pytest pytest-timeout pytest-xdist
+		vllm==0.31.0 torch==$(PEER_TORCH) torch-npu==2.13.0 hypothesis peft pytest pytest-timeout pytest-xdist
 	$(NPU_ENV)/bin/python scripts/bytecode.py --lazy
 	@touch $@
 

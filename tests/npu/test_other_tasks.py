@@ -17,7 +17,7 @@ from tests.support.tiny_models import tiny_model
 
 
 def test_an_encoder_with_windows():
-    with ascend(**LENIENT_CANN) as (device, _), encoder_engine("modernbert") as llm:
+    with ascend(**LENIENT_CANN) as (device, _), encoder_engine("modernbert", block_size=128) as llm:
         assert runner_of(llm).device is device
         hidden = pool(llm, PROMPTS, "token_embed")
     expected = [true_hidden("modernbert", prompt) for prompt in PROMPTS]
@@ -35,6 +35,7 @@ def test_whispers_cross_attention_runs_on_the_fused_op():
 def test_adapters_and_the_base_model_share_a_batch():
     model = tiny_model("llama")
     folders = three_adapters(model)
-    with ascend(**LENIENT_CANN), small_engine(model, enable_lora=True, max_loras=2) as llm:
+    settings = {"enable_lora": True, "max_loras": 2, "block_size": 128}
+    with ascend(**LENIENT_CANN), small_engine(model, **settings) as llm:
         outputs = answer(llm, PROMPTS[:4], [*map(named, folders), None], greedy(6))
     assert_follow([*folders, model], outputs)

@@ -47,10 +47,13 @@ class AudioEncoder(Participant):
         # A padded prompt always takes a long pass, so a short one only rehearses a decode.
         if isinstance(inputs.plan, PaddedStep) and not inputs.plan.shape.long:
             new = []
+        outputs = {index: self._output_for(requests[index].id, inputs.failures) for index in new}
+        if not isinstance(inputs.plan, PaddedStep):
+            # A request without audio has only the spare block, and a device that does not pad may
+            # refuse to write one slot twice.
+            new = [index for index in new if self._clips.get(requests[index].id)]
         if new:
-            inputs.arguments["encoder_outputs"] = [
-                self._output_for(requests[index].id, inputs.failures) for index in new
-            ]
+            inputs.arguments["encoder_outputs"] = [outputs[index] for index in new]
         block_ids = [one.block_ids if self._clips.get(one.id) else None for one in requests]
         inputs.encoder_keys = EncoderKeys(len(self._zeros), block_ids, new)
 
