@@ -1,8 +1,7 @@
 """Has `--dtype auto` run a float32 pooling model in bfloat16, where that is much the faster."""
 
 from collections.abc import Callable
-
-import torch
+from typing import Any
 
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
@@ -10,10 +9,8 @@ from backend_plugin.core.patch import Patch, Replacement
 _TARGET = "vllm.config.model:_resolve_auto_dtype"
 
 
-def _preferring_bfloat16(resolve: Callable[..., torch.dtype]) -> Callable[..., torch.dtype]:
-    def resolve_for_device(
-        model_type: str, config_dtype: torch.dtype, *, is_pooling_model: bool
-    ) -> torch.dtype:
+def _preferring_bfloat16(resolve: Callable[..., Any]) -> Callable[..., Any]:
+    def resolve_for_device(model_type: str, config_dtype: Any, *, is_pooling_model: bool) -> Any:
         from backend_plugin.host.current import current_device
 
         prefers_float16 = is_pooling_model and not current_device().capabilities.slow_float16
