@@ -14,7 +14,7 @@ constexpr int kMaxConvWidth = 16;
 // Threads divide the channels in slices of this size, which are whole vectors and cache lines.
 constexpr int kConvSliceChannels = 256;
 
-// The widest strip of a scan's state, on any instruction set (see strip.h).
+// Threads divide a scan's columns in runs of this many, which are whole strips (see strip.h).
 constexpr int kMostStripColumns = 32;
 
 // One thread's work: all of a request's tokens, for a range of heads or of channel slices.

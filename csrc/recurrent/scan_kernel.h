@@ -11,10 +11,10 @@
 
 namespace backend_plugin::ISA {
 
-template <typename T, bool kDelta, bool kByRow>
+template <typename T, bool kDelta, bool kByRow, int kVectors>
 class HeadScan {
-  using Row = StripRow<kDelta>;
-  using Tokens = StagedTokens<T, kDelta, kByRow>;
+  using Row = StripRow<kVectors>;
+  using Tokens = StagedTokens<T, kDelta, kByRow, Row>;
   static constexpr int kColumns = Row::kColumns;
   // A streamed state is processed in bands of this many rows, one strip after another. Short bands
   // keep the accesses nearly sequential, and tall ones load and store the sums less often. The
@@ -95,7 +95,7 @@ class HeadScan {
           }
           const int at = row * width + column;
           Row sum = Row::read(sums + column);
-          body(StateStrip<kDelta>{source + at, target + at, width, band_rows}, row, column, sum);
+          body(StateStrip<Row>{source + at, target + at, width, band_rows}, row, column, sum);
           sum.write(sums + column);
         }
       };
@@ -150,7 +150,7 @@ class HeadScan {
       (slot == kNoSlot ? Row{} : Row::read(stored_row(slot, row), columns))
           .write(cells + row * kColumns);
     }
-    const StateStrip<kDelta> strip{cells, cells, kColumns, rows};
+    const StateStrip<Row> strip{cells, cells, kColumns, rows};
     Row recalled{};
     if constexpr (kDelta) strip.recall(tokens_.recall_key(0), recalled);
     for (int index = 0; index < count; ++index) {
@@ -183,7 +183,15 @@ class HeadScan {
 
 template <typename T, bool kDelta, bool kByRow = false>
 void scan(const ScanProblem& problem, const RecurrentTask& task) {
-  HeadScan<T, kDelta, kByRow>(problem, task).run();
+  // With two vectors, each sum's next FMA is due just as the last one ends, so any delay stalls the
+  // loop. A prompt therefore takes strips of four, if the threads' shares of the columns allow.
+  if constexpr (kLanes == 16 && kDelta) {
+    if (task.end_token - task.first_token > kLanes &&
+        problem.value_size % (4 * kLanes * task.shares) == 0) {
+      return HeadScan<T, kDelta, kByRow, 4>(problem, task).run();
+    }
+  }
+  HeadScan<T, kDelta, kByRow, kStripVectors<kDelta>>(problem, task).run();
 }
 
 }  // namespace backend_plugin::ISA

@@ -7,13 +7,15 @@
 
 namespace backend_plugin::ISA {
 
-// One row of a strip. kDelta selects the gated delta rule, which keeps two sums for each column
-// where Mamba2 keeps one.
+// A strip usually has 32 columns at most, so that 128 rows of it take 16 KiB of the L1 cache. The
+// gated delta rule keeps two sums for each column where Mamba2 keeps one, so with AVX2's 16
+// registers it has room for only two vectors.
 template <bool kDelta>
+constexpr int kStripVectors = kLanes == 16 || (kLanes == 8 && kDelta) ? 2 : 4;
+
+// One row of a strip.
+template <int kVectors>
 struct StripRow {
-  // A strip has at most 32 columns, so that 128 rows of it take 16 KiB of the L1 cache. With AVX2's
-  // 16 registers, the delta rule has room for only two vectors.
-  static constexpr int kVectors = kLanes == 16 || (kLanes == 8 && kDelta) ? 2 : 4;
   static constexpr int kColumns = kVectors * kLanes;
 
   Vec vectors[kVectors];
@@ -48,10 +50,8 @@ struct StripRow {
 SIMD_INLINE float kept_of_row(float kept, int64_t) { return kept; }
 SIMD_INLINE float kept_of_row(const float* kept, int64_t row) { return kept[row]; }
 
-template <bool kDelta>
+template <typename Row>
 struct StateStrip {
-  using Row = StripRow<kDelta>;
-
   const float* source;
   float* target;  // may be the source
   int64_t stride;

@@ -14,9 +14,8 @@ constexpr int kScanBlockTokens = 64;
 
 // The `index` that the methods take counts tokens from the start of the block. With kByRow,
 // each row of the state decays at its own pace, as in Kimi's delta rule.
-template <typename T, bool kDelta, bool kByRow>
+template <typename T, bool kDelta, bool kByRow, typename Row>
 class StagedTokens {
-  using Row = StripRow<kDelta>;
   static constexpr int kVectorsPerToken = kByRow ? 4 : 2;
 
  public:
@@ -33,22 +32,21 @@ class StagedTokens {
     head_ = head;
     first_ = first;
     if (!same_keys) stage_vectors(key_head, count);
-    // Above this, softplus(x) differs from x by 2e-9 at most, which a float32 of that size cannot
-    // hold.
-    constexpr float kSoftplusIsLinear = 20.0f;
+    // Each token's gates lie in a cache line of their own. Reading them all first overlaps the
+    // misses.
+    T dts[kScanBlockTokens], betas[kScanBlockTokens];
     for (int index = 0; index < count; ++index) {
-      float step = 0.0f;
-      if constexpr (kByRow) {
-        stage_row_decays(index);
-        kept_[index] = 1.0f;  // the recall key already holds the decay
-      } else {
-        const float dt = to_float(head_of(problem_.dt, index, head)) + *of_head(problem_.dt_bias);
-        step = dt > kSoftplusIsLinear ? dt : __builtin_log1pf(__builtin_expf(dt));
-        kept_[index] = __builtin_expf(*of_head(problem_.rate) * step);
-      }
-      strengths_[index] =
-          kDelta ? problem_.beta_scale / (1.0f + __builtin_expf(-beta(index))) : step;
+      if constexpr (kByRow) stage_row_decays(index);
+      dts[index] = *head_of(problem_.dt, index, head);
+      if constexpr (kDelta) betas[index] = beta(index);
     }
+    for_each_vector(count, [&](int64_t at, int lanes) {
+      const Vec step = softplus(load(dts + at, lanes) + *of_head(problem_.dt_bias));
+      // With kByRow, the recall key already holds the decay.
+      store(kept_ + at, kByRow ? splat(1) : exp2(*of_head(problem_.rate) * step * kLog2E));
+      store(strengths_ + at,
+            kDelta ? sigmoid(load(betas + at, lanes)) * problem_.beta_scale : step);
+    });
   }
 
   SIMD_INLINE float* key(int index) const {
@@ -70,8 +68,8 @@ class StagedTokens {
 
   // Successive tokens lie too far apart for the hardware prefetcher to follow them.
   SIMD_INLINE void prefetch(int index, int column) const {
-    __builtin_prefetch(head_of(problem_.value, index, head_) + column);
-    __builtin_prefetch(head_of(problem_.out, index, head_) + column);
+    fetch(head_of(problem_.value, index, head_) + column, Row::kColumns);
+    fetch(head_of(problem_.out, index, head_) + column, Row::kColumns);
   }
 
   // Returns the vector whose outer product with the key is added to the state. `recalled` is
@@ -99,6 +97,11 @@ class StagedTokens {
   }
 
  private:
+  SIMD_INLINE static void fetch(const T* elements, int count) {
+    for (int at = 0; at < count; at += kCacheLineBytes / sizeof(T)) {
+      __builtin_prefetch(elements + at);
+    }
+  }
   T* head_of(const HeadTensor& tensor, int index, int head) const {
     return static_cast<T*>(tensor.data) + (first_ + index) * tensor.token_stride +
            head * tensor.head_stride;
@@ -106,14 +109,9 @@ class StagedTokens {
   const float* of_head(const RowTensor& tensor) const {
     return static_cast<const float*>(tensor.data) + head_ * tensor.row_stride;
   }
-  static float to_float(const T* element) {
-    const T lanes[kLanes] = {*element};
-    return load(lanes)[0];
-  }
-  float beta(int index) const {
+  T beta(int index) const {
     const RowTensor& tensor = problem_.beta;
-    return to_float(static_cast<const T*>(tensor.data) + (first_ + index) * tensor.row_stride +
-                    head_);
+    return static_cast<const T*>(tensor.data)[(first_ + index) * tensor.row_stride + head_];
   }
   SIMD_INLINE Row value(int index, int column) const {
     return Row::read(head_of(problem_.value, index, head_) + column, columns_from(column));
@@ -133,6 +131,10 @@ class StagedTokens {
   void stage_vectors(int key_head, int count) const {
     const float query_length = 1.0f / __builtin_sqrtf(static_cast<float>(problem_.key_size));
     for (int index = 0; index < count; ++index) {
+      if (constexpr int kAhead = 6; index + kAhead < count) {
+        fetch(head_of(problem_.key, index + kAhead, key_head), problem_.key_size);
+        fetch(head_of(problem_.query, index + kAhead, key_head), problem_.key_size);
+      }
       stage_vector(key(index), head_of(problem_.key, index, key_head), 1.0f);
       stage_vector(query(index), head_of(problem_.query, index, key_head), query_length);
     }
