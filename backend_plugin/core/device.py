@@ -56,7 +56,11 @@ class Capabilities:
 
 
 class Replayer(Protocol):
-    """Runs one model's forward passes, and may repeat recorded ops instead of calling the model."""
+    """Runs one model's forward passes, and may repeat recorded ops instead of calling the model.
+
+    It may also have `run_for_rows`, as the CPU's has, which takes the rows of the output that will
+    be read, and may leave anything in the others.
+    """
 
     def run(
         self,

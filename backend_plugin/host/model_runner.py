@@ -43,7 +43,7 @@ from backend_plugin.runner.padding import SPARE_BLOCK
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from backend_plugin.runner.speculation.speculator import Speculator
-from backend_plugin.runner.step import ForwardPass
+from backend_plugin.runner.step import ForwardPass, rows_for_logits
 
 
 class PluginModelRunner:
@@ -170,6 +170,7 @@ class PluginModelRunner:
             inputs.side_inputs,
             inputs.encoder_keys,
             replayable=self._is_replayable(batch, plan),
+            rows_read=self._rows_read(batch, plan),
         )
         self._after_pass(inputs)
         return self.stage.finish(received, out)
@@ -202,6 +203,12 @@ class PluginModelRunner:
         # their own for a prompt's images or audio.
         has_images = self.media is not None and self.media.has_media(batch)
         return not (self.transfer or has_images or self.config.model_config.is_encoder_decoder)
+
+    def _rows_read(self, batch: Sequence[Work], plan: StepPlan) -> list[int] | None:
+        """None if a drafter, another task or an override may read any of the hidden states."""
+        is_ours = getattr(self.run_model, "__func__", None) is PluginModelRunner.run_model
+        only_samples = is_ours and type(self.task) is Generation and self.drafter is None
+        return rows_for_logits(batch, plan) if only_samples else None
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
         plan = plan_step(batch, self._groups)

@@ -42,6 +42,16 @@ class StepResult:
     nans: dict[str, int] = field(default_factory=dict)  # in each request's logits, if counted
 
 
+def rows_for_logits(batch: Sequence[Work], plan: StepPlan) -> list[int]:
+    """The rows of the hidden states that `finish_step` may read."""
+    rows = list[int]()
+    for work, end in zip(batch, plan.query_starts[1:].tolist(), strict=True):
+        scores_prompt = work.request.prompt_logprobs or work.request.candidate_scores
+        count = work.count if scores_prompt else work.samples * (len(work.drafts) + 1)
+        rows += range(end - count, end)
+    return rows
+
+
 def finish_step(
     forward: ForwardPass,
     compute_logits: Callable[[Tensor], Tensor],

@@ -7,6 +7,7 @@
 namespace backend_plugin::ISA {
 
 constexpr int kMatrixGroupRows = 2 * kMatrixRows, kMatrixPanels = 2;
+static_assert(kMatrixGroupRows <= kMaxEpilogueRows);
 
 // Adds to sums[row][panel][16], as multiply_chunk does. It takes the rows in whole tiles, so both
 // `rows` and `sums` need room for that. The rows must be padded with zeros to kMatrixDepth.

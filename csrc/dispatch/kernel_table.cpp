@@ -7,6 +7,7 @@
 #include "encoder/kernel.h"
 #include "experts/kernel.h"
 #include "experts/routing.h"
+#include "linear/fusion.h"
 #include "linear/kernel.h"
 #include "low_rank/kernel.h"
 #include "norm/kernel.h"
@@ -35,6 +36,7 @@ constexpr Kernels kKernels = {
     activation_row<T>,
     gated_activation_row<T>,
     multiply_block<T>,
+    finish_fused<T>,
     dequantize_float8_row<T>,
     score_experts,
     take_largest,

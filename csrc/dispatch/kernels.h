@@ -38,6 +38,7 @@ struct Kernels {
   void (*activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*gated_activation_row)(void* out, const void* x, int64_t size, Activation);
   void (*multiply_block)(const MatrixShape&, const Product&, int first_panel, int end_panel);
+  decltype(Fusion::finish) finish_fused;
   void (*dequantize_float8_row)(void* out, const char* panel, int output, const MatrixShape&);
   void (*score_experts)(float* row, int64_t size, bool softmax);
   void (*take_largest)(int32_t* places, int count, float* values, int size);

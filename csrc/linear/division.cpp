@@ -71,6 +71,7 @@ std::vector<Product> cut_into_blocks(const std::vector<Product>& products, int64
       const int64_t end = std::min(groups * (index + 1) / count * kMaxGroupRows, whole.rows);
       Product& block = blocks.emplace_back(whole);
       block.x += row, block.out += row, block.rows = end - row;
+      if (block.operand != nullptr) block.operand += row;
       row = end;
     }
   }

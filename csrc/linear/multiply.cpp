@@ -79,7 +79,13 @@ MatrixShape describe_packed(const char* name, const Tensor& packed, DType dtype,
 }
 
 void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>& products) {
-  const GemmDivision division = divide_gemms(shape, products);
+  // With a gate, only the first half of the panels is divided. A task stores its gates in `out`,
+  // and then goes on to the same panels of the second half.
+  const Fusion* fusion = products.empty() ? nullptr : products[0].fusion;
+  const int gate_panels = fusion ? fusion->first_output / kPanelOutputs : 0;
+  MatrixShape divided = shape;
+  divided.panels -= gate_panels;
+  const GemmDivision division = divide_gemms(divided, products);
   const auto multiply_block = shape.has_integers ? integer_kernels_for(dtype).multiply_block
                                                  : kernels_for(dtype).multiply_block;
   // Each block of each call gets a number of its own, by which a thread knows what it has staged.
@@ -90,7 +96,13 @@ void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>&
     Product block = division.blocks[task.block];
     block.is_staged = staged_number() == first_number + task.block;
     staged_number() = first_number + task.block;
-    multiply_block(shape, block, task.first_panel, task.end_panel);
+    if (gate_panels > 0) {
+      const Product gates{block.weight, block.bias, block.x,
+                          block.out,    block.rows, block.is_staged};
+      multiply_block(shape, gates, task.first_panel, task.end_panel);
+      block.is_staged = true;
+    }
+    multiply_block(shape, block, gate_panels + task.first_panel, gate_panels + task.end_panel);
   });
 }
 

@@ -21,6 +21,10 @@ void weight_rows(const Tensor& out, const Tensor& packed, const Tensor& indices,
 void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
             int64_t inputs, const OptionalTensor& format);
 
+void fused_linear(const Tensor& out, const Tensor& x, const Tensor& packed,
+                  const OptionalTensor& bias, int64_t inputs, const OptionalTensor& format,
+                  int64_t fusion, int64_t activation, const OptionalTensor& addend);
+
 void head_linear(const Tensor& out, const Tensor& x, const Tensor& packed, int64_t inputs,
                  const OptionalTensor& format);
 
@@ -40,6 +44,10 @@ void for_each_linear_op(Visitor&& visit) {
         "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs, Tensor? format=None) "
         "-> ()",
         Op<linear>{});
+  visit("fused_linear",
+        "(Tensor(a!) out, Tensor x, Tensor packed, Tensor? bias, int inputs, Tensor? format, "
+        "int fusion, int activation, Tensor? addend) -> ()",
+        Op<fused_linear>{});
   visit("head_linear",
         "(Tensor(a!) out, Tensor x, Tensor packed, int inputs, Tensor? format=None) -> ()",
         Op<head_linear>{});

@@ -11,6 +11,7 @@
 // or thread count changes that order, which gives batch invariance.
 #pragma once
 
+#include "activation/kind.h"
 #include "common/dtype.h"
 #include "float8/layout.h"
 #include "linear/format.h"
@@ -42,6 +43,25 @@ struct MatrixShape {
   Float8Layout float8;     // only for kFloat8
 };
 
+struct Product;
+
+// What becomes of a GEMM's results on their way to `out`, after they are rounded to its dtype.
+struct Fusion {
+  enum Kind {
+    kActivate,
+    kGate,  // multiplies them by the activation of the operand
+    kAdd    // adds the operand
+  } kind;
+  Activation activation;
+  int first_output;  // the one of the matrix that goes to the start of a row of `out`
+  // Takes one panel's results, as [row - first_row][16]. It comes from the same table of kernels as
+  // the op that it stands in for, whichever table has the GEMM, and so gives that op's bits.
+  void (*finish)(const Product&, const void* results, int first, int count, int first_row,
+                 int end_row);
+};
+// The most rows that a micro-kernel hands to its epilogue at once.
+constexpr int kMaxEpilogueRows = 32;
+
 // One GEMM: out[row] = weight . x[row] + bias. Rows are given by their addresses, so that an expert
 // can take its tokens from anywhere in the batch.
 struct Product {
@@ -52,6 +72,8 @@ struct Product {
   int64_t rows;
   // Whether this thread's last task had the same rows, so that Scratch::kStaged still holds them.
   bool is_staged = false;
+  const Fusion* fusion = nullptr;
+  const char* const* operand = nullptr;  // of the fusion, with the shape of `out`; it may be `out`
 };
 
 }  // namespace backend_plugin

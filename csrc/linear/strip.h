@@ -86,22 +86,29 @@ class Strips {
   template <typename T>
   SIMD_INLINE void fetch_outputs(const Product& product, int strip, int first_row,
                                  int end_row) const {
-    for (int row = first_row; row < end_row; ++row) {
-      SIMD_UNROLL for (int index = 0; index < kPanels; ++index) {
-        __builtin_prefetch(product.out[row] + panel_of(strip, index) * kPanelOutputs * sizeof(T),
-                           1);
+    const int skipped = product.fusion ? product.fusion->first_output : 0;
+    const auto fetch = [&](const char* const* rows) {
+      for (int row = first_row; row < end_row; ++row) {
+        SIMD_UNROLL for (int index = 0; index < kPanels; ++index) {
+          const int64_t output = panel_of(strip, index) * kPanelOutputs - skipped;
+          __builtin_prefetch(rows[row] + output * sizeof(T), 1);
+        }
       }
-    }
+    };
+    fetch(product.out);
+    if (product.operand != nullptr && product.operand != product.out) fetch(product.operand);
   }
 
   // The GEMM's epilogue. It multiplies sums[row - first_row][panel][16] by each output's scale if
-  // `scales` is given, adds the bias, and stores the result as T.
+  // `scales` is given, adds the bias, and stores the result as T or hands it to the fusion.
   template <typename T>
   [[gnu::noinline, gnu::flatten]] void write(const MatrixShape& shape, const Product& product,
                                              int strip, const float* sums, int first_row,
                                              int end_row, const Strip* scales = nullptr) const {
     const T* bias = static_cast<const T*>(product.bias);
     char* const* out = product.out;
+    const Fusion* fusion = product.fusion;
+    alignas(kCacheLineBytes) T results[kMaxEpilogueRows][kPanelOutputs];
     for (int index = 0; index < kPanels && panel_of(strip, index) < end_; ++index) {
       const int first = panel_of(strip, index) * kPanelOutputs;
       const int size = lesser(kPanelOutputs, shape.outputs - first);
@@ -112,9 +119,13 @@ class Strips {
         const Vec addend = bias ? load(bias + first + at, count) : splat(-0.0f);
         const float* sum = sums + index * kPanelOutputs + at;
         for (int row = first_row; row < end_row; ++row, sum += kPanels * kPanelOutputs) {
-          store(reinterpret_cast<T*>(out[row]) + first + at, load(sum) * scale + addend, count);
+          T* target = fusion ? results[row - first_row] : reinterpret_cast<T*>(out[row]) + first;
+          store(target + at, load(sum) * scale + addend, count);
         }
       });
+      if (fusion) {
+        fusion->finish(product, results, first - fusion->first_output, size, first_row, end_row);
+      }
     }
   }
 

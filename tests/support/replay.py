@@ -19,19 +19,25 @@ def checking_replays():
 
     run = ModelCalls.run
 
-    def run_both(calls, cache, plan, *inputs, replayable=True):
+    def run_both(calls, cache, plan, *inputs, replayable=True, rows_read=None):
         if calls.replayer is None or not replayable:
             return run(calls, cache, plan, *inputs, replayable=False)
         # A recurrent state is read and written in place, so both runs must start from a copy.
         blocks = _written_blocks(plan)
         before = [tensor[blocks] for tensor in cache.tensors]
         with mock.patch.object(calls, "_model", _Counted(calls._model)) as model:
-            replayed = run(calls, cache, plan, *inputs)
+            replayed = run(calls, cache, plan, *inputs, rows_read=rows_read)
         if not model.calls:
             after = [tensor[blocks] for tensor in cache.tensors]
             for tensor, rows in zip(cache.tensors, before, strict=True):
                 tensor[blocks] = rows
-            _compare("output", replayed, run(calls, cache, plan, *inputs, replayable=False))
+            outputs = replayed, run(calls, cache, plan, *inputs, replayable=False)
+            if rows_read is not None and isinstance(replayed, torch.Tensor):
+                outputs = [output[rows_read] for output in outputs]
+                unread = torch.ones(len(replayed), dtype=torch.bool)
+                unread[rows_read] = False
+                replayed[unread] = torch.nan  # so that whatever reads them shows it
+            _compare("output", *outputs)
             _compare("cache", after, [tensor[blocks] for tensor in cache.tensors])
             calls.checked = getattr(calls, "checked", 0) + 1
         return replayed

@@ -1,6 +1,6 @@
 """Calls a model for one forward pass, through the device's replayer where that is safe."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,8 +35,12 @@ class ModelCalls:
         encoder_keys: EncoderKeys | None = None,
         *,
         replayable: bool = True,
+        rows_read: Sequence[int] | None = None,
     ) -> Any:
-        """`inputs` are the model's keyword arguments. `PassInputs` describes the next two."""
+        """`inputs` are the model's keyword arguments. `PassInputs` describes the next two.
+
+        If `rows_read` is given, the output's other rows may hold anything.
+        """
         metadata = cache.plan_groups(plan, encoder_keys)
         side_inputs = side_inputs or {}
         if clashing := inputs.keys() & side_inputs.keys():
@@ -52,4 +56,6 @@ class ModelCalls:
         declared = {**inputs, **side_inputs}
         if self.replayer is None or not replayable:
             return forward(declared)
+        if rows_read is not None and hasattr(self.replayer, "run_for_rows"):
+            return self.replayer.run_for_rows(forward, declared, [*metadata.values()], rows_read)
         return self.replayer.run(forward, declared, [*metadata.values()])

@@ -20,6 +20,7 @@ from backend_plugin.devices.cpu.replay.recorder import (
     leaves,
     map_leaves,
 )
+from backend_plugin.devices.cpu.replay.tail import split_off_tail
 from backend_plugin.devices.cpu.replay.workspace import Workspace, count_at, lay_out
 
 # A pass of up to this many tokens keeps its memory and its views of it. A longer one makes them
@@ -55,12 +56,39 @@ class Program:
             step for run in runs for step in ([next(functions)] if _is_ours(run[0]) else run)
         ]
         self._short_passes: dict[int, _Views] = {}
+        self._extension = extension
+        self._parts: list[Program] | None = None  # split at first need; empty if it has no tail
 
     @property
     def torch_calls(self) -> list[Call]:
         return [step for step in self._steps if isinstance(step, Call)]
 
     def run(self, tokens: int, inputs: Sequence[Tensor], metadata: Sequence[Tensor]) -> Any:
+        return map_leaves(Tensor.clone, self._run_in_place(tokens, inputs, metadata))
+
+    def run_for_rows(
+        self, tokens: int, inputs: Sequence[Tensor], metadata: Sequence[Tensor], rows: Sequence[int]
+    ) -> Any:
+        """The output's other rows may hold anything."""
+        if self._parts is None and (parts := split_off_tail(self.recording)):
+            self._parts = [
+                Program(one, metadata, self._extension, self._workspace) for one in parts
+            ]
+        if not self._parts:
+            self._parts = []
+            return self.run(tokens, inputs, metadata)
+        body, tail = self._parts
+        picked = [whole[rows] for whole in body._run_in_place(tokens, inputs, metadata)]
+        shape, dtype = self.recording.output.shape, self.recording.output.dtype
+        output = torch.empty(tokens, *shape[1:], dtype=dtype)
+        if rows:
+            output[rows] = tail._run_in_place(len(rows), picked, metadata)
+        return output
+
+    def _run_in_place(
+        self, tokens: int, inputs: Sequence[Tensor], metadata: Sequence[Tensor]
+    ) -> Any:
+        """The output lies in memory that the next pass may use."""
         views = self._short_passes.get(tokens) or self._make_views(tokens)
         for own, given in zip(views.inputs, inputs, strict=True):
             own.copy_(given)
@@ -71,7 +99,7 @@ class Program:
             steps = [_torch_call(call, real) for call in self.recording.calls]
         for step in steps:
             step()
-        return map_leaves(Tensor.clone, views.output)
+        return views.output
 
     def _make_views(self, tokens: int) -> _Views:
         size, is_short = count_at(self.layout.size, tokens), tokens <= SHORT_PASS_TOKENS

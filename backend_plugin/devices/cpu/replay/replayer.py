@@ -16,6 +16,7 @@ from backend_plugin.devices.cpu.replay.bindings import (
     resized,
     watching_unbound_fields,
 )
+from backend_plugin.devices.cpu.replay.fusion import fused_calls
 from backend_plugin.devices.cpu.replay.generalise import Generalisation, Outline
 from backend_plugin.devices.cpu.replay.native_ops import with_native_op
 from backend_plugin.devices.cpu.replay.program import SHORT_PASS_TOKENS, Program
@@ -30,6 +31,8 @@ PASSES_BEFORE_RECORDING = 3
 MAX_KEYS = 8 * SHORT_PASS_TOKENS
 # A pass of one token has a program of its own, because torch skips copies for a size of 1.
 _FEWEST_TOKENS = 2
+# Leaving fewer rows out of the last layer would not pay for a second call to C++.
+_FEWEST_SKIPPED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class _Pass:
                 f"it reads `{unbound[0]}` of the attention metadata, which is no tensor"
             )
         recording.calls = leaves([*map(with_native_op, recording.calls)])
+        recording.calls = fused_calls(recording)
         return output, recording
 
     def outline_at(self, tokens: int) -> Outline | None:
@@ -102,12 +106,23 @@ class CpuReplayer:
         inputs: Mapping[str, Any],
         plans: Sequence[Any],
     ) -> Any:
-        rows = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
-        current = _Pass(forward, inputs, plans, len(rows))
+        return self.run_for_rows(forward, inputs, plans, None)
+
+    def run_for_rows(
+        self,
+        forward: Callable[[Mapping[str, Any]], Any],
+        inputs: Mapping[str, Any],
+        plans: Sequence[Any],
+        rows: Sequence[int] | None,
+    ) -> Any:
+        given = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+        current = _Pass(forward, inputs, plans, len(given))
         key = None if self.obstacle else self._key_of(current)
         if program := self.programs.get(key):
-            tensors = [*input_tensors(inputs).values()]
-            return program.run(current.tokens, tensors, metadata_tensors(plans))
+            arguments = current.tokens, [*input_tensors(inputs).values()], metadata_tensors(plans)
+            if rows is not None and current.tokens - len(rows) >= _FEWEST_SKIPPED_ROWS:
+                return program.run_for_rows(*arguments, rows)
+            return program.run(*arguments)
         if key is None or not self._is_worth_recording(key):
             return forward(inputs)
         return self._record(key, current)
