@@ -47,15 +47,17 @@ ExpertPairs group_by_expert(const Tensor& chosen, int64_t first, int64_t tokens,
 // Runs one projection of every expert that has tokens. The rows of `x` and `out` are in the order
 // of grouping.pairs.
 void project(DType dtype, const Projection& projection, const ExpertPairs& grouping,
-             const std::vector<char*>& x, const std::vector<char*>& out) {
+             const std::vector<char*>& x, const std::vector<char*>& out,
+             const Fusion* gate = nullptr) {
   const Tensor& packed = projection.packed;
   std::vector<Product> products;
+  products.reserve(std::min<int64_t>(packed.sizes[0], x.size()));
   for (int64_t expert = 0; expert < packed.sizes[0]; ++expert) {
     const int64_t first = grouping.starts[expert], rows = grouping.starts[expert + 1] - first;
     if (rows == 0) continue;
     products.push_back({packed.at(expert * packed.strides[0]),
                         projection.bias ? projection.bias->row(expert) : nullptr, &x[first],
-                        &out[first], rows});
+                        &out[first], rows, false, gate, gate ? &out[first] : nullptr});
   }
   // The experts with the most tokens go first, so that small tasks even out the threads at the end.
   std::sort(products.begin(), products.end(),
@@ -103,7 +105,12 @@ void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
   require_experts(chosen, experts);
 
   const Kernels& kernels = kernels_for(x.dtype);
-  const int64_t up_bytes = up_size * x.element_bytes(), down_bytes = hidden * x.element_bytes();
+  // The usual activations are applied as the first GEMM stores its results.
+  const bool is_fused = activation < kGatedActivations && inner % kPanelOutputs == 0;
+  const Fusion gate{Fusion::kGate, static_cast<Activation>(activation), static_cast<int>(inner),
+                    kernels.finish_fused};
+  const int64_t up_bytes = (is_fused ? inner : up_size) * x.element_bytes();
+  const int64_t down_bytes = hidden * x.element_bytes();
   const int64_t rounds = ceil_div(tokens * choices * (up_bytes + down_bytes), kMaxRoundBytes);
   for (int64_t round = 0; round < rounds; ++round) {
     const int64_t first = tokens * round / rounds, count = tokens * (round + 1) / rounds - first;
@@ -118,8 +125,8 @@ void mix_experts(const Tensor& out, const Tensor& x, const Tensor& up_packed,
       up_rows[index] = ups + index * up_bytes;
       down_rows[index] = downs + grouping.pairs[index] * down_bytes;
     }
-    project(x.dtype, up, grouping, x_rows, up_rows);
-    parallel_for(pairs, up_size,
+    project(x.dtype, up, grouping, x_rows, up_rows, is_fused ? &gate : nullptr);
+    parallel_for(is_fused ? 0 : pairs, up_size,
                  [&](int64_t index) { kernels.activate_expert_row(up_rows[index], inner, kind); });
     project(x.dtype, down, grouping, up_rows, down_rows);
     parallel_for(count, choices * hidden, [&](int64_t token) {

@@ -114,6 +114,21 @@ std::vector<GemmTask> cut_into_tasks(const MatrixShape& shape, const std::vector
 
 }  // namespace
 
+int count_equal_runs(const MatrixShape& shape, const std::vector<Product>& products) {
+  // A thread's share may be one task of the least size for every this many threads.
+  constexpr int kThreadsPerTask = 8;
+  const int64_t rows = products.empty() ? 0 : products[0].rows;
+  if (rows == 0 || rows > kMaxGroupRows) return 0;
+  for (const Product& product : products) {
+    if (product.rows != rows) return 0;
+  }
+  const int64_t panels = shape.panels * static_cast<int64_t>(products.size());
+  const int64_t weights = int64_t{kPanelOutputs} * shape.inputs, threads = thread_count();
+  if (panels * rows < kMinParallelWork / weights) return 0;
+  const int64_t share = ceil_div(panels, threads) * (rows + kFetchingRows) * weights;
+  return share <= kMinTaskWork * threads / kThreadsPerTask ? std::min(threads, panels) : 0;
+}
+
 GemmDivision divide_gemms(const MatrixShape& shape, const std::vector<Product>& products) {
   int64_t rows = 0;
   for (const Product& product : products) rows += product.rows;

@@ -85,24 +85,38 @@ void multiply(DType dtype, const MatrixShape& shape, const std::vector<Product>&
   const int gate_panels = fusion ? fusion->first_output / kPanelOutputs : 0;
   MatrixShape divided = shape;
   divided.panels -= gate_panels;
-  const GemmDivision division = divide_gemms(divided, products);
   const auto multiply_block = shape.has_integers ? integer_kernels_for(dtype).multiply_block
                                                  : kernels_for(dtype).multiply_block;
-  // Each block of each call gets a number of its own, by which a thread knows what it has staged.
-  static std::atomic<uint64_t> next_number{1};
-  const uint64_t first_number = next_number.fetch_add(division.blocks.size());
-  parallel_queue(static_cast<int64_t>(division.tasks.size()), division.threads, [&](int64_t index) {
-    const GemmTask& task = division.tasks[index];
-    Product block = division.blocks[task.block];
-    block.is_staged = staged_number() == first_number + task.block;
-    staged_number() = first_number + task.block;
+  const auto run = [&](Product block, uint64_t number, int first_panel, int end_panel) {
+    block.is_staged = staged_number() == number;
+    staged_number() = number;
     if (gate_panels > 0) {
       const Product gates{block.weight, block.bias, block.x,
                           block.out,    block.rows, block.is_staged};
-      multiply_block(shape, gates, task.first_panel, task.end_panel);
+      multiply_block(shape, gates, first_panel, end_panel);
       block.is_staged = true;
     }
-    multiply_block(shape, block, gate_panels + task.first_panel, gate_panels + task.end_panel);
+    multiply_block(shape, block, gate_panels + first_panel, gate_panels + end_panel);
+  };
+  // Each block of each call gets a number of its own, by which a thread knows what it has staged.
+  static std::atomic<uint64_t> next_number{1};
+  if (const int runs = count_equal_runs(divided, products)) {
+    const uint64_t first_number = next_number.fetch_add(products.size());
+    const int64_t panels = divided.panels, total = panels * static_cast<int64_t>(products.size());
+    return parallel_queue(runs, runs, [&](int64_t index) {
+      for (int64_t at = total * index / runs, end = total * (index + 1) / runs; at < end;) {
+        const int64_t product = at / panels, first = at % panels;
+        const int64_t count = std::min(panels - first, end - at);
+        run(products[product], first_number + product, first, first + count);
+        at += count;
+      }
+    });
+  }
+  const GemmDivision division = divide_gemms(divided, products);
+  const uint64_t first_number = next_number.fetch_add(division.blocks.size());
+  parallel_queue(static_cast<int64_t>(division.tasks.size()), division.threads, [&](int64_t index) {
+    const GemmTask& task = division.tasks[index];
+    run(division.blocks[task.block], first_number + task.block, task.first_panel, task.end_panel);
   });
 }
 

@@ -57,10 +57,20 @@ void convolve_channels(const ConvProblem& problem, const RecurrentTask& task, in
   ConvRows<T> rows;
   rows.bias = problem.bias ? static_cast<const T*>(problem.bias) + first : nullptr;
   for (int tap = 0; tap < width; ++tap) rows.taps[tap] = row_of(problem.weight, tap);
+  // Only the first share touches the states. It takes enough tokens that no other one needs them.
+  const int64_t tokens = task.end_token - task.first_token;
+  const auto start_of = [&](int share) {
+    const int64_t fewest = share > 0 ? lesser<int64_t>(history, tokens) : 0;
+    return task.first_token + greater(fewest, tokens * share / task.shares);
+  };
+  const int64_t begin = start_of(task.share), end = start_of(task.share + 1);
+  if (begin == end && task.share > 0) return;
   // The state is copied, because an early token may overwrite the slot that it came from.
   T* earlier = static_cast<T*>(thread_scratch(Scratch::kKernel, history * row_bytes));
   for (int row = 0; row < history; ++row, earlier += size) {
-    if (task.read_slot == kNoSlot) {
+    if (task.share > 0) {
+      __builtin_memcpy(earlier, row_of(problem.x, begin - history + row), row_bytes);
+    } else if (task.read_slot == kNoSlot) {
       __builtin_memset(earlier, 0, row_bytes);
     } else {
       __builtin_memcpy(earlier, state_row(task.read_slot, row), row_bytes);
@@ -69,11 +79,13 @@ void convolve_channels(const ConvProblem& problem, const RecurrentTask& task, in
   }
   const auto convolve =
       width == kUsualWidth ? convolve_token<T, kUsualWidth> : convolve_token<T, 0>;
-  for (int64_t token = task.first_token; token < task.end_token; ++token) {
+  for (int64_t token = begin; token < (task.share > 0 ? end : task.end_token); ++token) {
     rows.window[history] = row_of(problem.x, token);
-    convolve(row_of(problem.out, token), rows, width, size,
-             row_of(problem.x, lesser(token + 1, task.end_token - 1)));
-    const int32_t slot = task.write_slots[token];
+    if (token < end) {
+      convolve(row_of(problem.out, token), rows, width, size,
+               row_of(problem.x, lesser(token + 1, end - 1)));
+    }
+    const int32_t slot = task.share > 0 ? kNoSlot : task.write_slots[token];
     for (int row = 0; row < history; ++row) {
       rows.window[row] = rows.window[row + 1];
       if (slot != kNoSlot) __builtin_memcpy(state_row(slot, row), rows.window[row], row_bytes);

@@ -95,8 +95,9 @@ void causal_conv1d(const Tensor& out, const Tensor& x, const Tensor& weight,
       rows_of(out),   rows_of(x),       rows_of(weight),         bias ? bias->data : nullptr,
       rows_of(state), state.strides[0], static_cast<int>(width), static_cast<int>(channels)};
   const auto convolve = kernels_for(x.dtype).convolve;
-  batch.run(static_cast<int>(ceil_div(channels, kConvSliceChannels)), kConvSliceChannels,
-            [&](const RecurrentTask& task) { convolve(problem, task); });
+  batch.run(
+      static_cast<int>(ceil_div(channels, kConvSliceChannels)), kConvSliceChannels,
+      [&](const RecurrentTask& task) { convolve(problem, task); }, kMostConvShares);
 }
 
 void gated_delta_rule(const Tensor& out, const Tensor& query, const Tensor& key,

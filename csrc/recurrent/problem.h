@@ -13,6 +13,8 @@ constexpr int32_t kNoSlot = -1;
 constexpr int kMaxConvWidth = 16;
 // Threads divide the channels in slices of this size, which are whole vectors and cache lines.
 constexpr int kConvSliceChannels = 256;
+// Threads that outnumber the slices also divide the tokens, in up to this many shares.
+constexpr int kMostConvShares = 12;
 
 // Threads divide a scan's columns in runs of this many, which are whole strips (see strip.h).
 constexpr int kMostStripColumns = 32;
@@ -25,7 +27,8 @@ struct RecurrentTask {
   const int32_t* write_slots;  // of all tokens in the batch
   int first_part;
   int end_part;
-  // Where threads outnumber the heads, a scan's task has only this share of one head's columns.
+  // Where threads outnumber the parts, a task has only this share of one: of a head's columns in a
+  // scan, and of the tokens in a convolution.
   int share = 0;
   int shares = 1;
 };

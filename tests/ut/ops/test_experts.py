@@ -60,10 +60,19 @@ def test_activations_beyond_their_limits(ops, reference, activation):
     torch.testing.assert_close(mix(ops, *arguments), mix(reference, *arguments), equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_token_is_the_same_in_any_batch_and_thread_count(ops, dtype):
+def test_equal_runs_of_panels_may_span_experts(ops):
+    x, routing = random_tensor(1, 200, dtype=DTYPES[0]), route(1, 3)
+    prepared, results = ops.prepare_experts(random_experts(200, 176, x.dtype, biased=True)), []
+    for threads in (1, 7, 16, 48):
+        torch.set_num_threads(threads)
+        results.append(ops.mix_experts(x, prepared, *routing))
+    assert_same_bits(results[1:], results[:1] * 3)
+
+
+@pytest.mark.parametrize(("dtype", "inner"), [*((one, 40) for one in DTYPES), (DTYPES[0], 48)])
+def test_a_token_is_the_same_in_any_batch_and_thread_count(ops, dtype, inner):
     x, (chosen, weights) = random_tensor(100, 90, dtype=dtype), route(100, 3)
-    prepared = ops.prepare_experts(random_experts(90, 40, dtype))
+    prepared = ops.prepare_experts(random_experts(90, inner, dtype))
     torch.set_num_threads(1)
     whole = ops.mix_experts(x, prepared, chosen, weights)
     for tokens, threads in [(1, 1), (4, 2), (17, 3), (100, 7)]:

@@ -82,6 +82,17 @@ def test_more_threads_than_heads_change_no_bit(ops, op, writes):
     assert_same_bits(results[1:], results[:1] * 2)
 
 
+def test_threads_that_divide_a_prompts_tokens_or_wide_strips_change_no_bit(ops, op):
+    """The prompt overwrites the slot that it reads, and one request is shorter than a window."""
+    layer, results = RecurrentLayer(op, 72, key_heads=1, group=2, key_size=8, value_size=128), []
+    for threads in (1, 4, 16, 48):
+        torch.set_num_threads(threads)
+        state = layer.new_state(4, filled=[0, 2])
+        pieces = [Piece(0, 70, 0, {1: 1, 69: 0}), Piece(70, 72, 2, {71: 2})]
+        results.append((layer.step(ops, state, pieces), state.nan_to_num(99)))
+    assert_same_bits(results[1:], results[:1] * 3)
+
+
 def test_gates_at_extremes(ops, reference, op):
     layer = RecurrentLayer(op, 6, torch.float32)
     layer.inputs[:, -8:] = torch.tensor([-200, -30, 19, 21, 100, 0])[:, None]
