@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from backend_plugin.system.machine import Machine
-from benchmarks.engines.lab import Engine
+from benchmarks.engines.lab import Engine, vllm_engine
 from benchmarks.engines.report import Comparison
 from benchmarks.engines.work import Work, model_folder
 
@@ -34,7 +34,7 @@ def main() -> None:
         settings = {"additional_config": options, "max_model_len": 512}
         variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         model = model_folder(arguments.size)
-        return Engine(Path(sys.executable), variables, model, settings).warmed()
+        return vllm_engine(Path(sys.executable), variables, model, settings).warmed()
 
     with start() as default, start(threads=1) as one, start(threads=threads) as every:
         own, fixed = _in_turns(_DECODE, 6 * arguments.rounds, default, every)

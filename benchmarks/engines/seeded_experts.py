@@ -14,25 +14,11 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.published_shapes import SHAPES
+
 Kind = gguf.GGMLQuantizationType
 
-QWEN3_30B: dict[str, Any] = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "max_position_embeddings": 40960,
-}
+QWEN3_30B = {**SHAPES["Qwen3-30B-A3B"], "dtype": "bfloat16", "max_position_embeddings": 40960}
 GPT_OSS_20B: dict[str, Any] = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",

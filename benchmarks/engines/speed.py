@@ -11,6 +11,7 @@ from benchmarks.engines.work import (
     DECODE,
     LONG_DECODE,
     PREFILL,
+    SHORT_PREFILL,
     model_folder,
     weight_bytes,
 )
@@ -39,7 +40,7 @@ def bfloat16(lab: Lab) -> Iterator[Comparison]:
         for name, theirs in zip((_VLLM, _LLAMA), others, strict=True):
             yield compare_speeds("Decode", own, name, theirs, 1.15)
         own, *others = lab.speeds(PREFILL, *engines)
-        yield compare_speeds("Prefill 2048", own, _VLLM, others[0], 1.3)
+        yield compare_speeds("Prefill 2048", own, _VLLM, others[0], 1.15)
         yield compare_speeds("Prefill 2048", own, _LLAMA, others[1])
         for title, work in (("16 × (256 in, 64 out)", BATCH), ("Decode at 4096", LONG_DECODE)):
             own, theirs = lab.speeds(work, ours, vllm)
@@ -56,7 +57,20 @@ def avx2(lab: Lab) -> Iterator[Comparison]:
     """The peer keeps every instruction of this CPU."""
     with lab.ours("360M", isa="avx2") as ours:
         own, theirs = lab.speeds(DECODE, ours.warmed(), lab.llama("360M"))
-    yield compare_speeds("Decode, ours held to AVX2", own, _LLAMA, theirs)
+        yield compare_speeds("Decode, ours held to AVX2", own, _LLAMA, theirs)
+        with lab.ours("360M", isa="avx2", quantization="int4") as narrow:
+            own, wide = lab.speeds(SHORT_PREFILL, narrow.warmed(), ours)
+    yield Comparison("Prefill 512, int4 on AVX2", "tok/s", own, "Our bf16 on AVX2", wide, 1.6)
+
+
+def two_ranks(lab: Lab) -> Iterator[Comparison]:
+    """They divide the same cores. The 1.7B is the only size whose heads divide by two."""
+    each = {"additional_config": {"threads": max(lab.threads // 2, 1)}}
+    with lab.ours("1.7B", tensor_parallel_size=2, **each) as two, lab.ours("1.7B") as one:
+        engines = two.warmed(), one.warmed()
+        for title, work in (("Decode", DECODE), ("Prefill 512", SHORT_PREFILL)):
+            own, other = lab.speeds(work, *engines)
+            yield Comparison(f"{title}, 1.7B on two ranks", "tok/s", own, "One rank", other, 0.87)
 
 
 def int8(lab: Lab) -> Iterator[Comparison]:

@@ -1,7 +1,6 @@
 """An in-process vLLM engine that times what it is asked to. It serves us and vLLM's CPU build."""
 
 import json
-import random
 import re
 import sys
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contender import serve
+from benchmarks.engines.requests import SAMPLING, random_prompts
 
 
 class TimedEngine:
@@ -22,16 +22,22 @@ class TimedEngine:
         return getattr(self, action)(**arguments)
 
     def generate(
-        self, requests: int, prompt: int, output: int, seed: int, clients: int | None = None
+        self,
+        requests: int,
+        prompt: int,
+        output: int,
+        sampled: bool,
+        seed: int,
+        clients: int | None = None,
     ) -> dict[str, float]:
         """Seconds to the first token and to the last. `clients` bounds the requests in flight."""
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        engine, numbers = self._llm.llm_engine, random.Random(seed)
-        prompts = [numbers.choices(range(1000, 40000), k=prompt) for _ in range(requests)]
+        engine, prompts = self._llm.llm_engine, random_prompts(requests, prompt, seed)
+        choice = SAMPLING if sampled else {"temperature": 0}
         params = SamplingParams(
-            temperature=0, max_tokens=output, ignore_eos=True, output_kind=RequestOutputKind.DELTA
+            max_tokens=output, ignore_eos=True, output_kind=RequestOutputKind.DELTA, **choice
         )
         start, first, running, tokens = time.perf_counter(), 0.0, 0, 0
         while prompts or running:

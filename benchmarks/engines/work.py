@@ -14,6 +14,7 @@ class Work:
     requests: int
     prompt: int
     output: int
+    sampled: bool = False
 
     @property
     def is_decode(self) -> bool:
@@ -36,6 +37,7 @@ DECODE = Work(1, 16, 64)
 PREFILL = Work(1, 2048, 1)
 SHORT_PREFILL = Work(1, 512, 1)
 BATCH = Work(16, 256, 64)
+SAMPLED_BATCH = Work(16, 256, 64, sampled=True)
 LONG_DECODE = Work(1, 4096, 64)
 
 

@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from backend_plugin.devices.cpu.replay.recorder import Call, Temporary
+from backend_plugin.devices.cpu.replay.recorder import Call
 from benchmarks.contender import Contender, serve
 from benchmarks.many_cores.recorded_model import CHUNK, CONTEXT, HEAD_PARTS, RecordedModel
 from benchmarks.many_cores.simulation import Simulator
 from benchmarks.published_shapes import SHAPES
 
 _CONTENDER = "contender"
-_ROUNDS = {"prefill": 2, "decode": 15, "head": 15}
+_ROUNDS = {"prefill": 3, "decode": 15, "head": 15}
 # On one core, an op below this takes about as long as a barrier on many would.
 _TOO_SHORT_SECONDS = 30e-6
 
@@ -27,9 +27,7 @@ _TOO_SHORT_SECONDS = 30e-6
 def _label(call: Call) -> str:
     name = call.op.overloadpacket.__name__
     out, x = call.args[:2]
-    if name in ("linear", "head_linear", "rms_norm", "elementwise") and isinstance(x, Temporary):
-        return f"{name} {x.shape[-1]} → {out.shape[-1]}" if "linear" in name else name
-    return name
+    return f"{name} {x.shape[-1]} → {out.shape[-1]}" if "linear" in name else name
 
 
 def _bytes_read(call: Call, model: dict[str, Any]) -> float:

@@ -74,6 +74,9 @@ class RecordedModel:
 
         tokens = random.Random(0).choices(range(self._vocabulary), k=prompt)
         params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
-        with mock.patch.object(Program, "run", noting):
+        with (
+            mock.patch.object(Program, "run", noting),
+            mock.patch.object(Program, "run_for_rows", lambda *given: noting(*given[:-1])),
+        ):
             self._llm.generate(TokensPrompt(prompt_token_ids=tokens), params, use_tqdm=False)
         return seen

@@ -61,13 +61,14 @@ class Simulator(Extension):
         return simulate
 
     def time_ops(self, one: RecordedPass, cores: int, rounds: int) -> list[tuple[Call, Timing]]:
-        """Each op's best round. The weights and the KV cache start each round in memory."""
+        """The weights and the KV cache start each round in memory, and not in a cache."""
         calls, layout = one.recording.calls, lay_out(one.recording)
         assert all(call.op.namespace == OUR_NAMESPACE for call in calls), "torch's ops are serial"
         encoded = EncodedCalls([[call] for call in calls], layout, one.metadata, self)
         memory = torch.zeros(count_at(layout.size, one.tokens), dtype=torch.int8)
         encoded.bind(one.tokens, memory, one.metadata)
         threads, self.timings = torch.get_num_threads(), []
+        self._scheduler.forget_rounds()
         for _ in range(rounds):
             for view, given in zip(one.recording.inputs, one.inputs, strict=True):
                 start = count_at(layout.offsets[view.buffer], one.tokens)
@@ -79,7 +80,4 @@ class Simulator(Extension):
                 function()
             self._ops.backend_plugin_use_scheduler(None)
             torch.set_num_threads(threads)
-        return [
-            (call, min(self.timings[index :: len(calls)], key=lambda timing: timing.seconds))
-            for index, call in enumerate(calls)
-        ]
+        return list(zip(calls, self.timings[-len(calls) :], strict=True))
