@@ -107,6 +107,14 @@ def test_a_request_keeps_its_weights_when_the_adapter_is_reloaded(llm, folders, 
     assert new.num_cached_tokens == 0
 
 
+def test_a_queued_request_gets_the_weights_that_replace_its_adapters_files(llm, folders):
+    adapter = named(altered(folders[0]))
+    queued = submit(llm, LONG, adapter)
+    overwrite(adapter.path, folders[1])
+    assert llm.llm_engine.add_lora(reloaded(adapter))
+    assert_follow(folders[1:2], finish(llm, [queued]))
+
+
 def test_a_preempted_request_outlives_its_adapter_and_the_files(llm, folders):
     core, adapter = llm.llm_engine, named(altered(folders[0]))
     names = [submit(llm, LONG, adapter, greedy(30))]

@@ -224,6 +224,16 @@ def test_target_modules_refuse_an_adapter_that_reaches_further():
     assert "--lora-target-modules names lm_head, but" in message
 
 
+@pytest.mark.version_sensitive
+def test_a_model_that_vllm_gives_no_adapters_is_refused():
+    """Falcon reorders the rows of its queries, keys and values as it loads."""
+    with (
+        pytest.raises((UnsupportedError, ValueError), match="LoRA"),
+        small_engine(tiny_model("falcon-alibi"), enable_lora=True),
+    ):
+        pass
+
+
 def estimate(*flags):
     with inspect_in_process():
         return estimate_model(

@@ -42,6 +42,12 @@ def test_an_encoders_hidden_states(name, device):
     assert on_device(device, check_encoder, name) == device
 
 
+@pytest.mark.version_sensitive
+def test_an_encoders_text_is_never_cut_into_chunks():
+    with encoder_engine("bert", long_prefill_token_threshold=4) as llm:
+        assert_hidden_states_match(llm, "bert", PROMPTS)
+
+
 def test_an_encoder_on_two_ranks():
     with encoder_engine("bert", tensor_parallel_size=2) as llm:
         assert_hidden_states_match(llm, "bert", PROMPTS)

@@ -25,8 +25,8 @@ CPUS = sorted(os.sched_getaffinity(0))
     ("name", "tensor"), [("qwen3-moe", 1), pytest.param("llama", 2, marks=pytest.mark.exhaustive)]
 )
 def test_replicas_divide_the_requests_the_cpus_and_the_memory(name, tensor, tmp_path):
-    def complete(prompt, headers=None):
-        body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    def complete(prompt, headers=None, temperature=0):
+        body = {"prompt": prompt, "max_tokens": 12, "temperature": temperature, "ignore_eos": True}
         body["return_token_ids"] = True
         response = httpx.post(
             f"{server.url}/v1/completions", json=body, headers=headers, timeout=99
@@ -42,6 +42,8 @@ def test_replicas_divide_the_requests_the_cpus_and_the_memory(name, tensor, tmp_
     flags += ["--max-num-seqs=2048", "--max-model-len=65536"]
     variables = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     with serve(model, *flags, log=tmp_path / "log", variables=variables) as server:
+        first, second = (complete(PROMPTS[0], {"X-data-parallel-rank": rank}, 2) for rank in "01")
+        assert first != second
         with ThreadPoolExecutor(6) as clients:
             assert list(clients.map(complete, PROMPTS * 3)) == expected * 3
         # One replica answers while the other is idle.

@@ -1,16 +1,17 @@
 """The engine core's record of which weights each adapter stands for.
 
 Users name an adapter by an id, a name and a path. All three can stay the same while the weights
-change, so each load becomes an `AdapterVersion`, and a request keeps the one that it arrived with.
+change, so each load becomes an `AdapterVersion`, and a request keeps the one that it began with.
 """
 
 from collections.abc import Mapping
 from itertools import count
+from weakref import WeakSet
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from backend_plugin.host.lora.version import AdapterFailure, AdapterVersion
 
@@ -23,13 +24,12 @@ class AdapterCatalog:
         # earlier path of a reloaded adapter may still be on its way here.
         self._versions: dict[int, dict[tuple[str, str], AdapterVersion]] = {}
         self._pinned: set[int] = set()
+        self._requests = WeakSet[Request]()
 
     def admit(self, request: Request) -> None:
         """Gives a new request its adapter's version. If there is none, the workers will fail it."""
-        request.lora_request = self._resolve(request.lora_request)
-        # Its blocks were hashed before the version was known.
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        _tie(request, self._resolve(request.lora_request))
+        self._requests.add(request)
 
     def add(self, adapter: LoRARequest) -> bool:
         if failure := self._resolve(adapter).failure:
@@ -72,15 +72,32 @@ class AdapterCatalog:
             return version
         if known and version.digest == unchanged:
             version = known
+        elif known:
+            self._move_queued_requests(known, version)
         versions.pop(place, None)
         self._versions[adapter.lora_int_id] = versions | {place: version}
         if adapter.lora_int_id in self._pinned:
             self._executor.collective_rpc("pin_adapter", args=(adapter.lora_int_id, version))
         return version
 
+    def _move_queued_requests(self, old: AdapterVersion, new: AdapterVersion) -> None:
+        """The workers hold no weights for them yet, and the files of the old ones are gone."""
+        for request in self._requests:
+            has_begun = request.num_computed_tokens or request.num_preemptions
+            is_loading = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            if request.lora_request is old and not (has_begun or is_loading):
+                _tie(request, new)
+
     def _new_version(self, adapter: LoRARequest, digest: str = "") -> AdapterVersion:
         name, path = adapter.lora_name, adapter.lora_path
         return AdapterVersion(name, next(self._new_ids), path, digest=digest)
+
+
+def _tie(request: Request, version: AdapterVersion) -> None:
+    request.lora_request = version
+    # Its blocks were hashed without this version.
+    request.block_hashes.clear()
+    request.update_block_hashes()
 
 
 def retire_failed_versions(step: SchedulerOutput, failures: Mapping[str, str]) -> None:

@@ -6,8 +6,10 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.lora.lora_model import LoRAModel
+from vllm.model_executor.models.interfaces import supports_lora
 
 from backend_plugin.core.device import Device
+from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.core.log import logger
 from backend_plugin.host.lora.files import read_files
 from backend_plugin.host.lora.layers import LayerSlots
@@ -29,6 +31,13 @@ class AdapterStore:
     """Every rank must get the same calls in the same order, because they read files together."""
 
     def __init__(self, config: VllmConfig, model: nn.Module, device: Device) -> None:
+        # Such a model may reorder its weights' rows as it loads. Older releases of vLLM check this
+        # only in their own model runners.
+        if not supports_lora(model):
+            raise UnsupportedError(
+                f"LoRA (--enable-lora) on {config.model_config.architecture}",
+                "Merge the adapter into the model.",
+            )
         self._max_rank, self._dtype = config.lora_config.max_lora_rank, config.model_config.dtype
         self._placement = Placement(model, config)
         layers = {

@@ -36,6 +36,9 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
     _fit_image_cache(config, device)
     if config.model_config is not None and sees_whole_images(config.model_config):
         config.scheduler_config.disable_chunked_mm_input = True
+    if not config.scheduler_config.enable_chunked_prefill:
+        # Older schedulers would cut prompts at it even so, and an encoder needs its text whole.
+        config.scheduler_config.long_prefill_token_threshold = 0
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = worker_class
     config.parallel_config.disable_custom_all_reduce = True

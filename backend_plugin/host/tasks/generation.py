@@ -57,7 +57,11 @@ class Generation:
         self._compute_logits, self._shards = compute_logits, get_tp_group()
         model_config = config.model_config
         self._vocab_size = model_config.get_vocab_size()
-        self._seeds = random.Random(model_config.seed)
+        # With one sequence of seeds, replicas would give the same samples for the same prompt.
+        replica = config.parallel_config.data_parallel_index
+        self._seeds = random.Random(
+            f"{model_config.seed}/{replica}" if replica else model_config.seed
+        )
         when, _, kind = model_config.logprobs_mode.partition("_")
         self._sampler = Sampler(
             current_device().ops,

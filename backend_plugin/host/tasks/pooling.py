@@ -1,6 +1,7 @@
 """Embedding, classification and scoring: hands each request's hidden states to vLLM's pooler."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -131,9 +132,10 @@ class Pooling(Participant):
         """
         batch, hidden = forward.batch, forward.hidden
         if not self._has_weights and all(_params(work).task == "embed" for work in batch):
-            pooled = self._pool(batch, hidden)
-            if isinstance(pooled, Tensor) and _is_finite(pooled := pooled.cpu()):
-                return pooled.unbind()
+            with suppress(Exception):  # the loop below finds the request that is at fault
+                pooled = self._pool(batch, hidden)
+                if isinstance(pooled, Tensor) and _is_finite(pooled := pooled.cpu()):
+                    return pooled.unbind()
         outputs: list[Tensor | None] = []
         parts = hidden.to(self._device).split([work.count for work in batch])
         for work, own in zip(batch, parts, strict=True):
