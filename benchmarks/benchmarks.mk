@@ -19,8 +19,10 @@ GENAI_PEERS := $(VENVS)/peer-openvino-genai/.packages $(VENVS)/peer-onnxruntime-
 PACKAGES_sentence-transformers := sentence-transformers==6.3.0 torch==$(PEER_TORCH)
 PACKAGES_onnxruntime := onnxruntime==1.32.0 tokenizers==1.0.1
 PACKAGES_openvino := openvino==2026.5.1 tokenizers==1.0.1
-# The converters of the next three need transformers and torch.
-PACKAGES_openvino-genai := openvino-genai==2026.4.1.0 optimum-intel==2.4.0 nncf==3.4.0 torch==$(PEER_TORCH)
+# The converters of the next three need transformers and torch. OpenVINO's takes LFM2's experts
+# only up to transformers 5.4.
+PACKAGES_openvino-genai := openvino-genai==2026.4.1.0 optimum-intel==2.4.0 nncf==3.4.0 \
+	transformers==5.4.0 torch==$(PEER_TORCH)
 PACKAGES_onnxruntime-genai := onnxruntime-genai==0.18.0 onnx onnx-ir transformers torch==$(PEER_TORCH)
 PACKAGES_faster-whisper := faster-whisper==1.2.1 ctranslate2==4.9.5 transformers torch==$(PEER_TORCH)
 
