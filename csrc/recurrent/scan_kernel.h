@@ -60,14 +60,8 @@ class HeadScan {
   void stream() {
     const int count = static_cast<int>(task_.end_token - task_.first_token);
     for (int head = task_.first_part; head < task_.end_part; ++head) {
-      const float* source = state_of(task_.read_slot, head);
-      // A share's columns are short runs, which the hardware prefetcher does not follow.
-      for (int row = 0; task_.shares > 1 && row < problem_.key_size; ++row) {
-        for (int at = first_column_; at < end_column_; at += kCacheLineBytes / sizeof(float)) {
-          __builtin_prefetch(source + row * width_ + at, 0, 2);
-        }
-      }
       tokens_.stage(head, task_.first_token, count);
+      const float* source = state_of(task_.read_slot, head);
       // The delta rule makes two passes over a state, which gives it time to prefetch the whole
       // state of the next head. Mamba2 makes one, and prefetches 2 KiB ahead of where it reads.
       constexpr int kLeadFloats = 512;
