@@ -27,6 +27,8 @@ function(add_kernels target table isa)
   add_library(${target} OBJECT ${csrc}/dispatch/${table}_table.cpp)
   target_include_directories(${target} PRIVATE ${csrc})
   target_compile_definitions(${target} PRIVATE ISA=${isa} ISA_HEADER="simd/${isa}.h")
+  # On Arm, GCC reorders instructions before it assigns registers, and then spills a tile's sums.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   # GCC 12 warns about the undefined operands inside its own intrinsics.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN}
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -30,7 +30,10 @@ SIMD_INLINE Words widen(Halves x) { return vmovl_u16(x); }
 SIMD_INLINE Halves narrow(Words x) { return vmovn_u32(x); }
 SIMD_INLINE Vec from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 SIMD_INLINE Halves to_float16(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
-SIMD_INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
+// GCC would convert these one lane at a time.
+SIMD_INLINE Ints widen_bytes(Bytes x) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32((int32_t)x))));
+}
 SIMD_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
 SIMD_INLINE Words look_up(Words table, Words indices) {
   return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);

@@ -1,0 +1,1 @@
+"""llvm-mca's cycles for the GEMM's inner loops on Arm."""
