@@ -20,7 +20,6 @@ from tests.support.truth import assert_matches_transformers
 CPUS = sorted(os.sched_getaffinity(0))
 
 
-@pytest.mark.version_sensitive
 @pytest.mark.parametrize(
     ("name", "tensor"), [("qwen3-moe", 1), pytest.param("llama", 2, marks=pytest.mark.exhaustive)]
 )

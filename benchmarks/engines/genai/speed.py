@@ -35,7 +35,7 @@ def genai_bfloat16(lab: Lab) -> Iterator[Comparison]:
 
 
 def genai_int4(lab: Lab) -> Iterator[Comparison]:
-    titled = {**_DENSE_WORK, "The same with sampling": SAMPLED_BATCH}
+    titled = {**_DENSE_WORK, "16 × (256 in, 64 out) with sampling": SAMPLED_BATCH}
     works = {f"{title}, int4": work for title, work in titled.items()}
     with lab.ours("360M", quantization="int4") as ours:
         peers = dict.fromkeys(_PEERS, "int4")
@@ -44,7 +44,7 @@ def genai_int4(lab: Lab) -> Iterator[Comparison]:
 
 def genai_experts(lab: Lab) -> Iterator[Comparison]:
     source, model = lab.kept("lfm2-moe", checkpoints.write_experts), "4 layers of LFM2-8B-A1B"
-    works = {f"Decode, {model} in int4": DECODE, "Prefill 512, the same": SHORT_PREFILL}
+    works = {f"Decode, {model} in int4": DECODE, f"Prefill 512, {model} in int4": SHORT_PREFILL}
     with lab.ours(
         source, quantization="int4", skip_tokenizer_init=True, max_model_len=4096
     ) as ours:
