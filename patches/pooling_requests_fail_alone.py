@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from backend_plugin.compat.probes import has_parameter
 from backend_plugin.core.gates import symbol_exists
 from backend_plugin.core.patch import Patch, Replacement
@@ -31,6 +29,8 @@ def _with_pooling_errors(
             if isinstance(output.stop_reason, str) and output.pooling_output is None:
                 state = self.request_states.get(output.request_id)
                 if state is not None and state.detokenizer is None:
+                    import torch
+
                     output.pooling_output = torch.empty(0)
                     failed.append((state, output.stop_reason))
         processed = process(self, engine_core_outputs, *args, **kwargs)

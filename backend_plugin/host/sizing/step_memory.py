@@ -27,7 +27,7 @@ _PIXEL_COPIES = 3
 # A drafter's logits are computed, spread over the target's vocabulary and converted to float32.
 _DRAFT_LOGIT_COPIES = 3
 _EXPERT_SCRATCH_BYTES = 128 * 2**20
-# On a CPU, the buffers that short replays keep take about as much as this many more tokens in a step would.
+# On a CPU, short replays keep about as much memory as this many more tokens in a step would take.
 _REPLAY_TOKENS = 256
 # On a CPU, this covers what is made on first use, such as recordings and kernels' scratch space.
 _FIRST_USE_BYTES = 64 * 2**20
