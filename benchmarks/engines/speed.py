@@ -65,8 +65,11 @@ def avx2(lab: Lab) -> Iterator[Comparison]:
 
 def two_ranks(lab: Lab) -> Iterator[Comparison]:
     """They divide the same cores. The 1.7B is the only size whose heads divide by two."""
-    each = {"additional_config": {"threads": max(lab.threads // 2, 1)}}
-    with lab.ours("1.7B", tensor_parallel_size=2, **each) as two, lab.ours("1.7B") as one:
+    each = {"threads": max(lab.threads // 2, 1)}
+    with (
+        lab.ours("1.7B", tensor_parallel_size=2, additional_config=each) as two,
+        lab.ours("1.7B") as one,
+    ):
         engines = two.warmed(), one.warmed()
         for title, work in (("Decode", DECODE), ("Prefill 512", SHORT_PREFILL)):
             own, other = lab.speeds(work, *engines)

@@ -40,7 +40,7 @@ class RecordedModel:
                 str(write_config(fields, Path(folder))),
                 load_format="dummy",
                 dtype="bfloat16",
-                quantization=quantization,  # type: ignore[arg-type]
+                quantization=quantization,
                 skip_tokenizer_init=True,
                 enable_prefix_caching=False,
                 max_model_len=CONTEXT + 2,

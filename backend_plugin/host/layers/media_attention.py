@@ -28,11 +28,11 @@ class PluginMediaAttention(OnDevice, MMEncoderAttention):
         firsts = (np.arange(batch)[:, None] * tokens + own).ravel()
         starts = np.append(firsts, batch * tokens).astype(np.int32)
         out = query.new_empty(query.shape)
-        self.ops.encoder_attention(
-            *(x.reshape(batch * tokens, -1, self.head_size) for x in (out, query, key, value)),
-            self.ops.plan_encoder_attention(starts, batch * tokens),
-            self.scale,
+        flat, query, key, value = (
+            x.reshape(batch * tokens, -1, self.head_size) for x in (out, query, key, value)
         )
+        plan = self.ops.plan_encoder_attention(starts, batch * tokens)
+        self.ops.encoder_attention(flat, query, key, value, plan, self.scale)
         return out
 
     def _fits_op(self, query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -4,7 +4,7 @@ A bad request must not get as far as the scheduler, which would cache its blocks
 """
 
 import math
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def settle_embeddings(request: EngineCoreRequest, model_config: ModelConfig) -> 
         return
     if request.sampling_params is not None and request.sampling_params.prompt_logprobs is not None:
         _refuse("have no tokens for prompt_logprobs or echo to score. Leave those out")
-    embeddings = request.prompt_embeds
+    embeddings: Any = request.prompt_embeds
     is_token = torch.tensor(request.prompt_is_token_ids or [False] * len(embeddings)).bool()
     if not embeddings[~is_token].isfinite().all():
         _refuse(f"hold a value that is NaN or infinite in the model's dtype, {model_config.dtype}")

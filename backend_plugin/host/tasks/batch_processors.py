@@ -20,7 +20,7 @@ if has_symbol("vllm.v1.sample.logits_processor:BatchUpdate"):
 
 
 class BatchProcessor:
-    def __init__(self, processor: type[Any], config: VllmConfig, device: torch.device) -> None:
+    def __init__(self, processor: Any, config: VllmConfig, device: torch.device) -> None:
         self._create = partial(processor, config, device, False)
         first = self._create()
         self._idle = [first]

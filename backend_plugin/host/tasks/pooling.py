@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ class Pooling(Participant):
         ids, failures = [work.request.id for work in forward.batch], dict[str, str]()
         pooled = zip(forward.batch, self._pool_all(forward, failures), strict=True)
         outputs = [output if work.samples else None for work, output in pooled]
-        by_release = {}
+        by_release: dict[str, Any] = {}
         if has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index"):
             by_release["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
         return DraftedOutput(

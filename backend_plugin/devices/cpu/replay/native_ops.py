@@ -95,7 +95,7 @@ def _cat(out: Temporary, parts: Sequence[Any], dim: int = 0) -> Sequence[_Native
     return copies
 
 
-def _stack(out: Temporary, parts: Sequence[Any], dim: int = 0) -> Sequence[_Native]:
+def _stack(out: Any, parts: Sequence[Any], dim: int = 0) -> Sequence[_Native]:
     shape, strides = list(out.shape), list(out.strides)
     del shape[dim]
     stride, first = strides.pop(dim), out._replace(shape=tuple(shape))

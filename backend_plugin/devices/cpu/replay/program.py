@@ -94,7 +94,7 @@ class Program:
             own.copy_(given)
         self._encoded.bind(tokens, views.memory, metadata)
         steps = views.steps
-        if torch.autograd._profiler_enabled():  # it sees only the ops that pass through torch
+        if torch._C._autograd._profiler_enabled():  # it sees only ops that pass through torch
             real = partial(map_leaves, partial(self._real_value, views.memory, tokens, metadata))
             steps = [_torch_call(call, real) for call in self.recording.calls]
         for step in steps:
