@@ -7,6 +7,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -43,7 +44,8 @@ def laboratory():
             with listener.accept() as connection:
 
                 def call(function, *arguments):
-                    connection.send((function, arguments))
+                    # `send` would share a tensor's memory, which fails across namespaces.
+                    connection.send_bytes(pickle.dumps((function, arguments)))
                     result, failure = connection.recv()
                     if failure is not None:
                         raise failure
