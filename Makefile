@@ -36,7 +36,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test test-quick test-models test-hpu lanes lint format wheel drift env \
+.PHONY: help serve test test-quick test-models lanes lint format wheel drift env \
 	newest-env packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
@@ -107,9 +107,6 @@ system-tools: ## Install the emulators, the cross compiler, ccache, espeak-ng an
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive \
 			apt-get install -y -qq --no-install-recommends $(PACKAGES) >/dev/null; }
 
-test-hpu: env ## Test the Gaudi device on CPU tensors; also takes PYTEST_ARGS
-	PATH="$(BIN):$$PATH" python -m pytest tests/hpu --numprocesses=$(JOBS) $(PYTEST_ARGS)
-
 # Style
 
 TYPED := $(wildcard backend_plugin patches benchmarks scripts examples setup.py)
@@ -143,7 +140,7 @@ $(VENVS)/actionlint/bin/actionlint:
 		'actionlint=1.7.*'
 
 include benchmarks/benchmarks.mk
-include tests/npu/npu.mk
+include tests/accelerators.mk
 
 # vLLM's main: VLLM=main is its tip, and VLLM=verified the commit in .github/lanes.json
 

@@ -22,11 +22,13 @@ def _check_first(create: Callable[..., "VllmConfig"]) -> Callable[..., "VllmConf
         from backend_plugin.host.sizing.threads import check_threads
         from backend_plugin.host.startup.flags import check_flags, check_fp8_flag
         from backend_plugin.host.startup.gguf_arguments import with_gguf_opened
+        from backend_plugin.host.startup.modelslim_arguments import with_modelslim_found
         from backend_plugin.host.startup.problems import gathering_problems
 
         device = current_device()
         with gathering_problems():
             usable = check_fp8_flag(with_gguf_opened(check_flags(self, device)))
+            usable = with_modelslim_found(usable, device)
             config = create(usable, usage_context, headless)
             check_threads(config, device)
             return config

@@ -49,6 +49,8 @@ def load_platform(report: Report) -> Generator[str, None, "type[PluginPlatform] 
     if entry is None:
         return None
     report.device = {"name": entry.name}
+    _check_torchvision()
+    _check_other_platforms()
     yield f"loading the {entry.name} device"
     activate()
     platform_class = entry.load_platform()
@@ -99,6 +101,39 @@ def _installed_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _check_torchvision() -> None:
+    """vLLM can serve text without it, but not beside one that is built for another torch."""
+    if (version := _installed_version("torchvision")) is None:
+        return
+    try:
+        import_module("torchvision")
+    except Exception as error:
+        raise PluginError(
+            f"torchvision {version} does not load beside torch {_installed_version('torch')} "
+            f"({error}). Install the build of it that matches this torch, or uninstall it."
+        ) from error
+
+
+def _check_other_platforms() -> None:
+    """A vendor's image has the vendor's own plugin, and vLLM stops if two claim the machine."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for point in metadata.entry_points(group=_ENTRY_POINT_GROUPS[0]):
+        is_hidden = allowed is not None and point.name not in allowed.split(",")
+        if point.name != "backend_plugin" and not is_hidden and _claims_machine(point):
+            package = point.dist.name if point.dist else point.module
+            raise PluginError(
+                f"The platform plugin {point.name} also claims this machine, and vLLM takes only "
+                f"one. Set VLLM_PLUGINS=backend_plugin, or uninstall {package}."
+            )
+
+
+def _claims_machine(point: metadata.EntryPoint) -> bool:
+    try:
+        return point.load()() is not None
+    except Exception:  # vLLM, too, passes over a plugin that fails
+        return False
 
 
 def _check_entry_points() -> None:

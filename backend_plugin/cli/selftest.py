@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -24,10 +25,12 @@ class SelftestReport(Report):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--ops-only", action="store_true", help="leave out the whole model")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report, stopped_in = run_isolated(_test, SelftestReport(installation.installed_versions()))
+    check = partial(_test, with_model=not arguments.ops_only)
+    report, stopped_in = run_isolated(check, SelftestReport(installation.installed_versions()))
     if stopped_in and not report.results:
         report.problems.append("No case could run. `backend-plugin doctor` may say more.")
     passed = not stopped_in and all(result["verdict"] == _PASSED for result in report.results)
@@ -38,18 +41,21 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _test(report: SelftestReport) -> Iterator[str]:
+def _test(report: SelftestReport, with_model: bool) -> Iterator[str]:
     """Runs in a child process, and yields what it is about to do so that a crash can be named."""
     platform_class = yield from installation.load_platform(report)
     if platform_class is None:
         raise PluginError(installation.STEPS_ASIDE)
     from backend_plugin.conformance.suite import all_cases, run_case
+    from backend_plugin.conformance.whole_model import whole_model_case
 
     yield "starting the device"
     device = platform_class.plugin_device()
     device.start(None)
     capabilities = device.capabilities
     runs = [(case, dtype) for case in all_cases(capabilities) for dtype in capabilities.dtypes]
+    if with_model:
+        runs.append((whole_model_case(capabilities), capabilities.dtypes[0]))
     for case, dtype in runs:
         names = {"op": case.op, "case": case.name, "dtype": str(dtype).removeprefix("torch.")}
         report.results.append(
@@ -85,7 +91,8 @@ def _table(results: list[dict[str, Any]]) -> Iterator[str]:
         runs = list(group)
         verdicts = {run["verdict"] for run in runs}
         verdict = "FAILED" if _FAILED in verdicts else _NOT_RUN if _NOT_RUN in verdicts else "ok"
-        rows.append([*names, *map(_cell, runs), verdict])
+        cells = {run["dtype"]: _cell(run) for run in runs}
+        rows.append([*names, *(cells.get(dtype, "") for dtype in rows[0][2:-1]), verdict])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     for row in rows:

@@ -48,6 +48,8 @@ def attention_cases(capabilities: Capabilities) -> Iterator[Case]:
         yield paged(f"mixed, {shape}", partial(_attend, shape, mixed))
     for name, variant in _VARIANTS.items():
         yield paged(f"mixed, {name}", partial(_attend, usual, mixed, **variant))
+    narrow = Shape(head_size=64, value_size=64).fit(capabilities)  # as in gpt-oss
+    yield paged(f"mixed, sinks, {narrow}", partial(_attend, narrow, mixed, sinks=True, window=128))
     yield paged("mixed, scale of 0.05", partial(_attend, usual, mixed, scale=0.05))
     for name in ("prefill", "decode", "mixed"):
         compute = partial(_attend, latent, BATCHES[name], scale=0.05)

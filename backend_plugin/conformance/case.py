@@ -30,6 +30,7 @@ class Case:
     op: str
     name: str
     measure: Callable[[Rig], Measurement]
+    only_ops: bool = True  # false if it also builds a model, which inference mode would spoil
 
 
 Results = dict[str, Tensor]  # each under the name that a failure message uses for it

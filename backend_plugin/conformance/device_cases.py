@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from backend_plugin.conformance.case import (
@@ -20,6 +21,13 @@ _CACHE_BYTES = 2**16
 def device_cases() -> Iterator[Case]:
     yield Case("allocate_cache", "zeros, also when memory is reused", _allocate_twice)
     yield against_reference("fence", "another thread reads the result", _read_after_fence)
+    yield against_reference("download", "of what was uploaded, after a fence", _round_trip)
+
+
+def _round_trip(rig: Rig) -> Results:
+    copy = rig.ops.download(rig.ops.upload(np.arange(100, dtype=np.float32)) + 1)
+    rig.device.fence()()
+    return {"the copy": copy.clone()}
 
 
 def _allocate_twice(rig: Rig) -> Measurement:

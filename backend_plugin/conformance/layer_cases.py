@@ -12,6 +12,7 @@ from backend_plugin.core.ops import Activation, ExpertActivation, Experts, Gatin
 
 _TOKENS = 37
 _HIDDEN = 256
+_EXPERTS = 5
 
 
 def layer_cases() -> Iterator[Case]:
@@ -27,7 +28,10 @@ def layer_cases() -> Iterator[Case]:
             "weight and bias": partial(_layer_norm, True),
             "no weight, no bias": partial(_layer_norm, False),
         },
-        "gated_rms_norm": {kind.name: partial(_gated_norm, kind) for kind in Gating},
+        "gated_rms_norm": {
+            **{kind.name: partial(_gated_norm, kind, 4) for kind in Gating},
+            "SILU_AFTER, one group": partial(_gated_norm, Gating.SILU_AFTER, 1),
+        },
         "rotary_embedding": {
             "NeoX, head 128": partial(_rotate, 128, 128, True),
             "GPT-J, head 128": partial(_rotate, 128, 128, False),
@@ -45,11 +49,13 @@ def layer_cases() -> Iterator[Case]:
         "head_linear": {"4 heads, 128 to 512": partial(_head_linear)},
         "choose_experts": {
             "softmax, 8 of 128": partial(_choose_experts, Routing(8, True, renormalize=True)),
+            "sigmoid, 4 of 128": partial(_choose_experts, Routing(4, False)),
             "sigmoid, a bias, 3 of 8 groups": partial(
                 _choose_experts, Routing(6, False, groups=8, kept_groups=3, scale=2.5)
             ),
         },
         "mix_experts": {kind.name: partial(_mix_experts, kind) for kind in ExpertActivation},
+        "mix_expert_share": {"experts 2 to 6 of 9": partial(_mix_share)},
     }
     for op, computations in cases.items():
         for name, compute in computations.items():
@@ -78,9 +84,9 @@ def _head_norm(rig: Rig) -> Results:
     return {"the output": rig.ops.rms_norm(heads, rig.random(128), 1e-6)}
 
 
-def _gated_norm(gating: Gating, rig: Rig) -> Results:
-    x, gate = rig.random(_TOKENS, 4, 64, scale=0.01), rig.random(_TOKENS, 4, 96)[..., :64]
-    return {"the output": rig.ops.gated_rms_norm(x, gate, rig.random(4, 64), 1e-4, gating)}
+def _gated_norm(gating: Gating, groups: int, rig: Rig) -> Results:
+    x, gate = rig.random(_TOKENS, groups, 64, scale=0.01), rig.random(_TOKENS, groups, 96)[..., :64]
+    return {"the output": rig.ops.gated_rms_norm(x, gate, rig.random(groups, 64), 1e-4, gating)}
 
 
 def _rotation(rig: Rig, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -144,11 +150,11 @@ def _head_linear(rig: Rig) -> Results:
     return {"the output": rig.ops.head_linear(rig.random(_TOKENS, 4, 192)[..., :128], prepared)}
 
 
-def _mix_experts(activation: ExpertActivation, rig: Rig) -> Results:
-    count, inner = 5, 128
+def _experts(activation: ExpertActivation, rig: Rig) -> Experts:
+    count, inner = _EXPERTS, 128
     up_size = inner if activation is ExpertActivation.RELU_SQUARED else 2 * inner
     biased = activation in (ExpertActivation.GPT_OSS, ExpertActivation.GELU)
-    experts = Experts(
+    return Experts(
         # Large enough to reach the clamps.
         rig.random(count, up_size, _HIDDEN, scale=4 * _HIDDEN**-0.5),
         rig.random(count, _HIDDEN, inner, scale=0.1 * inner**-0.5),
@@ -156,7 +162,20 @@ def _mix_experts(activation: ExpertActivation, rig: Rig) -> Results:
         rig.random(count, _HIDDEN) if biased else None,
         activation,
     )
+
+
+def _mix_share(rig: Rig) -> Results:
+    prepared = rig.ops.prepare_experts(_experts(ExpertActivation.SILU, rig))
+    weights, chosen = map(
+        rig.place, random_tensor(_TOKENS, 9, dtype=torch.float32).sigmoid().topk(2)
+    )
+    x, share = rig.random(_TOKENS, _HIDDEN), range(2, 2 + _EXPERTS)
+    return {"the output": rig.ops.mix_expert_share(x, prepared, chosen, weights, share, 9)}
+
+
+def _mix_experts(activation: ExpertActivation, rig: Rig) -> Results:
+    experts = _experts(activation, rig)
     # No token chooses the last expert.
-    weights, chosen = random_tensor(_TOKENS, count - 1, dtype=torch.float32).softmax(1).topk(2)
+    weights, chosen = random_tensor(_TOKENS, _EXPERTS - 1, dtype=torch.float32).softmax(1).topk(2)
     x, prepared = rig.random(_TOKENS, _HIDDEN), rig.ops.prepare_experts(experts)
     return {"the output": rig.ops.mix_experts(x, prepared, rig.place(chosen), rig.place(weights))}

@@ -37,7 +37,10 @@ class Rig:
         """The reference device, on the CPU. It draws the same random tensors in the same order."""
         oracle = ReferenceDevice(torch.device("cpu"))
         oracle.capabilities = replace(
-            self.device.capabilities, shares_host_memory=False, separate_keys_and_values=False
+            self.device.capabilities,
+            shares_host_memory=False,
+            separate_keys_and_values=False,
+            separate_rotary_keys=False,
         )
         return Rig(oracle, self.dtype)
 

@@ -21,6 +21,8 @@ def sampling_cases() -> Iterator[Case]:
     draws = {
         "greedy": Draw(),
         "temperature": Draw(0.7),
+        "top-p": Draw(0.9, top_p=0.7),
+        "top-k above the vocabulary": Draw(1.0, top_k=2000, top_p=0.7),
         "min-p, top-k and top-p": Draw(1.3, top_k=40, top_p=0.8, min_p=0.01),
     }
     for name, draw in draws.items():

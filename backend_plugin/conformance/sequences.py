@@ -133,6 +133,14 @@ class Latents(Sequences):
     def row_sizes(self) -> tuple[int, ...]:
         return (self.head_size,)
 
+    def cache_on(self, rig: Rig) -> Cache:
+        if not rig.device.capabilities.separate_rotary_keys:
+            return super().cache_on(rig)
+        sizes = self.value_size, self.head_size - self.value_size
+        return tuple(
+            rig.blocks(self.block_count, (self.block_size, 1, n), rig.dtype) for n in sizes
+        )
+
     def _write(
         self, ops: Ops, cache: Any, key: Tensor, value: Tensor, plan: DeviceMetadata
     ) -> None:

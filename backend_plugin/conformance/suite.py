@@ -13,6 +13,7 @@ from backend_plugin.conformance.layer_cases import layer_cases
 from backend_plugin.conformance.lookahead_cases import lookahead_cases
 from backend_plugin.conformance.low_rank_cases import low_rank_cases
 from backend_plugin.conformance.mask_cases import mask_cases
+from backend_plugin.conformance.quantized_cases import quantized_cases
 from backend_plugin.conformance.recurrent_cases import recurrent_cases
 from backend_plugin.conformance.rig import Rig
 from backend_plugin.conformance.sampling_cases import sampling_cases
@@ -39,6 +40,7 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
         *low_rank_cases(),
         *sampling_cases(),
         *(integer_cases() if capabilities.integer_weights else ()),
+        *(quantized_cases() if capabilities.integer_weights else ()),
         *attention_cases(capabilities),
         *mask_cases(capabilities),
         *(lookahead_cases(capabilities) if capabilities.lookahead_attention else ()),
@@ -49,11 +51,11 @@ def all_cases(capabilities: Capabilities) -> list[Case]:
     ]
 
 
-@torch.inference_mode()
 def run_case(case: Case, device: Device, dtype: torch.dtype) -> Outcome:
     """The caller must have started `device`."""
     try:
-        found = case.measure(Rig(device, dtype))
+        with torch.inference_mode(case.only_ops):
+            found = case.measure(Rig(device, dtype))
     except MismatchError as error:
         return Outcome(detail=str(error))
     except Exception as error:

@@ -53,6 +53,17 @@ class Capabilities:
     fast_encoder_ops: bool = False
     # True where float16 is much slower than bfloat16, so that no default should choose it.
     slow_float16: bool = False
+    # True where the host only queues work for the device. Tokens are then sampled without a wait,
+    # and vLLM's async scheduling is on by default.
+    asynchronous: bool = False
+    # True where the replayer captures the device's own graphs. They cover collectives too, and
+    # --enforce-eager turns them off.
+    captures_graphs: bool = False
+    # True where a latent cache is a pair of tensors: each token's latent, and its key's rotary
+    # part. Each is [blocks, block_size, 1, size]. It needs `separate_state_storage`.
+    separate_rotary_keys: bool = False
+    # True where `Ops.mix_expert_share` skips the work of other ranks' experts.
+    expert_parallel: bool = False
 
 
 class Replayer(Protocol):

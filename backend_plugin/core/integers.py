@@ -35,6 +35,8 @@ class IntegerWeight(QuantizedWeight):
     group_size: int = GROUP_MULTIPLE
     group_scales: Tensor | None = None  # int8 or float16 [outputs, groups]
     zeros: Tensor | None = None  # int8 [outputs, groups]; only beside float16 group scales
+    # True if the checkpoint was calibrated for inputs that are rounded to 8 bits, as in W8A8.
+    rounds_inputs: bool = False
 
     @classmethod
     def evenly_spaced(
@@ -62,7 +64,8 @@ class IntegerWeight(QuantizedWeight):
             group_size = -(-values.shape[1] // GROUP_MULTIPLE) * GROUP_MULTIPLE
         # Group scales are stored as float16, whose range is narrow. Each row's are divided by a
         # power of two that puts the largest just below 2^15, which keeps 16-bit scales exact.
-        exponents = scales.abs().amax(1).frexp().exponent
+        # The exponent is read from the bits, since not every device has `frexp`.
+        exponents = scales.abs().amax(1).view(torch.int32) // 2**23 - 126
         powers = torch.exp2((exponents - 15).clamp(min=-126).float())
         return cls(
             dtype, codes, powers, levels, group_size, (scales / powers[:, None]).half(), zeros

@@ -14,6 +14,7 @@ from backend_plugin.core.low_rank import LowRankOps
 from backend_plugin.core.plan import GroupPlan, StatePlan, StepPlan
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.core.sampling import SamplingOps
+from backend_plugin.core.transfers import TransferOps
 
 NO_KEY = -1  # an unused place in what `Ops.choose_keys` returns
 
@@ -105,7 +106,7 @@ class AttentionOptions:
     alibi_slopes: Tensor | None = None  # float32 [heads]
 
 
-class Ops(LowRankOps, SamplingOps, Protocol):
+class Ops(LowRankOps, SamplingOps, TransferOps, Protocol):
     """A device's ops. Subclass `ReferenceOps`, which defines each result, to implement them.
 
     A `prepare_*` op runs once, while the model loads, and returns a weight in whatever form the
@@ -295,6 +296,14 @@ class Ops(LowRankOps, SamplingOps, Protocol):
         """Return each token's weighted sum of the outputs of its experts.
 
         `chosen` (int64) and `weights` (float32) are [tokens, experts per token].
+        """
+
+    def mix_expert_share(
+        self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor, share: range, total: int
+    ) -> Tensor:
+        """`mix_experts` for a rank that has only `share` of the `total` experts.
+
+        A choice of any other expert adds nothing. `Capabilities.expert_parallel` enables its use.
         """
 
     def plan_recurrence(self, step: StepPlan, group: StatePlan) -> Any:

@@ -13,7 +13,12 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError, UnsupportedError
@@ -33,9 +38,10 @@ from backend_plugin.host.model.loading import load_model, prepare_model
 from backend_plugin.host.parallel.pipeline import Stage
 from backend_plugin.host.step.participant import Participant, PassInputs
 from backend_plugin.host.step.requests import RequestTable
+from backend_plugin.host.tasks.async_steps import AwaitedTokens
 from backend_plugin.host.tasks.generation import Generation
 from backend_plugin.host.tasks.pooling import Pooling
-from backend_plugin.host.tasks.task import ComputedStep, Task
+from backend_plugin.host.tasks.task import ComputedStep, StepOutput, Task
 from backend_plugin.host.tasks.token_types import TokenTypes, takes_token_types
 from backend_plugin.host.tasks.transcription import generation_class
 from backend_plugin.runner.batch import plan_step
@@ -81,6 +87,8 @@ class PluginModelRunner:
 
     def _add_participants(self) -> None:
         config, model_config, device = self.config, self.config.model_config, self.device
+        if isinstance(self.task, Generation) and self.task.in_flight:
+            self.participants.append(AwaitedTokens(self.task.in_flight))
         if isinstance(self.task, Participant):
             self.participants.append(self.task)
         if model_config.attn_type == "encoder_only" and takes_token_types(self.model):
@@ -128,7 +136,7 @@ class PluginModelRunner:
         self.task.finish_trial(self._forward(self._trial_batch()))
 
     @torch.inference_mode()
-    def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute(self, step: SchedulerOutput) -> StepOutput | None:
         """Runs a step. Returns None if vLLM is to call `sample` for the result."""
         started, self._failures = time.perf_counter(), {}
         batch = self.requests.update(step)
@@ -143,12 +151,17 @@ class PluginModelRunner:
         return None if self.task.waits_for_grammar else self.sample(None)
 
     @torch.inference_mode()
-    def sample(self, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+    def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         """Has the task finish the step that `execute` began."""
         if self._unfinished is None:
             raise RuntimeError("sample() needs a successful execute() before it")
         computed, self._unfinished = self._unfinished, None
-        return self._end_step(computed.scheduled, self.task.finish(computed, grammar))
+        output = self.task.finish(computed, grammar)
+        if isinstance(output, AsyncModelRunnerOutput):
+            # Only a KV connector adds to an output, and it turns async scheduling off.
+            self._end_step(computed.scheduled, EMPTY_MODEL_RUNNER_OUTPUT)
+            return output
+        return self._end_step(computed.scheduled, output)
 
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Zeroes and copies blocks. A device may override this to keep the copies' shapes fixed."""
@@ -227,8 +240,8 @@ class PluginModelRunner:
 
     def _before_pass(self, batch: Sequence[Work], plan: StepPlan) -> PassInputs:
         arguments = {
-            "input_ids": torch.from_numpy(plan.token_ids).to(self.device.torch_device),
-            "positions": torch.from_numpy(plan.positions).to(self.device.torch_device),
+            "input_ids": self.device.ops.upload(plan.token_ids),
+            "positions": self.device.ops.upload(plan.positions),
             "inputs_embeds": None,
         }
         inputs = PassInputs(batch, plan, self._failures, arguments)

@@ -1,7 +1,8 @@
 """The model runner for a device that compiles a graph for each input shape.
 
 It pads every forward pass to one of a fixed set of shapes, called buckets, and compiles them all at
-start-up. Hidden states and logits are copied to the CPU after each pass, and sampling runs there.
+start-up. A step's hidden states are copied to the CPU after its passes, unless they are only to be
+sampled from and the device is asynchronous.
 """
 
 import time
@@ -26,8 +27,10 @@ from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.host.tasks.generation import Generation
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
+from backend_plugin.runner.in_flight import TokensInFlight
 from backend_plugin.runner.padding import (
     SPARE_BLOCK,
+    LastStates,
     PaddedStep,
     Passes,
     map_rows,
@@ -36,9 +39,12 @@ from backend_plugin.runner.padding import (
     to_cpu,
 )
 from backend_plugin.runner.request import Work
+from backend_plugin.runner.sampling.head import SampledPart
 from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
+from backend_plugin.runner.sampling.padded_head import PaddedHead, PaddedLogits
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.padded import PaddedNetwork
+from backend_plugin.runner.step import ForwardPass, SampledStep, StepResult
 from backend_plugin.settings import Options
 
 _BLOCK_COPIES_AT_ONCE = 8
@@ -51,10 +57,20 @@ class PaddedModelRunner(PluginModelRunner):
         super().__init__(config, device)
         self.layers = DecoderLayers(self.models, attending_layers(config))
         self._growth = Options.parse(config.additional_config).bucket_growth or DEFAULT_GROWTH
+        self._logits: PaddedLogits | None = None
+        self._last_states: LastStates | None = None
 
     def create_cache(self, plan: KVCacheConfig) -> None:
         super().create_cache(plan)
         self._choose_buckets()
+        if isinstance(self.task, Generation) and self.device.capabilities.asynchronous:
+            self._logits = PaddedLogits(
+                self.model.compute_logits,
+                self._logit_rows,
+                self.device.ops,
+                self.device.torch_device,
+            )
+            self.task.head = PaddedHead(self.task.head, self._logits)
         if self.speculator and self._network:
             self.speculator.proposer = NetworkProposer(self._network, self._draft_groups)
 
@@ -70,11 +86,17 @@ class PaddedModelRunner(PluginModelRunner):
 
     @torch.inference_mode()
     def warm_up(self) -> None:
+        if self._logits and self.stage.is_last and not self.speculator:
+            self._last_states = LastStates(
+                self.config.scheduler_config.max_num_seqs, self.device.ops
+            )
         self._rehearse("Warm-up", Buckets.shapes)
         # Only the last stage of a pipeline has hidden states.
         if isinstance(self.task, Generation) and self._examples[0].numel():
             for rows in self._logit_rows:
                 self.compute_logits(self._examples[0].expand(rows, -1))
+            if self._logits:
+                self._warm_up_sampling(self._logits, self.task.in_flight)
         if self._network:
             self._warm_up_drafter_ends(self._network)
         self._copy_blocks(np.array([[SPARE_BLOCK, SPARE_BLOCK]]))
@@ -90,6 +112,15 @@ class PaddedModelRunner(PluginModelRunner):
     def compute_logits(self, hidden: Tensor) -> Tensor:
         compute = self.model.compute_logits
         return map_rows(compute, hidden, self._logit_rows, self.device.torch_device).float()
+
+    def _forward(self, batch: list[Work]) -> ForwardPass:
+        scores = (work.request.prompt_logprobs or work.request.candidate_scores for work in batch)
+        if (last := self._last_states) is None or any(scores):
+            return super()._forward(batch)
+        plan = plan_step(batch, self._groups)
+        for one, (hidden, _) in self.passes.queue(plan, partial(self._run_pass, batch)):
+            last.add(one, hidden)
+        return ForwardPass(batch, plan, last.states, last.states, only_last=True)
 
     def _run_pass(self, batch: Sequence[Work], one: PaddedStep) -> tuple[Tensor, Tensor]:
         self.layers.in_last_pass = one.last
@@ -155,7 +186,9 @@ class PaddedModelRunner(PluginModelRunner):
         batch = self._trial_batch()
         step = plan_step(batch, self._groups)
         for shape in _announce(purpose, self.passes, choose):
-            outputs = self._run_pass(batch, pad_step(step, slice(0, 1), shape))
+            outputs = self._run_pass(batch, one := pad_step(step, slice(0, 1), shape))
+            if self._last_states:
+                self._last_states.add(one, outputs[0])
             self._examples = [to_cpu(out)[:1] for out in outputs]
         if network := self._network:
             step = plan_step(batch, self._draft_groups)
@@ -164,6 +197,17 @@ class PaddedModelRunner(PluginModelRunner):
                 for module in range(network.modules):
                     outputs = network.run_pass(pad_step(step, slice(0, 1), shape), hidden, module)
                     self._draft_examples = [to_cpu(out)[:1] for out in outputs]
+
+    def _warm_up_sampling(self, logits: PaddedLogits, in_flight: TokensInFlight | None) -> None:
+        parts = []
+        for size in logits.sizes:
+            parts.append(SampledPart(slice(0, 1), *logits.rehearse(self._examples[0], size, False)))
+            if self._last_states:
+                logits(self._last_states.states, [0] * size, True)
+        if in_flight:
+            on_host = SampledPart(slice(0, 1), torch.tensor([0]), torch.zeros(1), on_host=True)
+            in_flight.launch(SampledStep([], [], [*parts, on_host], {}, StepResult([])))
+            in_flight.settle()
 
     def _warm_up_drafter_ends(self, network: PaddedNetwork) -> None:
         buckets = network.passes.buckets

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from backend_plugin.core.errors import PluginError, UnsupportedError
@@ -29,6 +29,7 @@ from backend_plugin.host.refused_calls import RefusedCalls, raise_on_last_rank
 from backend_plugin.host.sizing.cache_size import choose_cache_bytes
 from backend_plugin.host.sizing.memory_share import take_memory_share
 from backend_plugin.host.sizing.threads import ComputeThreads, describe_rank
+from backend_plugin.host.tasks.task import StepOutput
 from backend_plugin.system.collector import collecting_only_new_objects
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ class PluginWorker(RefusedCalls, WorkerBase):
             self.model_runner.warm_up()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> StepOutput | None:
         if self._threads:
             self._threads.begin_step(sum(scheduler_output.num_scheduled_tokens.values()))
         with self._exiting_on_failure(), self._profiling.step(scheduler_output):
@@ -117,7 +118,7 @@ class PluginWorker(RefusedCalls, WorkerBase):
             self._threads.end_step()
         return output
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
         with self._exiting_on_failure():
             output = self.model_runner.sample(grammar_output)
         if self._threads:

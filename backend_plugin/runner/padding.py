@@ -16,6 +16,7 @@ from torch import Tensor
 
 from backend_plugin.core.log import logger
 from backend_plugin.core.plan import NO_SLOT, GroupPlan, Phase, StatePlan, StepPlan
+from backend_plugin.core.transfers import TransferOps
 from backend_plugin.runner.buckets import Buckets, Shape, fit
 
 SPARE_BLOCK = 0  # vLLM's null block, which no request owns. All padding is written there.
@@ -142,12 +143,19 @@ class Passes:
 
         `compute` returns two tensors on the device, each with a row for every token of its pass.
         """
-        passes = divide_step(step, self.buckets)
         # All passes are queued before the CPU waits for the first.
-        firsts, seconds = zip(*map(compute, passes), strict=True)
-        self._count(len(step.token_ids), sum(one.shape.tokens for one in passes))
+        passes, outputs = zip(*self.queue(step, compute), strict=True)
+        firsts, seconds = zip(*outputs, strict=True)
         first = _gather(passes, firsts)
         return first, first if seconds[0] is firsts[0] else _gather(passes, seconds)
+
+    def queue(
+        self, step: StepPlan, compute: Callable[[PaddedStep], tuple[Tensor, Tensor]]
+    ) -> list[tuple[PaddedStep, tuple[Tensor, Tensor]]]:
+        """Run each pass, and leave its results on the device."""
+        passes = divide_step(step, self.buckets)
+        self._count(len(step.token_ids), sum(one.shape.tokens for one in passes))
+        return [(one, compute(one)) for one in passes]
 
     def _count(self, real: int, padded: int) -> None:
         self._real += real
@@ -156,6 +164,22 @@ class Passes:
             share = 100 * (1 - self._real / self._padded)
             logger.info("Padding was %.1f%% of the %s's recent tokens.", share, self.network)
             self._real, self._padded, self._reported = 0, 0, now
+
+
+class LastStates:
+    """The hidden state of each request's last token, gathered on the device from the passes."""
+
+    states: Tensor  # all other tokens' states are written to its last row
+
+    def __init__(self, most_requests: int, transfers: TransferOps) -> None:
+        self._spare_row, self._transfers = most_requests, transfers
+
+    def add(self, one: PaddedStep, hidden: Tensor) -> None:
+        if not hasattr(self, "states"):
+            self.states = hidden.new_zeros(self._spare_row + 1, hidden.shape[1])
+        rows = np.full(len(hidden), self._spare_row)
+        rows[one.query_starts[1:] - 1] = range(one.requests.start, one.requests.stop)
+        self.states.index_copy_(0, self._transfers.upload(rows), hidden)
 
 
 def _gather(passes: Sequence[PaddedStep], outputs: Sequence[Tensor]) -> Tensor:

@@ -31,6 +31,8 @@ class Request:
     thinking: ThinkingBudget | None = field(init=False, default=None)
     processors: RequestProcessors | None = field(init=False, default=None)
     failure: str | None = field(init=False, default=None)  # why it must end at its first step
+    # Under async scheduling: the row of the step that is sampling the last of `token_ids`.
+    awaited_row: int | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.rules = LogitRules(self.sampling, self.prompt_len, self.token_ids[: self.prompt_len])
@@ -51,8 +53,19 @@ class Request:
         self.token_ids += [_UNKNOWN] * missing
         if missing < 0:
             del self.token_ids[missing:]
+            self.awaited_row = None
             self._start_from_known_tokens()
         self.token_ids[self.computed : self.computed + len(next_tokens)] = next_tokens
+
+    def await_token(self, row: int) -> None:
+        """Token 0 holds the place of one that is still on the device."""
+        self.token_ids.append(0)
+        self.awaited_row = row
+
+    def receive(self, token: int) -> None:
+        """The awaited token has arrived. It is not wanted if the scheduler has dropped it since."""
+        if self.awaited_row is not None:
+            self.token_ids[-1], self.awaited_row = token, None
 
     def leave_batch(self) -> None:
         """The request has finished, or has been preempted."""

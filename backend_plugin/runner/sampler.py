@@ -58,6 +58,11 @@ class Sampler:
 
         A request with logits processors must have all its rows in one call.
         """
+        tokens, best, report = self.choose(logits, rows)
+        return Choices(tokens.tolist(), report, best.tolist())
+
+    def choose(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor, Logprobs | None]:
+        """`sample`, with the tokens and the best logits left on the device."""
         self._mask(logits, rows)
         forced = _forced_tokens(logits, rows)
         scored = [i for i, row in enumerate(rows) if row.request.sampling.logprobs is not None]
@@ -73,7 +78,7 @@ class Sampler:
         if keep_processed:
             scores = self.mode.scores(logits[scored])
         report = None if scores is None else _report(scores, tokens, scored, rows)
-        return Choices(tokens.tolist(), report, best.tolist())
+        return tokens, best, report
 
     def _mask(self, logits: Tensor, rows: Sequence[Row]) -> None:
         if self.masked_token_ids:

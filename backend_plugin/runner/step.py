@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from backend_plugin.core.plan import StepPlan
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampler import Row, Sampler
-from backend_plugin.runner.sampling.logit_parts import logits_in_parts
+from backend_plugin.runner.sampling.head import Head, SampledPart
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode
 
 # Takes this rank's choices and returns the first rank's. Tensor-parallel ranks must all choose the
@@ -27,6 +27,9 @@ class ForwardPass:
     plan: StepPlan
     hidden: Tensor  # [tokens, hidden size]
     features: Tensor  # [tokens, any size]: what a draft head reads; often `hidden`
+    # True if a padded step has left `hidden` on the device, with one row for each request: that of
+    # its last token. Rows of padding follow.
+    only_last: bool = False
 
 
 @dataclass
@@ -40,6 +43,17 @@ class StepResult:
     corrupted: set[str] = field(default_factory=set)  # their logits held NaN
     cornered: set[str] = field(default_factory=set)  # their own rules forbade every token
     nans: dict[str, int] = field(default_factory=dict)  # in each request's logits, if counted
+
+
+@dataclass(frozen=True)
+class SampledStep:
+    """A step whose tokens have been sampled, though perhaps only on the device."""
+
+    batch: Sequence[Work]
+    rows: Sequence[Row]
+    parts: Sequence[SampledPart]
+    row_failures: Mapping[int, str]  # why a row's request must end, if that row is accepted
+    result: StepResult  # what is known without the tokens
 
 
 def rows_for_logits(batch: Sequence[Work], plan: StepPlan) -> list[int]:
@@ -66,8 +80,18 @@ def finish_step(
     `compute_logits` must return float32. `grammar_masks` has, for each request with structured
     output, one row for each token that the request may gain in this step.
     """
+    head = Head(compute_logits, sampler, count_nans)
+    return complete_step(sample_step(forward, head, grammar_masks), agree)
+
+
+def sample_step(
+    forward: ForwardPass, head: Head, grammar_masks: Mapping[str, NDArray[np.int32]]
+) -> SampledStep:
+    """The first half of `finish_step`, which needs no token from the device."""
     result = StepResult([[] for _ in forward.batch])
     ends = forward.plan.query_starts[1:].tolist()
+    if forward.only_last:
+        ends = list(range(1, len(ends) + 1))
     rows, hidden_rows = [], list[int]()
     for work, end in zip(forward.batch, ends, strict=True):
         request = work.request
@@ -75,7 +99,7 @@ def finish_step(
             result.failures[request.id] = request.failure
         elif request.prompt_logprobs or request.candidate_scores:
             hidden = forward.hidden[end - work.count : end]
-            _score_prompt(work, hidden, compute_logits, sampler.mode, result)
+            _score_prompt(work, hidden, head.compute_logits, head.sampler.mode, result)
         if work.samples:
             masks = grammar_masks.get(request.id)
             places = (
@@ -85,12 +109,44 @@ def finish_step(
                 mask = None if masks is None else masks[assumed]
                 rows.append(Row(request, work.drafts[:assumed], mask))
                 hidden_rows.append(end - len(work.drafts) - 1 + assumed)
-    if rows:
-        hidden = forward.hidden if len(rows) == ends[-1] else forward.hidden[hidden_rows]
-        sampled = _sample_rows(hidden, rows, compute_logits, sampler, count_nans)
-        sampled.tokens = agree(sampled.tokens)
-        _keep_accepted(forward.batch, rows, sampled, result)
+    parts = list(head.sample(forward.hidden, hidden_rows, rows, forward.only_last)) if rows else []
+    failures = {
+        index: reason
+        for index, row in enumerate(rows)
+        if (own := row.request.processors) and (reason := own.failures.get(len(row.assumed)))
+    }
     remember_states(forward.batch, forward.plan)
+    return SampledStep(forward.batch, rows, parts, failures, result)
+
+
+def complete_step(step: SampledStep, agree: Agree) -> StepResult:
+    """The second half, which waits for the tokens."""
+    if step.rows:
+        accept_tokens(step, agree(_joined(step.parts, lambda part: part.tokens)))
+        for work, tokens in zip(step.batch, step.result.token_ids, strict=True):
+            work.request.token_ids += tokens
+    return step.result
+
+
+def accept_tokens(step: SampledStep, tokens: Sequence[int]) -> StepResult:
+    """Completes the step's result from each row's token. It changes no request."""
+    rows, result = step.rows, step.result
+    kept = _accepted_rows(rows, tokens)
+    best_logits = _joined(step.parts, lambda part: part.best_logits)
+    nans = [count for part in step.parts for count in part.nans]
+    outputs = dict(zip((work.request for work in step.batch), result.token_ids, strict=True))
+    for index in kept:
+        request, best = rows[index].request, best_logits[index]
+        outputs[request].append(tokens[index])
+        if index in step.row_failures:
+            result.failures.setdefault(request.id, step.row_failures[index])
+        elif math.isnan(best):
+            result.corrupted.add(request.id)
+        elif best == -math.inf:
+            result.cornered.add(request.id)
+        if nans:
+            result.nans[request.id] = result.nans.get(request.id, 0) + nans[index]
+    result.logprobs = _kept_logprobs(step, kept)
     return result
 
 
@@ -112,63 +168,20 @@ def _score_prompt(
             result.candidate_scores[request.id], request.candidate_scores = scores.result, None
 
 
-@dataclass
-class _Sampled:
-    """What sampling gave. Each list has one entry for each `Row`."""
-
-    tokens: list[int] = field(default_factory=list)
-    best_logits: list[float] = field(default_factory=list)  # after the request's rules
-    nans: list[int] = field(default_factory=list)  # empty unless they are counted
-    logprobs: Logprobs | None = None
+def _joined(parts: Sequence[SampledPart], read: Callable[[SampledPart], Tensor]) -> list[Any]:
+    """A value for each row, without the parts' padding."""
+    return [x for part in parts for x in read(part).tolist()[: part.rows.stop - part.rows.start]]
 
 
-def _sample_rows(
-    hidden: Tensor,
-    rows: Sequence[Row],
-    compute_logits: Callable[[Tensor], Tensor],
-    sampler: Sampler,
-    count_nans: bool,
-) -> _Sampled:
-    sampled, reports = _Sampled(), []
-    joined = {index for index, row in enumerate(rows) if row.assumed and row.request.processors}
-    for part, logits in logits_in_parts(hidden, compute_logits, joined):
-        if count_nans:
-            sampled.nans += logits.isnan().sum(1, dtype=torch.int32).tolist()
-        tokens, report, best_logits = sampler.sample(logits, rows[part])
-        sampled.tokens += tokens
-        sampled.best_logits += best_logits
-        if report is not None:
-            reports.append((part, report))
-    if reports:
-        width = max(report.token_ids.shape[1] for _, report in reports)
-        sampled.logprobs = Logprobs.zeros(len(rows), width - 1)
-        for part, report in reports:
-            sampled.logprobs.fill(part, report)
-    return sampled
-
-
-def _keep_accepted(
-    batch: Sequence[Work], rows: Sequence[Row], sampled: _Sampled, result: StepResult
-) -> None:
-    kept = _accepted_rows(rows, sampled.tokens)
-    outputs = dict(zip((work.request for work in batch), result.token_ids, strict=True))
-    for index in kept:
-        request, best = rows[index].request, sampled.best_logits[index]
-        outputs[request].append(sampled.tokens[index])
-        request.token_ids.append(sampled.tokens[index])
-        failures = request.processors.failures if request.processors else None
-        if failures and (reason := failures.get(len(rows[index].assumed))):
-            result.failures.setdefault(request.id, reason)
-        elif math.isnan(best):
-            result.corrupted.add(request.id)
-        elif best == -math.inf:
-            result.cornered.add(request.id)
-        if sampled.nans:
-            result.nans[request.id] = result.nans.get(request.id, 0) + sampled.nans[index]
-    if (logprobs := sampled.logprobs) is not None:
-        result.logprobs = Logprobs(
-            logprobs.token_ids[kept], logprobs.scores[kept], logprobs.ranks[kept]
-        )
+def _kept_logprobs(step: SampledStep, kept: list[int]) -> Logprobs | None:
+    reports = [(part.rows, part.logprobs) for part in step.parts if part.logprobs is not None]
+    if not reports:
+        return None
+    width = max(report.token_ids.shape[1] for _, report in reports)
+    whole = Logprobs.zeros(len(step.rows), width - 1)
+    for rows, report in reports:
+        whole.fill(rows, report)
+    return Logprobs(whole.token_ids[kept], whole.scores[kept], whole.ranks[kept])
 
 
 def _accepted_rows(rows: Sequence[Row], tokens: Sequence[int]) -> list[int]:

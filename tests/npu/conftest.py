@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 from tests.npu.serving import activate, ascend
 
@@ -14,6 +15,6 @@ def _activated():
 
 @pytest.fixture
 def start():
-    """Call it with fields of `Kernels`, for the device and its pretend runtime."""
-    with ExitStack() as undo:
+    """Call it with fields of `Kernels`, for the device and its kernels."""
+    with ExitStack() as undo, torch.inference_mode():
         yield lambda **stack: undo.enter_context(ascend(**stack))

@@ -55,4 +55,4 @@ def attend(
     query, plan = write([(index, *request) for index, request in enumerate(requests)])
     out = query.new_empty(*query.shape[:2], sequences.value_size)
     ops.paged_attention(out, query, cache, plan, options)
-    return out
+    return out.cpu()

@@ -1,4 +1,4 @@
-"""Runs the npu device, or the reference in its place, in this process and on CPU tensors."""
+"""Runs the npu device in this process, on a CANN with chosen abilities."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -8,62 +8,63 @@ from vllm import platforms
 from vllm.plugins import load_general_plugins
 
 from backend_plugin.compat.patching import REGISTRY
-from backend_plugin.devices.reference.device import ReferenceDevice
-from backend_plugin.host.platform import PluginPlatform
 from backend_plugin.host.startup.activation import declarations_for
-from tests.npu.stand_in import pretend_chip
+from tests.npu.pretend_cann.kernels import KERNELS, Kernels
+from tests.support.engine import engine
 
 # The two sides of the gate, at the strictest reading of the documentation.
-OLD_CANN = {"cann": "8.2.RC1", "absent": ("npu_scatter_pa_kv_cache",)}
-NEW_CANN = {"cann": "8.3.RC1"}
-# As other users of the ops report them.
-LENIENT_CANN = {"cann": "9.0.0", "fused_head_sizes": (64, 128, 192), "any_decay": True}
+_STRICT = {"fused_head_sizes": (128,), "any_decay": False}
+OLD_CANN = {**_STRICT, "cann": "8.2.RC1", "absent": ("npu_scatter_pa_kv_cache",)}
+NEW_CANN = {**_STRICT, "cann": "8.3.RC1"}
 
 PLATFORM = type(platforms.current_platform)
-# All that differs from serving on a chip, besides `pretend_chip`.
-_ON_CPU = {
-    "device_name": "cpu",
-    "device_type": "cpu",
-    "dispatch_key": "CPU",
-    "dist_backend": "gloo",
+NPU = torch.device("npu", 0)
+TINY = {
+    "skip_tokenizer_init": True,
+    "max_model_len": 384,
+    "max_num_batched_tokens": 56,
+    "kv_cache_memory_bytes": 2**26,
 }
-AS_SHIPPED = {name: getattr(PLATFORM, name) for name in _ON_CPU}
 
 
 def activate():
-    assert PLATFORM.__name__ == "NpuPlatform"
-    for name, value in _ON_CPU.items():
-        setattr(PLATFORM, name, value)
-    with pretend_chip():
-        load_general_plugins()
+    assert (PLATFORM.device_type, PLATFORM.dist_backend) == ("npu", "hccl")
+    load_general_plugins()
 
 
 @contextmanager
-def _serving(device):
-    from vllm.model_executor.layers import rotary_embedding
-
-    REGISTRY.revert()
-    REGISTRY.apply(declarations_for(device))
-    rotary_embedding._ROPE_DICT.clear()  # its layers hold an earlier device's ops
-    with mock.patch.object(PLATFORM, "plugin_device", return_value=device):
-        yield
+def cann(**stack):
+    """`stack` has fields of `Kernels`."""
+    with (
+        mock.patch.dict(vars(KERNELS), vars(Kernels(**stack))),
+        mock.patch.object(torch.version, "cann", KERNELS.cann),
+        mock.patch.object(torch.npu, "get_device_name", return_value=KERNELS.chip),
+    ):
+        yield KERNELS
 
 
 @contextmanager
 def ascend(**stack):
-    """Yields a new device and its runtime. `stack` has fields of `Kernels`."""
-    with pretend_chip(**stack) as runtime, _serving(device := PLATFORM.create_device()):
-        device.describe()  # runs the trials, whose calls are not to be counted
-        runtime.kernels.calls.clear()
-        yield device, runtime
+    """Yields a new device, and the kernels beneath it."""
+    from vllm.model_executor.layers import rotary_embedding
+
+    with cann(**stack) as kernels:
+        device = PLATFORM.create_device()
+        REGISTRY.revert()
+        REGISTRY.apply(declarations_for(device))
+        rotary_embedding._ROPE_DICT.clear()  # its layers hold an earlier device's ops
+        with mock.patch.object(PLATFORM, "plugin_device", return_value=device):
+            device.start(1)
+            kernels.calls.clear()  # of the trials
+            yield device, kernels
 
 
 @contextmanager
-def reference():
+def tiny_engine(model, stack=None, **settings):
+    """Yields an `LLM`, and the calls of the vendor's ops since it started."""
     with (
-        pretend_chip() as runtime,
-        _serving(ReferenceDevice(torch.device("cpu"))),
-        mock.patch.object(PLATFORM, "worker_class", PluginPlatform.worker_class),
+        ascend(**stack or {}) as (_, kernels),
+        engine(model, **{"dtype": "float16", **TINY, **settings}) as llm,
     ):
-        yield
-        assert not runtime.kernels.calls
+        kernels.calls.clear()
+        yield llm, kernels.calls

@@ -5,11 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backend_plugin.conformance.rig import Rig
+from backend_plugin.conformance.sequences import Latents
 from backend_plugin.core.plan import Phase
 from backend_plugin.devices.npu import attention_metadata
-from tests.npu.kernels import HALF, BeyondLimits
+from tests.npu.pretend_cann.kernels.limits import HALF, BeyondLimits
 from tests.npu.problems import REFERENCE, STEPS, attend, sequences_for
-from tests.npu.serving import LENIENT_CANN, NEW_CANN, OLD_CANN
+from tests.npu.serving import NEW_CANN, NPU, OLD_CANN
 from tests.support.group_lengths import CHANGES
 from tests.support.numerics import assert_close
 from tests.support.patches import forced
@@ -20,13 +22,13 @@ SIDES = pytest.mark.parametrize("stack", [OLD_CANN, NEW_CANN], ids=["8.2", "8.3"
 
 def check(device, requests, variant=None, **shape):
     sequences = sequences_for(requests, **shape)
-    options = sequences.options(**variant or {})
-    expected = attend(REFERENCE, sequences, requests, options, paired=False)
-    assert_close(attend(device.ops, sequences, requests, options), expected)
+    theirs, ours = (sequences.options(**variant or {}, device=place) for place in (None, NPU))
+    expected = attend(REFERENCE, sequences, requests, theirs, paired=False)
+    assert_close(attend(device.ops, sequences, requests, ours), expected)
 
 
-def attention_ops(runtime):
-    return {name for name in runtime.kernels.calls if "attention" in name}
+def attention_ops(kernels):
+    return {name for name in kernels.calls if "attention" in name}
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -43,10 +45,10 @@ def attention_ops(runtime):
     ],
 )
 def test_each_step_takes_its_op(start, plugin_warnings, stack, step, window, op, dtype):
-    device, runtime = start(**stack)
+    device, kernels = start(**stack)
     check(device, STEPS[step], {"window": window}, dtype=dtype)
     write = "_npu_reshape_and_cache" if stack is OLD_CANN else "npu_scatter_pa_kv_cache"
-    assert set(runtime.kernels.calls) == {op, write}
+    assert set(kernels.calls) == {op, write}
     assert plugin_warnings == []
 
 
@@ -101,14 +103,14 @@ def test_blocks_behind_the_window_are_not_read(start, stack):
 
 
 def test_a_batch_beyond_one_calls_limits_is_split(start, monkeypatch):
-    device, runtime = start(**NEW_CANN)
+    device, kernels = start(**NEW_CANN)
     monkeypatch.setattr(attention_metadata, "_MOST_REQUESTS", 2)
     check(device, STEPS["mixed"])
-    assert runtime.kernels.calls[FUSED] == 2
+    assert kernels.calls[FUSED] == 2
 
 
 def test_requests_that_share_a_prefix_may_name_more_blocks_than_the_cache_has(start):
-    (device, runtime), requests = start(**NEW_CANN), [(Phase.CHUNK, 384, 2)] * 3
+    (device, kernels), requests = start(**NEW_CANN), [(Phase.CHUNK, 384, 2)] * 3
     sequences = sequences_for(requests)
     sequences.block_ids = [[1, 2, 3, own] for own in (4, 5, 6)]
     for tensor in sequences.tensors[1:]:
@@ -117,24 +119,25 @@ def test_requests_that_share_a_prefix_may_name_more_blocks_than_the_cache_has(st
     sequences.new_cache = lambda: whole[:7].clone()
     expected = attend(REFERENCE, sequences, requests, options, paired=False)
     # The prefix is written three times over, which the vendor's op would refuse.
-    device.ops.write_kv_cache = lambda cache, key, value, plan: REFERENCE.write_kv_cache(
-        cache, key, value, REFERENCE.plan_attention(plan.step, plan.group)
-    )
+    device.ops.trials.update(scatter_write=False, atb=False)
     assert_close(attend(device.ops, sequences, requests, options), expected)
-    assert runtime.kernels.calls[FUSED] == 3
+    assert kernels.calls[FUSED] == 3
 
 
 @pytest.mark.parametrize(
     ("stack", "shape", "variant", "cause"),
     [
         (NEW_CANN, {"head_size": 64}, {}, "a head size of 64"),
-        (LENIENT_CANN, {"head_size": 256}, {}, "a head size of 256"),
+        (NEW_CANN, {"head_size": 256}, {}, "a head size of 256"),
+        ({}, {"head_size": 96}, {}, "a head size of 96"),
         (OLD_CANN, {"head_size": 24}, {}, "a head size of 24"),
         (NEW_CANN, {"value_size": 64}, {}, "different sizes"),
         (NEW_CANN, {"dtype": torch.float32}, {}, "torch.float32"),
         (NEW_CANN, {"kv_heads": 1, "group": 65}, {}, "65 heads over 1"),
         (NEW_CANN, {}, {"soft_cap": 2.0}, "a soft cap"),
-        (NEW_CANN, {}, {"sinks": True}, "sinks"),
+        ({}, {"head_size": 256}, {"sinks": True}, "sinks"),
+        ({}, {"dtype": torch.float16}, {"sinks": True}, "sinks"),
+        (OLD_CANN, {}, {"sinks": True}, "sinks"),
         (OLD_CANN, {}, {"alibi": True}, "ALiBi"),
         ({"window_slack": 1}, {}, {"window": 5}, "sliding window"),
         ({"decode_ignores_window": True}, {}, {"window": 5}, "sliding window"),
@@ -144,10 +147,10 @@ def test_requests_that_share_a_prefix_may_name_more_blocks_than_the_cache_has(st
 def test_beyond_the_limits_plain_torch_runs_and_says_so_once(
     start, plugin_warnings, stack, shape, variant, cause
 ):
-    device, runtime = start(**stack)
+    device, kernels = start(**stack)
     for step in ("decode", "prefill"):
         check(device, STEPS[step], variant, **shape)
-    assert attention_ops(runtime) == set()
+    assert attention_ops(kernels) == set()
     (warning,) = plugin_warnings
     assert "attention runs in plain torch" in warning
     assert cause in warning
@@ -157,20 +160,59 @@ def test_beyond_the_limits_plain_torch_runs_and_says_so_once(
     ("stack", "shape"), [(OLD_CANN, {"dtype": torch.float32}), (NEW_CANN, {"block_size": 16})]
 )
 def test_the_cache_write_falls_back_too(start, plugin_warnings, stack, shape):
-    device, runtime = start(**stack)
+    device, kernels = start(**stack)
     check(device, STEPS["mixed"], **shape)
-    assert not runtime.kernels.calls
+    assert not kernels.calls
     assert "the cache write runs in plain torch" in plugin_warnings[0]
 
 
-def test_a_head_size_that_passes_its_trial_is_fused(start):
-    device, runtime = start(**LENIENT_CANN)
-    check(device, STEPS["mixed"], head_size=64)
-    assert attention_ops(runtime) == {FUSED}
+@pytest.mark.parametrize("size", [64, 256])
+def test_a_head_size_that_passes_its_trial_is_fused(start, size):
+    device, kernels = start()
+    check(device, STEPS["mixed"], head_size=size)
+    assert attention_ops(kernels) == {FUSED}
+
+
+@pytest.mark.parametrize("window", [0, 5])
+@pytest.mark.parametrize("step", STEPS)
+def test_sinks_are_fused(start, step, window):
+    device, kernels = start()
+    check(device, STEPS[step], {"sinks": True, "window": window}, head_size=64)
+    assert attention_ops(kernels) == {f"{FUSED}_v2"}
+
+
+@pytest.mark.parametrize(
+    ("stack", "heads", "size", "step", "cause"),
+    [
+        ({}, 16, 512, "mixed", None),
+        ({}, 5, 512, "decode", None),
+        ({"longest_latent_query": 16}, 4, 512, "decode", None),
+        ({"longest_latent_query": 16}, 4, 512, "mixed", "latent_prompts"),
+        ({}, 4, 256, "mixed", "a latent of 256 + 64"),
+        (OLD_CANN, 4, 512, "decode", "before 8.3"),
+    ],
+)
+def test_latent_attention(start, plugin_warnings, stack, heads, size, step, cause):
+    (device, kernels), requests = start(**stack), STEPS[step]
+    lengths = [cached + new for _, cached, new in requests]
+    latents = Latents(lengths, torch.bfloat16, 1, heads, size + 64, size, block_size=128)
+    results = []
+    for rig in (Rig(device, latents.dtype), Rig(device, latents.dtype).reference()):
+        cache = latents.cache_on(rig)
+        latents.step(
+            rig.ops, cache, {i: (0, cached) for i, (_, cached, _) in enumerate(requests) if cached}
+        )
+        spans = {i: (cached, cached + new) for i, (_, cached, new) in enumerate(requests)}
+        results.append(
+            torch.cat([*latents.step(rig.ops, cache, spans, latents.options()).values()])
+        )
+    assert_close(*results)
+    assert attention_ops(kernels) == (set() if cause else {FUSED})
+    assert any(str(cause) in message for message in plugin_warnings) == bool(cause)
 
 
 def test_the_gate_forced_the_wrong_way_fails(start):
-    device, runtime = start(**NEW_CANN)
-    runtime.kernels.cann = "8.2.RC1"
+    device, kernels = start(**NEW_CANN)
+    kernels.cann = "8.2.RC1"
     with forced("compressed_splitfuse_mask", True), pytest.raises(BeyondLimits, match=r"CANN 8\.3"):
         check(device, STEPS["mixed"])

@@ -1,23 +1,15 @@
-"""Whole engines on the vendor's schemas, against the reference device."""
-
-from functools import cache
+"""Whole engines on `npu` tensors, against transformers."""
 
 import pytest
 
-from tests.npu.serving import LENIENT_CANN, NEW_CANN, OLD_CANN, ascend, reference
+from tests.npu.models import chip_model
+from tests.npu.serving import NEW_CANN, OLD_CANN, tiny_engine
 from tests.support import drafters
-from tests.support.engine import (
-    assert_same,
-    counter,
-    engine,
-    generate,
-    generate_staggered,
-    greedy,
-    runner_of,
-)
+from tests.support.engine import counter, generate, generate_staggered, greedy, runner_of
 from tests.support.hub import SMOLLM, downloaded
-from tests.support.tiny_models import tiny_model
-from tests.support.truth import random_prompts
+from tests.support.server import serve
+from tests.support.split import complete
+from tests.support.truth import assert_matches_transformers, random_prompts, true_logits
 
 FUSED = {"npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"}
 ATB = {
@@ -26,76 +18,85 @@ ATB = {
     "_npu_paged_attention_splitfuse",
     "_npu_reshape_and_cache",
 }
-
+EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
 PROMPTS = random_prompts(150, 5, 77, 1)
-TINY = {"skip_tokenizer_init": True, "max_model_len": 384, "max_num_batched_tokens": 56}
-SIDES = pytest.mark.parametrize(
-    ("stack", "ops"), [(OLD_CANN, ATB), (NEW_CANN, FUSED)], ids=["8.2", "8.3"]
-)
 
 
-def serve(llm, prompts):
+def run(llm):
     """Prefills in chunks beside decodes, and then the first prompt on its cached prefix."""
-    return [*generate_staggered(llm, prompts, greedy(8)), *generate(llm, prompts[:1], greedy(8))]
+    return [*generate_staggered(llm, PROMPTS, greedy(8)), *generate(llm, PROMPTS[:1], greedy(8))]
 
 
-@cache
-def expected(model, dtype):
-    with reference(), engine(model, dtype=dtype, **TINY) as llm:
-        return serve(llm, prompts_for(model))
-
-
-def prompts_for(model):
-    if model != SMOLLM:
-        return PROMPTS
-    from transformers import AutoTokenizer
-
-    texts = ["It was a cold morning, and the harbour was empty. " * 6, "The capital of France is"]
-    return AutoTokenizer.from_pretrained(downloaded(model))(texts).input_ids
-
-
-# Only a lenient CANN fuses SmolLM2's heads of 64.
 @pytest.mark.parametrize(
-    ("stack", "ops"), [(OLD_CANN, ATB), (LENIENT_CANN, FUSED)], ids=["8.2", "9.0"]
+    ("name", "stack", "ops"),
+    [
+        (
+            "qwen3",
+            NEW_CANN,
+            {*FUSED, "npu_rms_norm", "npu_add_rms_norm", "npu_mrope", "npu_swiglu"},
+        ),
+        ("qwen3", OLD_CANN, ATB),
+        ("qwen3-moe", {}, FUSED | EXPERTS),
+        ("qwen3-next", {}, FUSED | EXPERTS),
+        ("deepseek-v3", {}, FUSED | EXPERTS),
+        ("glm4", {}, {"npu_mrope"}),  # its RoPE is interleaved
+    ],
 )
-def test_smollm(stack, ops, plugin_warnings):
-    wanted = expected(SMOLLM, "float16")
-    with ascend(**stack) as (device, runtime), engine(SMOLLM, dtype="float16", **TINY) as llm:
-        assert runner_of(llm).device is device
-        assert device.step_bytes > 0
-        runtime.kernels.calls.clear()
-        assert_same(serve(llm, prompts_for(SMOLLM)), wanted, tolerance=0.05)
-    layers = {"npu_rms_norm", "npu_add_rms_norm", "npu_mrope", "npu_swiglu"}
-    assert set(runtime.kernels.calls) == ops | layers
-    assert not any("plain torch" in message for message in plugin_warnings)
+def test_float16_gives_transformers_tokens(name, stack, ops, plugin_warnings):
+    model = chip_model(name)
+    with tiny_engine(model, stack) as (llm, calls):
+        outputs = run(llm)
+        assert runner_of(llm).calls.replayer.replays
+        assert set(calls) >= ops
+    assert_matches_transformers(model, outputs, tolerance=0.02)
+    assert all("gated delta rule" in text for text in plugin_warnings if "On Ascend" in text)
 
 
-@SIDES
-def test_a_gated_delta_hybrid(stack, ops):
-    """The vendor's delta rule takes only bfloat16, where a random model's tokens nearly tie."""
-    model = tiny_model("qwen3-next", head_dim=128, num_experts=2, initializer_range=0.1)
-    wanted = expected(model, "bfloat16")
-    with ascend(**stack) as (_, runtime), engine(model, dtype="bfloat16", **TINY) as llm:
-        runtime.kernels.calls.clear()
-        outputs = serve(llm, PROMPTS)
-    assert_same(outputs, wanted, tolerance=0.1)
-    assert outputs[-1].num_cached_tokens > 0
-    assert set(runtime.kernels.calls) >= {*ops, "npu_recurrent_gated_delta_rule"}
+# These need bfloat16. Every token chooses all experts, so that rounding cannot reroute it.
+@pytest.mark.parametrize(
+    ("name", "changes", "ops"),
+    [
+        ("gemma3", {}, {*FUSED, "npu_gemma_rms_norm"}),
+        (
+            "qwen3-next",
+            {"num_experts": 3},
+            {"npu_chunk_gated_delta_rule", "npu_recurrent_gated_delta_rule"},
+        ),
+        (
+            "gpt-oss",
+            {"num_local_experts": 3},
+            {"npu_fused_infer_attention_score_v2", "npu_clipped_swiglu"},
+        ),
+    ],
+)
+def test_bfloat16_stays_near_transformers(name, changes, ops, plugin_warnings):
+    model = chip_model(name, num_experts_per_tok=3, **changes)
+    with tiny_engine(model, {"float32_state": True}, dtype="bfloat16") as (llm, calls):
+        outputs = run(llm)
+        assert set(calls) >= ops
+    assert_matches_transformers(model, outputs, tolerance=0.15)
+    assert not any("On Ascend" in text for text in plugin_warnings)
 
 
-@SIDES
-def test_eagle3(stack, ops):
+@pytest.mark.parametrize("stack", [OLD_CANN, NEW_CANN], ids=["8.2", "8.3"])
+def test_eagle3(stack):
     checkpoint = drafters.tiny_eagle3(head_dim=128)
-    wanted = expected(checkpoint.folder, "float16")
-    speculation = {
+    settings = {
         "speculative_config": {"num_speculative_tokens": 3, **checkpoint.speculation},
         "additional_config": {"adaptive_drafting": False},
     }
-    with (
-        ascend(**stack) as (_, runtime),
-        engine(checkpoint.folder, dtype="float16", **TINY, **speculation) as llm,
-    ):
-        runtime.kernels.calls.clear()
-        assert_same(serve(llm, PROMPTS), wanted, tolerance=0.1)
+    with tiny_engine(checkpoint.folder, stack, **settings) as (llm, _):
+        outputs = run(llm)
         assert counter(llm, "spec_decode_num_accepted_tokens") > 0
-    assert set(runtime.kernels.calls) >= ops
+    assert_matches_transformers(checkpoint.folder, outputs, tolerance=0.1)
+
+
+def test_vllm_serve_answers_with_a_real_model(tmp_path):
+    from transformers import AutoTokenizer
+
+    prompt = AutoTokenizer.from_pretrained(downloaded(SMOLLM))("The capital of France is").input_ids
+    flags = "--max-model-len=256", "--max-num-seqs=4", "--max-num-batched-tokens=64"
+    with serve(SMOLLM, *flags, "--gpu-memory-utilization=0.4", log=tmp_path / "log") as server:
+        tokens, _ = complete(server, prompt, max_tokens=4)
+    assert tokens == true_logits(SMOLLM, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert "Serving on the npu device" in server.log.read_text()

@@ -1,12 +1,17 @@
+import math
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backend_plugin.core.plan import NO_SLOT
-from tests.npu.kernels import BeyondLimits
+from backend_plugin.core.ops import Decay
+from backend_plugin.core.plan import NO_SLOT, Phase, StatePlan
+from backend_plugin.runner.batch import Span, plan_spans
+from tests.npu.pretend_cann.kernels.limits import BeyondLimits
 from tests.npu.problems import REFERENCE
-from tests.npu.serving import LENIENT_CANN, NEW_CANN
+from tests.npu.serving import NEW_CANN
 from tests.support.patches import forced
 from tests.support.recurrence import Piece, RecurrentLayer
 
@@ -26,13 +31,14 @@ def check(device, layer, pieces):
     slots = 1 + max([*reads, *(slot for piece in pieces for slot in piece.writes.values())] or [0])
     results = []
     for ops in (device.ops, REFERENCE):
-        state = layer.new_state(slots, reads)
-        results.append((torch.cat(layer.step(ops, state, pieces)), state))
+        state = layer.new_state(slots, reads).contiguous().to(ops.device)
+        results.append((torch.cat(layer.step(ops, state, pieces)).cpu(), state.cpu()))
     # The vendor's ops round their inputs and states to bfloat16.
     limit = 2e-2 if layer.op == "gated_delta_rule" and layer.dtype == torch.bfloat16 else 0
+    limit = limit or (layer.op != "causal_conv1d") * 1e-5  # a chunked scan sums in another order
     for ours, theirs in zip(*results, strict=True):
         scale = float(theirs.nan_to_num().abs().max())
-        tolerance = (limit or 2 * torch.finfo(theirs.dtype).eps) * scale
+        tolerance = max(limit, 2 * torch.finfo(theirs.dtype).eps) * scale
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
 
 
@@ -55,7 +61,8 @@ def steps(draw):
         ("causal_conv1d", NEW_CANN, {"dtype": torch.float32}),
         ("causal_conv1d", NEW_CANN, {"width": 2, "biased": False}),
         ("gated_delta_rule", NEW_CANN, {}),
-        ("gated_delta_rule", LENIENT_CANN, FULL_SIZE),
+        ("gated_delta_rule", {"float32_state": True}, FULL_SIZE),
+        ("mamba2_scan", NEW_CANN, {}),
     ],
 )
 def test_any_step(start, op, stack, shape):
@@ -64,33 +71,46 @@ def test_any_step(start, op, stack, shape):
 
 
 @pytest.mark.parametrize(
-    ("stack", "shape", "calls", "warning"),
+    ("stack", "shape", "calls", "warnings"),
     [
-        (LENIENT_CANN, FULL_SIZE, {RECURRENT: 1, CHUNKED: 1}, None),
-        (NEW_CANN, FULL_SIZE, {RECURRENT: 5}, "limited to weak decay"),
-        ({"absent": (CHUNKED,), "any_decay": True}, FULL_SIZE, {RECURRENT: 5}, "absent"),
-        (LENIENT_CANN, {}, {RECURRENT: 5}, "does not take 4 heads of 16 by 40"),
-        ({"absent": (RECURRENT,)}, {}, {}, "has no op"),
-        (LENIENT_CANN, {"dtype": torch.float16}, {}, "torch.float16"),
-        (LENIENT_CANN, {"value_size": 520}, {}, "4 heads of 16 by 520"),
+        ({"float32_state": True}, FULL_SIZE, {RECURRENT: 4, CHUNKED: 1}, []),
+        ({}, FULL_SIZE, {CHUNKED: 1}, ["recurrent_delta"]),
+        (NEW_CANN, FULL_SIZE, {}, ["recurrent_delta", "chunked_delta"]),
+        ({"float32_state": True}, {}, {RECURRENT: 4}, ["4 heads of 16 by 40"]),
+        ({"float32_state": True}, {"dtype": torch.float16}, {}, ["torch.float16"] * 2),
+        ({"float32_state": True}, {"value_size": 520}, {}, ["4 heads of 16 by 520"] * 2),
     ],
 )
 def test_the_delta_rule_takes_the_ops_that_fit(
-    start, plugin_warnings, stack, shape, calls, warning
+    start, plugin_warnings, stack, shape, calls, warnings
 ):
-    device, runtime = start(**stack)
+    device, kernels = start(**stack)
     check(device, RecurrentLayer("gated_delta_rule", 54, **shape), MIXED)
-    assert runtime.kernels.calls == calls
-    assert [warning in message for message in plugin_warnings] == [True] * bool(warning)
+    assert kernels.calls == calls
+    assert all(cause in text for cause, text in zip(warnings, plugin_warnings, strict=True))
+
+
+@pytest.mark.parametrize("float32_state", [False, True])
+def test_a_slow_head_keeps_its_small_decay_from_token_to_token(start, float32_state):
+    """Rounded to bfloat16 after each token, this state would never change."""
+    device, _ = start(float32_state=float32_state)
+    state, zeros = torch.ones(2, 1, 128, 128).npu(), torch.zeros(1, 1, 128).bfloat16().npu()
+    decay = Decay(torch.tensor([-1e-3 / math.log(2)]).npu(), torch.zeros(1).npu())
+    step = plan_spans([Span([0], 1, Phase.DECODE, [])], {})
+    plan = device.ops.plan_recurrence(step, StatePlan(*np.ones((2, 1), np.int32)))
+    for _ in range(50):
+        gates = zeros[..., 0], zeros[..., 0]
+        device.ops.gated_delta_rule(zeros, zeros, zeros, *gates, decay, state, plan)
+    torch.testing.assert_close(state[1].cpu(), torch.full((1, 128, 128), math.exp(-0.05)))
 
 
 @pytest.mark.parametrize(
     ("chip", "rounded"), [("Ascend910_9392", True), ("Ascend950PR_9599", False)]
 )
 def test_only_the_950_keeps_a_prompts_state_in_float32(start, chip, rounded):
-    device, _ = start(**LENIENT_CANN, chip=chip)
+    device, _ = start(chip=chip)
     layer = RecurrentLayer("gated_delta_rule", 54, **FULL_SIZE)
-    layer.step(device.ops, state := layer.new_state(4), MIXED[1:2])
+    layer.step(device.ops, state := layer.new_state(4).npu(), MIXED[1:2])
     assert torch.equal(state[3], state[3].bfloat16().float()) == rounded
     if rounded:
         with forced("ascend_float32_prefill_state", True), pytest.raises(BeyondLimits):

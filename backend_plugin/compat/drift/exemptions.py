@@ -15,7 +15,7 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
         "encoder_cache_events": _NO_ENCODER,
         "has_pending_kv_transfers": "Every step reports the transfers that have ended.",
         "has_structured_output_requests": "GrammarOutput names those requests.",
-        "has_structured_output_spec_decode": "Only async scheduling sets it, which is off.",
+        "has_structured_output_spec_decode": "Async scheduling is off with speculation.",
         "has_sync_kv_loads": "Our connector's loads are all asynchronous.",
         "iteration_details": _SCHEDULER_ONLY,
         "kv_connector_block_state": _SCHEDULER_ONLY,

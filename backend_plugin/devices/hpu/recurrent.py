@@ -10,8 +10,8 @@ from torch.nn import functional
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import NO_SLOT, DeviceMetadata, StatePlan, StepPlan
 from backend_plugin.devices.hpu.pieces import Piece, pieces_of, upload
-from backend_plugin.devices.hpu.scans import Tokens, advance, scan_in_chunks
 from backend_plugin.devices.reference.recurrent import unit_length
+from backend_plugin.devices.reference.scans import Tokens, advance, scan_in_chunks
 from backend_plugin.runner.padding import SPARE_BLOCK, PaddedStep, join, pad
 
 

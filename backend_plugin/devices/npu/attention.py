@@ -7,10 +7,17 @@ from backend_plugin.compat.patching import gate_is_open
 from backend_plugin.core.ops import AttentionOptions
 from backend_plugin.core.plan import DeviceMetadata, GroupPlan, StepPlan
 from backend_plugin.devices.npu.attention_metadata import AttentionMetadata, KernelInputs
-from backend_plugin.devices.npu.base import HALF_PRECISION, VendorOps, takes_plain_path
-from backend_plugin.devices.npu.trials import KERNEL_BLOCK, window_arguments
+from backend_plugin.devices.npu.base import (
+    HALF_PRECISION,
+    KERNEL_BLOCK,
+    VendorOps,
+    takes_plain_path,
+)
 from backend_plugin.devices.reference.attention import Cache, PagedBatch
 
+# The documentation promises only 128 for a paged cache. Newer runtimes take the others too.
+FUSED_HEAD_SIZES = (64, 128, 192, 256)
+SINK_HEAD_SIZES = (64, 128)
 _MOST_HEADS = 256
 _MOST_HEADS_PER_KV_HEAD = 64
 _WIDEST_CACHE_ROW = 65535
@@ -27,16 +34,17 @@ class NpuAttentionOps(VendorOps):
     def write_kv_cache(
         self, cache: Cache, key: Tensor, value: Tensor, plan: DeviceMetadata
     ) -> None:
-        support = self.support
-        atb = support.atb and key.dtype in HALF_PRECISION and key.shape == value.shape
-        obstacle = _block_obstacle(plan)
-        if not (obstacle or support.scatter_write or atb):
+        scatters = self.trials["scatter_write"]
+        atb = self.trials["atb"] and key.dtype in HALF_PRECISION and key.shape == value.shape
+        obstacle = block_obstacle(plan)
+        if not (obstacle or scatters or atb):
             obstacle = f"a CANN that has no op to store such {key.dtype} rows"
         if takes_plain_path("the cache write", obstacle):
-            super().write_kv_cache(cache, key, value, self._plain(plan))
+            for part, rows in zip(cache, (key, value), strict=True):
+                part.flatten(0, 1).index_copy_(0, plan.slots.long(), rows)
             return
-        arguments = (key.contiguous(), value.contiguous(), *_in_kernel_blocks(cache), plan.slots)
-        if support.scatter_write:
+        arguments = (key.contiguous(), value.contiguous(), *in_kernel_blocks(cache), plan.slots)
+        if scatters:
             self.torch_npu.npu_scatter_pa_kv_cache(*arguments, cache_mode="Norm")
         else:
             self.torch_npu._npu_reshape_and_cache(*arguments)
@@ -50,66 +58,87 @@ class NpuAttentionOps(VendorOps):
         options: AttentionOptions,
     ) -> None:
         fused = gate_is_open("compressed_splitfuse_mask")
-        obstacle = _block_obstacle(plan) or _layer_obstacle(query, cache, options)
+        obstacle = block_obstacle(plan) or _layer_obstacle(query, cache, options)
         if not obstacle:
             step = plan.for_window(options.window)
-            obstacle = self._fused_obstacle(query, step) if fused else self._atb_obstacle(query)
+            sinks = options.sinks is not None
+            obstacle = (
+                self._fused_obstacle(query, step, sinks)
+                if fused
+                else self._atb_obstacle(query, sinks)
+            )
         if takes_plain_path("attention", obstacle):
             super().paged_attention(out, query, cache, self._plain(plan), options)
         elif fused:
-            self._attend_fused(out, query.contiguous(), cache, step, options.scale)
+            self._attend_fused(out, query.contiguous(), cache, step, options)
         else:
             result = out if out.is_contiguous() else out.new_empty(out.shape)
             self._attend_atb(result, query.contiguous(), cache, plan, step, options.scale)
             if result is not out:
                 out.copy_(result)
 
-    def write_latent_cache(self, cache: Tensor, latent: Tensor, plan: DeviceMetadata) -> None:
-        super().write_latent_cache(cache, latent, self._plain(plan))
-
-    def latent_attention(
-        self, query: Tensor, cache: Tensor, plan: DeviceMetadata, scale: float, value_size: int
-    ) -> Tensor:
-        takes_plain_path("attention", "a latent cache")
-        return super().latent_attention(query, cache, self._plain(plan), scale, value_size)
-
     def _plain(self, plan: AttentionMetadata) -> PagedBatch:
         if plan.plain is None:
             plan.plain = super().plan_attention(plan.step, plan.group)
         return plan.plain
 
-    def _fused_obstacle(self, query: Tensor, step: KernelInputs) -> str | None:
-        if query.shape[2] not in self.support.fused_head_sizes:
-            return f"a head size of {query.shape[2]}"
-        if step.window and not self.support.fused_window:
+    def _fused_obstacle(self, query: Tensor, step: KernelInputs, has_sinks: bool) -> str | None:
+        size = query.shape[2]
+        if has_sinks and (size not in SINK_HEAD_SIZES or query.dtype != torch.bfloat16):
+            return f"attention sinks on {query.dtype} heads of {size}"
+        if has_sinks:
+            return self.failed(f"sinks_{size}")
+        if not self.trials.get(f"head_{size}"):
+            return f"a head size of {size}"
+        if step.window and not self.trials["fused_window"]:
             return "a CANN whose sliding window is not the model's"
         return None
 
-    def _atb_obstacle(self, query: Tensor) -> str | None:
-        if not self.support.atb:
+    def _atb_obstacle(self, query: Tensor, has_sinks: bool) -> str | None:
+        if has_sinks:
+            return "attention sinks on a CANN before 8.3"
+        if not self.trials["atb"]:
             return "a CANN before 8.3 without the NNAL package"
         return None if query.shape[2] in _ATB_HEAD_SIZES else f"a head size of {query.shape[2]}"
 
     def _attend_fused(
-        self, out: Tensor, query: Tensor, cache: Cache, step: KernelInputs, scale: float
+        self,
+        out: Tensor,
+        query: Tensor,
+        cache: Cache,
+        step: KernelInputs,
+        options: AttentionOptions,
     ) -> None:
-        keys, values = _in_kernel_blocks(cache)
+        keys, values = in_kernel_blocks(cache)
         for call in step.fused_calls(len(keys)):
-            out[call.tokens] = self.torch_npu.npu_fused_infer_attention_score(
-                query[call.tokens],
-                keys.flatten(2),
-                values.flatten(2),
-                atten_mask=step.mask(torch.int8),
-                actual_seq_lengths=call.query_ends,
-                actual_seq_lengths_kv=call.seq_lens,
-                block_table=call.block_table,
-                block_size=KERNEL_BLOCK,
-                num_heads=query.shape[1],
-                num_key_value_heads=keys.shape[2],
-                scale=scale,
-                input_layout="TND",
+            tensors = query[call.tokens], keys.flatten(2), values.flatten(2)
+            common = {
+                "atten_mask": step.mask(torch.int8),
+                "block_table": call.block_table,
+                "block_size": KERNEL_BLOCK,
+                "num_key_value_heads": keys.shape[2],
+                "input_layout": "TND",
                 **window_arguments(step.window),
-            )[0]
+            }
+            if options.sinks is None:
+                out[call.tokens], _ = self.torch_npu.npu_fused_infer_attention_score(
+                    *tensors,
+                    actual_seq_lengths=call.query_ends,
+                    actual_seq_lengths_kv=call.seq_lens,
+                    num_heads=query.shape[1],
+                    scale=options.scale,
+                    **common,
+                )
+            else:
+                out[call.tokens], _ = self.torch_npu.npu_fused_infer_attention_score_v2(
+                    *tensors,
+                    learnable_sink=options.sinks.bfloat16(),
+                    actual_seq_qlen=call.query_ends,
+                    actual_seq_kvlen=call.seq_lens,
+                    num_query_heads=query.shape[1],
+                    softmax_scale=options.scale,
+                    **common,
+                )
 
     def _attend_atb(
         self,
@@ -120,7 +149,7 @@ class NpuAttentionOps(VendorOps):
         step: KernelInputs,
         scale: float,
     ) -> None:
-        keys, values = _in_kernel_blocks(cache)
+        keys, values = in_kernel_blocks(cache)
         counts, seq_lens = step.lengths_on_cpu
         common = {
             "query": query,
@@ -147,7 +176,14 @@ class NpuAttentionOps(VendorOps):
             )
 
 
-def _in_kernel_blocks(cache: Cache) -> list[Tensor]:
+def window_arguments(window: int) -> dict[str, int]:
+    """For fused attention. Both modes align a request's last query with its last key."""
+    if window:
+        return {"sparse_mode": 4, "pre_tokens": window - 1, "next_tokens": 0}
+    return {"sparse_mode": 3}
+
+
+def in_kernel_blocks(cache: Cache) -> list[Tensor]:
     """View the cache in the ops' block size, since a hybrid model's blocks are much larger.
 
     A slot has the same number in both views.
@@ -155,7 +191,7 @@ def _in_kernel_blocks(cache: Cache) -> list[Tensor]:
     return [part.view(-1, KERNEL_BLOCK, *part.shape[2:]) for part in cache]
 
 
-def _block_obstacle(plan: AttentionMetadata) -> str | None:
+def block_obstacle(plan: AttentionMetadata) -> str | None:
     size = plan.group.block_size
     return f"a block size of {size}" if size % KERNEL_BLOCK else None
 
@@ -164,8 +200,8 @@ def _layer_obstacle(query: Tensor, cache: Cache, options: AttentionOptions) -> s
     heads, (kv_heads, size) = query.shape[1], cache[0].shape[2:]
     if query.dtype not in HALF_PRECISION:
         return f"the dtype {query.dtype}"
-    if options.soft_cap or options.sinks is not None or options.alibi_slopes is not None:
-        return "a soft cap, attention sinks or ALiBi"
+    if options.soft_cap or options.alibi_slopes is not None:
+        return "a soft cap or ALiBi"
     if cache[1].shape[3] != size:
         return "keys and values of different sizes"
     if (

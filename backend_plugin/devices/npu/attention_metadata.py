@@ -11,8 +11,7 @@ from torch import Tensor
 
 from backend_plugin.core.masks import full_mask
 from backend_plugin.core.plan import GroupPlan, Phase, StepPlan
-from backend_plugin.devices.npu.base import upload
-from backend_plugin.devices.npu.trials import KERNEL_BLOCK
+from backend_plugin.devices.npu.base import KERNEL_BLOCK, upload
 from backend_plugin.devices.reference.attention import PagedBatch
 from backend_plugin.host.step.masks import step_mask
 
@@ -49,6 +48,7 @@ class KernelInputs:
         )
         self._blocks = -(-self._step.seq_lens // KERNEL_BLOCK)
         self._table = _kernel_table(group, behind, self._blocks)
+        self.longest_query = int(self._counts.max())
         self.only_decodes = set(step.phases) == {Phase.DECODE}
         # A group with lengths of its own may have earlier keys even for a prefill.
         no_earlier_keys = np.array_equal(step.seq_lens, self._counts)
@@ -63,8 +63,7 @@ class KernelInputs:
     @cached_property
     def lengths_on_cpu(self) -> tuple[Tensor, Tensor]:
         """Each request's new tokens, and all its tokens. The ATB ops read both from CPU memory."""
-        cpu = torch.device("cpu")
-        return upload(self._counts, cpu, np.int32), upload(self._step.seq_lens, cpu, np.int32)
+        return torch.from_numpy(self._counts).int(), torch.from_numpy(self._step.seq_lens).int()
 
     def mask(self, dtype: torch.dtype) -> Tensor:
         """The mask for fused attention from CANN 8.3, or for the splitfuse op before it."""
@@ -78,7 +77,7 @@ class KernelInputs:
         In bfloat16 the kernel scales the mask itself, so a hidden key is marked with 1.
         """
         if ("prefill", dtype) not in self._masks:
-            longest = int(self._counts.max())
+            longest = self.longest_query
             kind = torch.bool if dtype == torch.bfloat16 else dtype
             mask = full_mask(
                 range(longest), [longest], kind, window=self.window, device=self._device
@@ -107,16 +106,27 @@ class KernelInputs:
 
 @dataclass
 class AttentionMetadata:
-    """A group's attention metadata. Each tensor is copied to the device on its first use."""
+    """A group's attention metadata. Each tensor is sent to the device, without a wait, on use."""
 
     step: StepPlan  # as the group sees it
     group: GroupPlan
     device: torch.device
     plain: PagedBatch | None = None  # for the plain-torch path
+    graph_slots: Tensor | None = None  # while a graph is captured: its own `padded_slots`
     _by_window: dict[int, KernelInputs] = field(default_factory=dict)
+    fits_graphs = True  # a graph can hold the cache write of any step
+
+    @property
+    def slots(self) -> Tensor:
+        return self._unpadded_slots if self.graph_slots is None else self.graph_slots
+
+    def padded_slots(self, size: int) -> NDArray[np.int32]:
+        """Padding is written to block 0, which no request owns. The op wants distinct slots."""
+        slots = self.group.slots
+        return np.concatenate([slots, np.arange(size - len(slots))]).astype(np.int32)
 
     @cached_property
-    def slots(self) -> Tensor:
+    def _unpadded_slots(self) -> Tensor:
         return upload(self.group.slots, self.device, np.int32)
 
     def for_window(self, window: int) -> KernelInputs:

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
 
 import torch
 
-from backend_plugin.core.device import Capabilities
+from backend_plugin.core.device import Capabilities, Replayer
+from backend_plugin.core.log import warn_once
 from backend_plugin.core.memory import Memory
 from backend_plugin.devices.npu import stack, vendor
+from backend_plugin.devices.npu.base import KERNEL_BLOCK
 from backend_plugin.devices.npu.ops import NpuOps
-from backend_plugin.devices.npu.trials import KERNEL_BLOCK
+from backend_plugin.devices.npu.replayer import GraphReplayer
+from backend_plugin.devices.npu.trials import run_trials
 from backend_plugin.devices.reference.device import ReferenceDevice
+
+_DESCRIBED_TRIALS = ("scatter_write", "atb", "fused_window", "recurrent_delta", "chunked_delta")
 
 
 class NpuDevice(ReferenceDevice):
@@ -20,18 +24,25 @@ class NpuDevice(ReferenceDevice):
     name = "npu"
     ops: NpuOps
 
-    def __init__(self, device_type: str = "npu") -> None:
+    def __init__(self) -> None:
         self._torch_npu = vendor.load()
-        # Steps of every size would otherwise leave the allocator's segments in fragments.
-        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+        # Steps of every size would otherwise leave the allocator's segments in fragments. torch_npu
+        # refuses its own variable beside the general one.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         # torch_npu cannot start again in a forked child, and vLLM only watches for CUDA.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         stack.require_usable_stack()
-        super().__init__(torch.device(device_type, 0))
+        super().__init__(torch.device("npu", 0))
         self.capabilities = Capabilities(
             block_size_multiple=KERNEL_BLOCK,
             separate_state_storage=True,
             separate_keys_and_values=True,
+            separate_rotary_keys=True,
+            integer_weights=True,
+            asynchronous=True,
+            captures_graphs=True,
+            expert_parallel=True,
         )
         self.ops = NpuOps(self.torch_device)
         self.gates = (stack.FLOAT32_PREFILL_STATE,)
@@ -50,6 +61,13 @@ class NpuDevice(ReferenceDevice):
         super().start(threads)
         self._runtime.set_device(self.torch_device.index)
         self.started, self._free_at_start = True, self.memory().free
+        self._run_trials()
+
+    def create_replayer(self) -> Replayer | None:
+        if self.ops.trials["graphs"]:
+            return GraphReplayer(self.ops)
+        warn_once(f"Decode steps run without graphs, because of {self.ops.failed('graphs')}.")
+        return None
 
     def memory(self) -> Memory:
         self._runtime.empty_cache()
@@ -80,14 +98,20 @@ class NpuDevice(ReferenceDevice):
         return wait
 
     def describe(self) -> dict[str, str | int]:
-        support = asdict(self.ops.support)
-        sizes = support.pop("fused_head_sizes")
+        self._run_trials()
+        trials = self.ops.trials
+        sizes = [name[5:] for name in trials if name.startswith("head_") and trials[name]]
         return {
             **super().describe(),
             "chip": stack.chip_name(),
             "visible_chips": self.chip_count(),
             "cann": stack.cann_version(),
             "torch_npu": self._torch_npu.__version__,
-            "fused_head_sizes": " ".join(map(str, sizes)) or "none",
-            **{name: "yes" if works else "no" for name, works in support.items()},
+            "fused_head_sizes": " ".join(sizes) or "none",
+            **{name: "yes" if trials.get(name) else "no" for name in _DESCRIBED_TRIALS},
+            "failed_trials": " ".join(name for name in trials if not trials[name]) or "none",
         }
+
+    def _run_trials(self) -> None:
+        if not self.ops.trials:
+            run_trials(self.ops)

@@ -1,8 +1,9 @@
 """Norms, rotary embeddings and SwiGLU on torch_npu."""
 
 from torch import Tensor
+from torch.nn import functional
 
-from backend_plugin.core.ops import Activation
+from backend_plugin.core.ops import Activation, Gating
 from backend_plugin.devices.npu.base import VendorOps, takes_plain_path
 
 _ROTARY_ALIGNMENT_BYTES = 64
@@ -19,19 +20,28 @@ class NpuElementwiseOps(VendorOps):
         residual: Tensor | None = None,
         weight_offset: float = 0.0,
     ) -> Tensor:
-        if x.numel() == 0:
+        is_gemma = weight is not None and weight_offset != 0
+        obstacle = self.failed("gemma_norm" if is_gemma else "rms_norm")
+        if is_gemma and weight_offset != 1:
+            obstacle = f"a weight offset of {weight_offset}"
+        if takes_plain_path("RMSNorm", obstacle) or x.numel() == 0:
             return super().rms_norm(x, weight, epsilon, residual, weight_offset)
-        if weight_offset and weight is not None:
-            # In 16 bits, 1 + weight would lose most of a small weight's digits.
+        if is_gemma:
             total = x if residual is None else residual.add_(x)
-            gamma = weight.float() + weight_offset
-            return self.torch_npu.npu_rms_norm(total.float(), gamma, epsilon)[0].to(x.dtype)
+            return self.torch_npu.npu_gemma_rms_norm(total.contiguous(), weight, epsilon)[0]
         gamma = x.new_ones(x.shape[-1]) if weight is None else weight
         if residual is None:
             return self.torch_npu.npu_rms_norm(x, gamma, epsilon)[0]
         out, _, total = self.torch_npu.npu_add_rms_norm(x, residual, gamma, epsilon)
         residual.copy_(total)
         return out
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, gating: Gating
+    ) -> Tensor:
+        if gating is not Gating.SILU_AFTER or len(weight) > 1:
+            return super().gated_rms_norm(x, gate, weight, epsilon, gating)
+        return self.rms_norm(x, weight[0], epsilon) * functional.silu(gate)
 
     def rotary_embedding(
         self,
@@ -43,7 +53,7 @@ class NpuElementwiseOps(VendorOps):
         neox_style: bool,
     ) -> None:
         size, multiple = cos_sin.shape[1], _ROTARY_ALIGNMENT_BYTES // query.itemsize
-        obstacle = None
+        obstacle = self.failed("rope")
         if head_size % multiple or size % multiple:
             obstacle = f"rotating {size} of a head's {head_size} channels"
         elif key is None:
@@ -58,13 +68,17 @@ class NpuElementwiseOps(VendorOps):
             cos_sin,
             head_size,
             mrope_section=[0, 0, 0],
-            rotary_mode="half" if neox_style else "interleaved",
+            rotary_mode="half" if neox_style else "interleave",
         )
         for tensor, result in zip((query, key), rotated, strict=True):
             tensor.copy_(result.reshape(tensor.shape))
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
-        obstacle = None if activation is Activation.SILU else f"a {activation.name} gate"
-        if takes_plain_path("the gated activation", obstacle) or x.numel() == 0:
+        if activation is not Activation.SILU:
+            # The vendor's op for GELU takes only rows of up to 1,024 elements.
+            gate, up = x.chunk(2, -1)
+            form = "tanh" if activation is Activation.GELU_TANH else "none"
+            return functional.gelu(gate, approximate=form) * up
+        if takes_plain_path("SwiGLU", self.failed("swiglu")) or x.numel() == 0:
             return super().gated_activation(x, activation)
         return self.torch_npu.npu_swiglu(x.contiguous())

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, cast
 
 from backend_plugin.core.device import Device
 from backend_plugin.devices.npu import vendor
+from backend_plugin.devices.npu.base import KERNEL_BLOCK
 from backend_plugin.devices.npu.device import NpuDevice
-from backend_plugin.devices.npu.trials import KERNEL_BLOCK
 from backend_plugin.host.platform import PluginPlatform
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class NpuPlatform(PluginPlatform):
 
     @classmethod
     def create_device(cls) -> Device:
-        return NpuDevice(cls.device_type)
+        return NpuDevice()
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:

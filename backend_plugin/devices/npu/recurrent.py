@@ -1,23 +1,23 @@
-"""The gated delta rule on torch_npu. Its convolution runs in plain torch, a whole step at once."""
+"""The recurrent ops. A state is float32 from each token to the next.
+
+The vendor documents its token-by-token op only for a bfloat16 state, in which a slow head's small
+updates are rounded away. That op is used only where it passes a trial on a float32 state.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from backend_plugin.compat.patching import gate_is_open
-from backend_plugin.core.log import warn_once
 from backend_plugin.core.ops import Decay
 from backend_plugin.core.plan import DeviceMetadata, StatePlan, StepPlan
 from backend_plugin.devices.npu.base import VendorOps, takes_plain_path
-from backend_plugin.devices.npu.recurrent_metadata import (
-    MOST_RECURRENT_TOKENS,
-    DeltaCall,
-    RecurrentMetadata,
-)
+from backend_plugin.devices.npu.recurrent_metadata import RecurrentMetadata, Round
 from backend_plugin.devices.npu.stack import FLOAT32_PREFILL_STATE
-from backend_plugin.devices.npu.trials import DELTA_HEAD_SIZE
-from backend_plugin.devices.reference.recurrent import RecurrentBatch, unit_length
+from backend_plugin.devices.reference.recurrent import unit_length
+from backend_plugin.devices.reference.scans import Tokens, advance, scan_in_chunks
 
+CHUNKED_HEAD_SIZE = 128
 _MOST_HEADS = 256
 _LARGEST_HEAD = 512
 _MOST_CHUNKED_HEADS = 64
@@ -31,12 +31,19 @@ class NpuRecurrentOps(VendorOps):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: DeviceMetadata
     ) -> Tensor:
         """In plain torch, because the vendor's op supports only one kind of chip and width 3."""
-        inputs, windows = torch.cat([plan.read(state).flatten(0, 1), x]), plan.windows(len(weight))
-        total = inputs[windows[0]].float() * weight[0]
-        for tap in range(1, len(weight)):
-            total += inputs[windows[tap]].float() * weight[tap]
-        tokens, slots = plan.writes
-        state[slots] = inputs[windows[1:, tokens].T]
+        if plan.fits_graphs:
+            reads, writes = plan.decode_slots
+            window = torch.cat([state.index_select(0, reads), x[:, None]], 1)
+            state.index_copy_(0, writes, window[:, 1:])
+            total = (window.float() * weight).sum(1)
+        else:
+            inputs = torch.cat([plan.read(state).flatten(0, 1), x])
+            windows, taps = plan.windows(len(weight)), weight.float()
+            total = inputs[windows[0]] * taps[0]
+            for tap in range(1, len(weight)):
+                total.addcmul_(inputs[windows[tap]].float(), taps[tap])
+            tokens, slots = plan.writes
+            state[slots] = inputs[windows[1:, tokens].T]
         return functional.silu(total if bias is None else total + bias).to(x.dtype)
 
     def gated_delta_rule(
@@ -50,28 +57,10 @@ class NpuRecurrentOps(VendorOps):
         state: Tensor,
         plan: DeviceMetadata,
     ) -> Tensor:
-        if takes_plain_path("the gated delta rule", self._delta_obstacle(key, value)):
-            return super().gated_delta_rule(
-                query, key, value, dt, beta, decay, state, self._plain_batch(plan)
-            )
-        inputs = {
-            "query": unit_length(query).to(value.dtype),
-            "key": unit_length(key).to(value.dtype),
-            "value": value,
-            "beta": beta.float().sigmoid().to(value.dtype),
-            "g": decay.rate * functional.softplus(dt.float() + decay.dt_bias),
-        }
-        # The ops work on a copy of the states, because they need them transposed and in bfloat16,
-        # and because they write a state for every token while the step keeps only some.
-        current, out = plan.read(state).mT, value.new_empty(value.shape)
-        calls = plan.delta_calls(self._may_chunk(key, value))
-        for call in calls:
-            pieces = {name: tensor[call.tokens] for name, tensor in inputs.items()}
-            out[call.tokens], states = self._advance(call, pieces, current[call.requests])
-            state[call.slots] = states[call.kept].mT.float()
-            if call is not calls[-1]:
-                current[call.requests] = states[call.lasts].float()
-        return out
+        query, key = unit_length(torch.stack([query, key]))
+        log_decay = decay.rate * functional.softplus(dt.float() + decay.dt_bias)
+        tokens = Tokens(query, key, value, log_decay[..., None], beta.float().sigmoid()[..., None])
+        return self._scan(tokens, key.shape[2] ** -0.5, state, plan).to(value.dtype)
 
     def mamba2_scan(
         self,
@@ -85,52 +74,95 @@ class NpuRecurrentOps(VendorOps):
         plan: DeviceMetadata,
     ) -> Tensor:
         takes_plain_path("Mamba2's scan", "a torch_npu that has no op for it")
-        return super().mamba2_scan(x, b, c, dt, decay, skip, state, self._plain_batch(plan))
+        steps = functional.softplus(dt.float() + decay.dt_bias)[..., None]
+        tokens = Tokens(c.float(), b.float(), x * steps, decay.rate[:, None] * steps, None)
+        return (self._scan(tokens, 1.0, state, plan) + skip[:, None] * x).to(x.dtype)
 
-    def _advance(
-        self, call: DeltaCall, inputs: dict[str, Tensor], initial: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Make one call, and return its outputs and the states that it yields."""
-        arguments = {
-            **{name: tensor.contiguous() for name, tensor in inputs.items()},
-            "actual_seq_lengths": call.lengths,
-            "scale": inputs["key"].shape[2] ** -0.5,
-        }
-        if not (call.chunked and gate_is_open(FLOAT32_PREFILL_STATE.name)):
-            initial = initial.bfloat16()
-        if call.chunked:
-            return self.torch_npu.npu_chunk_gated_delta_rule(
-                initial_state=initial.contiguous(), **arguments
+    def _scan(self, tokens: Tokens, scale: float, state: Tensor, plan: RecurrentMetadata) -> Tensor:
+        """The queries and keys have one head for each group, and `scale` applies to the queries."""
+        if plan.fits_graphs:
+            reads, writes = plan.decode_slots
+            out, states = self._advance_one(tokens, scale, state.index_select(0, reads))
+            state.index_copy_(0, writes, states)
+            return out
+        current, out = plan.read(state), state.new_empty(tokens.value.shape)
+        for one in plan.rounds:
+            own, initial = _select(tokens, one.tokens), current.index_select(0, one.requests)
+            outputs, states = (
+                self._advance_chunks(own, scale, initial, one)
+                if one.chunked
+                else self._advance_one(own, scale, initial)
             )
-        states = initial.new_empty(len(call.rows), *initial.shape[1:])
-        states[call.firsts] = initial
+            out[one.tokens], state[one.slots] = outputs.float(), states[one.kept]
+            if one is not plan.rounds[-1]:
+                current[one.requests] = states
+        return out
+
+    def _advance_one(self, tokens: Tokens, scale: float, states: Tensor) -> tuple[Tensor, Tensor]:
+        heads, sizes = states.shape[1], states.shape[2:]
+        fits = heads <= _MOST_HEADS and max(sizes) <= _LARGEST_HEAD
+        if self._is_plain(tokens, "each token of the gated delta rule", fits, "recurrent_delta"):
+            return advance(_per_head(tokens, scale), states)
+        states, rows = states.mT.contiguous(), len(states)
         out = self.torch_npu.npu_recurrent_gated_delta_rule(
-            state=states, ssm_state_indices=call.rows, **arguments
+            state=states,
+            ssm_state_indices=torch.arange(rows, dtype=torch.int32, device=self.device),
+            actual_seq_lengths=torch.ones(rows, dtype=torch.int32, device=self.device),
+            scale=scale,
+            **_vendor_arguments(tokens),
         )
-        return out, states
+        return out, states.mT
 
-    def _plain_batch(self, plan: RecurrentMetadata) -> RecurrentBatch:
-        if plan.plain is None:
-            plan.plain = super().plan_recurrence(plan.step, plan.group)
-        return plan.plain
+    def _advance_chunks(
+        self, tokens: Tokens, scale: float, states: Tensor, one: Round
+    ) -> tuple[Tensor, Tensor]:
+        fits = states.shape[1] <= _MOST_CHUNKED_HEADS and {*states.shape[2:]} == {CHUNKED_HEAD_SIZE}
+        if self._is_plain(tokens, "a prompt's gated delta rule", fits, "chunked_delta"):
+            wide, start, results = _per_head(tokens, scale), 0, []
+            for count, memory in zip(one.counts, states, strict=True):
+                results.append(scan_in_chunks(_select(wide, slice(start, start + count)), memory))
+                start += count
+            outputs, finals = zip(*results, strict=True)
+            return torch.cat(outputs), torch.stack(finals)
+        states = states if gate_is_open(FLOAT32_PREFILL_STATE.name) else states.bfloat16()
+        out, final = self.torch_npu.npu_chunk_gated_delta_rule(
+            initial_state=states.mT.contiguous(),
+            actual_seq_lengths=one.lengths,
+            scale=scale,
+            **_vendor_arguments(tokens),
+        )
+        return out, final.mT.float()
 
-    def _delta_obstacle(self, key: Tensor, value: Tensor) -> str | None:
-        if value.dtype != torch.bfloat16:
-            return f"the dtype {value.dtype}"
-        if value.shape[1] > _MOST_HEADS or max(key.shape[2], value.shape[2]) > _LARGEST_HEAD:
-            return f"{value.shape[1]} heads of {key.shape[2]} by {value.shape[2]}"
-        return None if self.support.recurrent_delta else "a CANN that has no op for it"
-
-    def _may_chunk(self, key: Tensor, value: Tensor) -> bool:
-        heads, sizes = value.shape[1], (key.shape[2], value.shape[2])
-        if not self.support.chunked_delta:
-            obstacle = "this CANN's chunked op is absent, or limited to weak decay"
-        elif heads > _MOST_CHUNKED_HEADS or set(sizes) != {DELTA_HEAD_SIZE}:
-            obstacle = f"the chunked op does not take {heads} heads of {sizes[0]} by {sizes[1]}"
-        else:
+    def _is_plain(self, tokens: Tokens, subject: str, fits: bool, trial: str) -> bool:
+        if tokens.strength is None:
             return True
-        warn_once(
-            f"On Ascend, the gated delta rule reads prompts {MOST_RECURRENT_TOKENS} tokens at a "
-            f"time, which is slower, because {obstacle}."
-        )
-        return False
+        (_, heads, size), dtype = tokens.value.shape, tokens.value.dtype
+        obstacle = None if fits else f"{heads} heads of {tokens.key.shape[2]} by {size}"
+        if dtype != torch.bfloat16:
+            obstacle = f"the dtype {dtype}"
+        return takes_plain_path(subject, obstacle or self.failed(trial))
+
+
+def _select(tokens: Tokens, rows: Tensor | slice) -> Tokens:
+    return tokens.map(lambda x: x[rows])
+
+
+def _per_head(tokens: Tokens, scale: float) -> Tokens:
+    """The float32 form of the plain scans, in which every head has its own query and key."""
+    repeats = tokens.value.shape[1] // tokens.key.shape[1]
+    query, key = (
+        x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2)
+        for x in (tokens.query * scale, tokens.key)
+    )
+    return Tokens(query, key, tokens.value.float(), tokens.log_decay, tokens.strength)
+
+
+def _vendor_arguments(tokens: Tokens) -> dict[str, Tensor]:
+    assert tokens.strength is not None
+    return {
+        "query": tokens.query.bfloat16().contiguous(),
+        "key": tokens.key.bfloat16().contiguous(),
+        "value": tokens.value.contiguous(),
+        "beta": tokens.strength[..., 0].bfloat16(),
+        "g": tokens.log_decay[..., 0].contiguous(),
+    }

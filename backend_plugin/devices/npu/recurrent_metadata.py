@@ -1,4 +1,4 @@
-"""Cuts a step into calls of the two gated delta rule ops, and indexes the convolution's inputs."""
+"""Cuts a step into rounds of a recurrence, and indexes the convolution's inputs."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,45 +13,57 @@ from torch import Tensor
 
 from backend_plugin.core.plan import NO_SLOT, StatePlan, StepPlan
 from backend_plugin.devices.npu.base import upload
-from backend_plugin.devices.reference.recurrent import RecurrentBatch
+from backend_plugin.runner.padding import SPARE_BLOCK, pad
 
-MOST_RECURRENT_TOKENS = 8  # of one request, in one call
+SHORTEST_CHUNK = 9  # a shorter run of tokens is computed one token at a time
 
 
 @dataclass(frozen=True)
-class DeltaCall:
-    """One call of an op, which advances some requests by one run of tokens, or piece, each.
+class Round:
+    """Advances some requests by one piece each: a single token or, if `chunked`, a run of many.
 
-    The chunked op yields a state for each piece, and the recurrent op one for each token. `firsts`,
-    `lasts` and `kept` are rows among those states.
+    It yields the state after each piece.
     """
 
     chunked: bool
+    counts: list[int]  # the tokens of each piece
+    lengths: Tensor  # the same, as int32
     requests: Tensor
     tokens: Tensor
-    lengths: Tensor  # int32
-    rows: Tensor  # int32: the index of every state, in order
-    firsts: Tensor  # the row of each piece's first state
-    lasts: Tensor  # and of its last
-    kept: Tensor  # the rows that are written to the cache
+    kept: Tensor  # the pieces whose states are written to the cache
     slots: Tensor  # and where
 
 
 @dataclass
 class RecurrentMetadata:
-    """A group's attention metadata. Each tensor is copied to the device on its first use."""
+    """A group's attention metadata. Each tensor is sent to the device, without a wait, on use."""
 
     step: StepPlan
     group: StatePlan
     device: torch.device
-    plain: RecurrentBatch | None = None  # for the plain-torch path
-    _calls: dict[bool, list[DeltaCall]] = field(default_factory=dict)
+    graph_slots: Tensor | None = None  # while a graph is captured: its own `padded_slots`
     _windows: dict[int, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def fits_graphs(self) -> bool:
+        """Whether each request reads a state, runs one token and writes a state."""
+        reads, writes = self.group.read_slots, self.group.write_slots
+        return len(reads) == len(writes) and NO_SLOT not in reads and NO_SLOT not in writes
+
+    def padded_slots(self, size: int) -> NDArray[np.int64]:
+        """[2, size]: the slots that such a step reads, and those that it writes."""
+        both = self.group.read_slots, self.group.write_slots
+        return np.stack([pad(slots, size, SPARE_BLOCK) for slots in both]).astype(np.int64)
+
+    @property
+    def decode_slots(self) -> Tensor:
+        return self._unpadded_slots if self.graph_slots is None else self.graph_slots
 
     def read(self, state: Tensor) -> Tensor:
         """A copy of the state that each request starts from."""
         slots, fresh = self._reads
-        return state[slots].masked_fill_(fresh.view(-1, *[1] * (state.dim() - 1)), 0)
+        states = state.index_select(0, slots)
+        return states if fresh is None else states.index_fill_(0, fresh, 0)
 
     @cached_property
     def writes(self) -> tuple[Tensor, Tensor]:
@@ -74,55 +86,45 @@ class RecurrentMetadata:
             self._windows[width] = upload(rows, self.device)
         return self._windows[width]
 
-    def delta_calls(self, may_chunk: bool) -> list[DeltaCall]:
-        """The step's calls, in order. Most steps take one call, or one of each of the two ops."""
-        if may_chunk not in self._calls:
-            rounds = defaultdict(list)
-            for request, span in enumerate(pairwise(self.step.query_starts.tolist())):
-                pieces = _pieces(*span, self.group.write_slots, may_chunk)
-                for turn, (start, stop) in enumerate(pieces):
-                    rounds[turn, stop - start > MOST_RECURRENT_TOKENS].append(
-                        (request, start, stop)
-                    )
-            self._calls[may_chunk] = [
-                self._call(chunked, pieces) for (_, chunked), pieces in sorted(rounds.items())
-            ]
-        return self._calls[may_chunk]
+    @cached_property
+    def rounds(self) -> list[Round]:
+        rounds = defaultdict(list)
+        for request, span in enumerate(pairwise(self.step.query_starts.tolist())):
+            for turn, (start, stop) in enumerate(_pieces(*span, self.group.write_slots)):
+                rounds[turn, stop - start > 1].append((request, start, stop))
+        return [self._round(chunked, pieces) for (_, chunked), pieces in sorted(rounds.items())]
 
     @cached_property
-    def _reads(self) -> tuple[Tensor, Tensor]:
-        slots = self.group.read_slots
-        return upload(slots.clip(0), self.device), torch.from_numpy(slots == NO_SLOT).to(
-            self.device
-        )
+    def _unpadded_slots(self) -> Tensor:
+        return upload(self.padded_slots(len(self.group.read_slots)), self.device)
 
-    def _call(self, chunked: bool, pieces: list[tuple[int, int, int]]) -> DeltaCall:
+    @cached_property
+    def _reads(self) -> tuple[Tensor, Tensor | None]:
+        slots = self.group.read_slots
+        fresh = np.flatnonzero(slots == NO_SLOT)
+        return upload(slots.clip(0), self.device), upload(fresh, self.device) if len(
+            fresh
+        ) else None
+
+    def _round(self, chunked: bool, pieces: list[tuple[int, int, int]]) -> Round:
         requests, starts, stops = np.array(pieces).T
         lengths = stops - starts
-        ends = np.cumsum(lengths)
-        tokens = np.arange(ends[-1]) + np.repeat(stops - ends, lengths)
-        if chunked:
-            slots = self.group.write_slots[stops - 1]
-            firsts = lasts = np.arange(len(pieces))
-        else:
-            slots, firsts, lasts = self.group.write_slots[tokens], ends - lengths, ends - 1
+        tokens = np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+        slots = self.group.write_slots[stops - 1]
         kept = np.flatnonzero(slots != NO_SLOT)
-        return DeltaCall(
+        return Round(
             chunked,
-            *(upload(array, self.device) for array in (requests, tokens)),
-            *(upload(array, self.device, np.int32) for array in (lengths, np.arange(len(slots)))),
-            *(upload(array, self.device) for array in (firsts, lasts, kept, slots[kept])),
+            lengths.tolist(),
+            upload(lengths, self.device, np.int32),
+            *(upload(array, self.device) for array in (requests, tokens, kept, slots[kept])),
         )
 
 
-def _pieces(
-    start: int, stop: int, write_slots: NDArray[np.int32], may_chunk: bool
-) -> Iterator[tuple[int, int]]:
-    """A long piece ends at the first state that is kept: the chunked op yields only its last."""
+def _pieces(start: int, stop: int, write_slots: NDArray[np.int32]) -> Iterator[tuple[int, int]]:
+    """A run ends at the first state that is kept, because a chunked scan yields only its last."""
     kept = (np.flatnonzero(write_slots[start:stop] != NO_SLOT) + start + 1).tolist()
     while start < stop:
-        end = min(start + MOST_RECURRENT_TOKENS, stop)
-        if may_chunk:
-            end = max(end, next((after for after in kept if after > start), stop))
+        end = next((after for after in kept if after > start), stop)
+        end = end if end - start >= SHORTEST_CHUNK else start + 1
         yield start, end
         start = end

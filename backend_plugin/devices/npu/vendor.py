@@ -16,6 +16,7 @@ VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 _DEVICE_FILES = Path("/dev")
 _IMPORT_SECONDS = 120
 _LOAD_CANN = "Install CANN, and source its set_env.sh in the shell that starts the server."
+_INSTALL = "docs/ascend.md has install steps that leave torch alone."
 _WITHOUT_NPU = "To serve without an NPU, uninstall torch-npu."
 
 
@@ -60,8 +61,8 @@ def load() -> Any:
     """The torch_npu module."""
     if not _is_installed():
         raise PluginError(
-            "The npu device needs torch_npu, which is not installed. Install CANN and a CPU build "
-            "of torch, and then run `pip install 'vllm-backend-plugin[ascend]'`."
+            "The npu device needs torch_npu, which is not installed. Install CANN, a CPU build "
+            f"of torch, and the torch-npu of the same version. {_INSTALL}"
         )
     # Beside the wrong torch, the import can abort the process.
     if problems := _torch_problems():
@@ -87,20 +88,17 @@ def _torch_problems() -> list[str]:
     torch = find_spec("torch")
     if torch is None or torch.origin is None:
         return ["torch_npu needs torch, which is not installed. Install its CPU build."]
-    problems = []
     libraries = Path(torch.origin).with_name("lib")
-    if any((libraries / f"libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip", "xpu")):
-        problems.append(
-            "torch_npu needs a CPU build of torch, and this one is built for a GPU. Install the "
-            f"CPU build of the same version. {_WITHOUT_NPU}"
-        )
     ours, theirs = _series("torch_npu"), _series("torch")
+    faults = []
+    if any((libraries / f"libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip", "xpu")):
+        faults.append("torch_npu needs a CPU build of torch, and this one is built for a GPU.")
     if ours and theirs and ours != theirs:
-        problems.append(
-            f"torch_npu {ours} is built for torch {ours}, and this is torch {theirs}. "
-            f"Run `pip install 'torch-npu=={theirs}.*'`."
-        )
-    return problems
+        faults.append(f"torch_npu {ours} is built for torch {ours}, and this is torch {theirs}.")
+    # The usual cause is that pip has followed vLLM's pin, so it is torch that should change.
+    wanted = f"'torch=={ours or theirs}.*'"
+    cure = f"Run `uv pip install --reinstall-package torch --torch-backend cpu {wanted}`."
+    return [" ".join([*faults, cure, _INSTALL, _WITHOUT_NPU])] if faults else []
 
 
 def _series(distribution: str) -> str | None:

@@ -96,6 +96,13 @@ class LinearOps:
             total.index_add_(0, tokens, out * weights[tokens, choices, None])
         return total.to(x.dtype)
 
+    def mix_expert_share(
+        self, x: Tensor, prepared: Any, chosen: Tensor, weights: Tensor, share: range, total: int
+    ) -> Tensor:
+        is_foreign = (chosen < share.start) | (chosen >= share.stop)
+        own = (chosen - share.start).masked_fill(is_foreign, 0)
+        return self.mix_experts(x, prepared, own, weights.masked_fill(is_foreign, 0))
+
 
 def activate_experts(x: Tensor, activation: ExpertActivation) -> Tensor:
     if activation is ExpertActivation.RELU_SQUARED:

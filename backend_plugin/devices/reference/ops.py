@@ -1,8 +1,10 @@
 """Every op in plain torch, mostly in float32. A device overrides those that it can speed up."""
 
 from types import MethodType
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.ops import Ops
@@ -30,6 +32,12 @@ class ReferenceOps(
 ):
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def add_missing_ops(device: Device) -> None:

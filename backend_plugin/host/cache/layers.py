@@ -6,7 +6,7 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionMetadataBuilder
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec, MLAAttentionSpec
 
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import DECODER, ENCODER_ONLY, PluginAttentionBackend
@@ -51,6 +51,9 @@ def cache_parts(layer: AttentionLayerBase, spec: KVCacheSpec) -> tuple[Part, ...
     """The parts that a layer declares or, for plain attention, those that its spec implies."""
     if isinstance(layer, DeclaresCacheParts):
         return layer.cache_parts(spec)
+    if isinstance(spec, MLAAttentionSpec) and current_device().capabilities.separate_rotary_keys:
+        sizes = {"latents": spec.head_size - layer.rotary_size, "rotary keys": layer.rotary_size}
+        return tuple(Part(name, (spec.block_size, 1, n), spec.dtype) for name, n in sizes.items())
     return _attention_parts(spec)
 
 

@@ -16,7 +16,11 @@ from backend_plugin.host.layers.activation_order import mix_reordered_experts
 from backend_plugin.host.layers.base import OnDevice, substitute
 from backend_plugin.host.layers.linear import release
 from backend_plugin.host.layers.routing import route
-from backend_plugin.host.quantization.experts import CheckpointExperts, create_checkpoint_experts
+from backend_plugin.host.quantization.experts import (
+    CheckpointExperts,
+    create_checkpoint_experts,
+    expert_share,
+)
 from backend_plugin.host.quantization.on_load import bits_on_load
 
 _ACTIVATIONS = {
@@ -43,7 +47,12 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
                 "docs/models.md lists the models that run.",
             )
         self._experts: Any = None
+        self._share = expert_share(layer) if layer.moe_config.use_ep else None
         self.checkpoint = create_checkpoint_experts(layer)
+        if self._share is not None and self.checkpoint and self.checkpoint.up.format.reorders:
+            raise UnsupportedError(
+                "--enable-expert-parallel with experts in activation order", "Leave the flag out."
+            )
         if self.checkpoint is None:
             super().create_weights(layer, *args, **kwargs)
 
@@ -86,6 +95,9 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         input_ids: Tensor | None = None,
     ) -> Tensor:
         x, chosen, weights = route(self.ops, layer, x, router_logits)
+        if self._share is not None:
+            total = layer.global_num_experts
+            return self.ops.mix_expert_share(x, self._experts, chosen, weights, self._share, total)
         if self.checkpoint is not None and (orders := self.checkpoint.up.orders) is not None:
             return mix_reordered_experts(self.ops, x, self._experts, orders, chosen, weights)
         return self.ops.mix_experts(x, self._experts, chosen, weights)

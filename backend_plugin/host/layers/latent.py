@@ -62,7 +62,9 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         self._heads, self._scale = num_heads, float(scale)
         self._query_rank, self._latent_rank = q_lora_rank, kv_lora_rank
         self._plain_size, self._rotary_size = qk_nope_head_dim, qk_rope_head_dim
-        self.mla_attn = LatentCache(kv_lora_rank + qk_rope_head_dim, f"{prefix}.attn")
+        self.mla_attn = LatentCache(
+            kv_lora_rank + qk_rope_head_dim, f"{prefix}.attn", qk_rope_head_dim
+        )
 
     def prepare_weights(self) -> None:
         weight = take_dense_weight(self._projections.kv_b_proj)

@@ -24,9 +24,10 @@ class LatentCache(OnDevice, ReportsCache, nn.Module, AttentionLayerBase):
     kv_cache: Tensor
     kv_sharing_target_layer_name = None
 
-    def __init__(self, size: int, name: str) -> None:
+    def __init__(self, size: int, name: str, rotary_size: int = 0) -> None:
+        """The last `rotary_size` elements of a row are the rotary part of a key."""
         super().__init__()
-        self.size, self.layer_name = size, name
+        self.size, self.layer_name, self.rotary_size = size, name, rotary_size
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
     def write(self, rows: Tensor) -> DeviceMetadata:

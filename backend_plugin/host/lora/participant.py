@@ -1,7 +1,6 @@
 """Gives each token of a pass the adapter of its request."""
 
 import numpy as np
-import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -51,4 +50,4 @@ class Adapters(Participant):
         # Without the input, the layers skip their adapters. A device that compiles its passes
         # always gets it, or it would need every graph twice.
         if self._slots or self._is_warming_up or self._device.capabilities.static_shapes:
-            inputs.side_inputs[SLOTS] = torch.from_numpy(slots).to(self._device.torch_device)
+            inputs.side_inputs[SLOTS] = self._device.ops.upload(slots)

@@ -21,6 +21,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from backend_plugin.core.log import logger
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.host.current import current_device
 from backend_plugin.host.media.encoder import MediaEncoder, UnusableItemError
 from backend_plugin.host.media.encoder_trial import warm_up_encoder
 from backend_plugin.host.media.failures import FailedItems, Failure
@@ -91,7 +92,9 @@ class Media(Participant):
     def before_pass(self, inputs: PassInputs) -> None:
         batch, plan, arguments = inputs.batch, inputs.plan, inputs.arguments
         if self._uses_mrope:
-            arguments["positions"] = self.positions(batch, plan).to(self._device)
+            arguments["positions"] = current_device().ops.upload(
+                self.positions(batch, plan).numpy()
+            )
         if self.embeds:
             arguments["inputs_embeds"] = self.embed(batch, plan, arguments["input_ids"])
         if self._stages.is_first_rank:

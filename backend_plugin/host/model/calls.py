@@ -19,10 +19,12 @@ from backend_plugin.settings import Options
 class ModelCalls:
     def __init__(self, model: nn.Module, config: VllmConfig, device: Device) -> None:
         self._model = device.wrap_model(model)
+        captures = device.capabilities.captures_graphs
         wanted = Options.parse(config.additional_config).replay
+        wanted = wanted and not (captures and config.model_config.enforce_eager)
         # A pipeline's stages hand on their tensors in objects that a replay cannot bind.
-        possible = config.parallel_config.pipeline_parallel_size == 1 and is_replayable(
-            get_tp_group()
+        possible = config.parallel_config.pipeline_parallel_size == 1 and (
+            captures or is_replayable(get_tp_group())
         )
         self.replayer = device.create_replayer() if wanted and possible else None
 

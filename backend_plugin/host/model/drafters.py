@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group, get_world_group
@@ -72,7 +71,7 @@ class Drafter:
 
     def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
         speculation = config.speculative_config
-        self._method, self._device = speculation.method, device.torch_device
+        self._method, self._upload = speculation.method, device.ops.upload
         self.model_config = speculation.draft_model_config
         self.is_head = self._method != "draft_model"
         ranks = get_tp_group()
@@ -118,8 +117,8 @@ class Drafter:
 
     def run(self, plan: StepPlan, hidden: Tensor | None, module: int) -> tuple[Tensor, Tensor]:
         inputs = {
-            "input_ids": torch.from_numpy(plan.token_ids).to(self._device),
-            "positions": torch.from_numpy(plan.positions).to(self._device),
+            "input_ids": self._upload(plan.token_ids),
+            "positions": self._upload(plan.positions),
             **({"hidden_states": hidden} if self.is_head else {}),
             **self._module_choice(module),
         }

@@ -1,10 +1,10 @@
 """What our configs for all quantized checkpoints share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -48,6 +48,10 @@ class OnOurKernels(StoresExperts):
         `layer_name` is the layer's name in the checkpoint.
         """
         return None
+
+    def translate(self, weights: Iterable[tuple[str, Tensor]]) -> Iterable[tuple[str, Tensor]]:
+        """The checkpoint's tensors, under the names and in the form that its `Format` expects."""
+        return weights
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:

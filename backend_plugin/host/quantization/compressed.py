@@ -25,12 +25,15 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         fields = read_compressed(as_object(config, "quantization_config"))
-        reordered = []
+        reordered, with_integer_inputs = [], []
         for group in fields["config_groups"].values():
             if reorders(group["weights"].get("actorder")):
                 # vLLM and newer releases of the library refuse it, so they are not told.
                 del group["weights"]["actorder"]
                 reordered += group["targets"]
+            inputs = group.get("input_activations")
+            if inputs is not None and inputs.get("type", "int") == "int":
+                with_integer_inputs += group["targets"]
             # vLLM asserts that some formats quantize their activations. We choose that ourselves.
             group["input_activations"] = {"strategy": "token", "dynamic": True}
         try:
@@ -41,6 +44,8 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
             ) from error
         for target in reordered:
             own.target_scheme_map[target]["reorders"] = True
+        for target in with_integer_inputs:
+            own.target_scheme_map[target]["rounds_inputs"] = True
         own.names = LayerNames()
         return own
 
@@ -81,6 +86,7 @@ class CompressedConfig(OnOurKernels, CompressedTensorsConfig):
             not weights.symmetric,
             weights.strategy == "tensor",
             reorders=scheme.get("reorders", False) and weights.strategy == "group",
+            rounds_inputs=scheme.get("rounds_inputs", False),
         )
 
 

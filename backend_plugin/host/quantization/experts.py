@@ -25,6 +25,17 @@ class ExpertFormats(NamedTuple):
     down: Format
 
 
+def expert_share(layer: RoutedExperts) -> range:
+    """The experts that this rank holds: all, unless --enable-expert-parallel divides them."""
+    moe = layer.moe_config
+    if not moe.use_ep:
+        return range(moe.num_local_experts)
+    # vLLM gives the first ranks one more each, if the experts do not divide evenly.
+    each, spare = divmod(moe.num_experts, moe.ep_size)
+    first = moe.ep_rank * each + min(moe.ep_rank, spare)
+    return range(first, first + moe.num_local_experts)
+
+
 class StoresExperts:
     """A quantization config whose checkpoint may have quantized experts."""
 
@@ -73,6 +84,7 @@ class CheckpointExperts:
         moe = layer.moe_config
         self.count, self._dtype = moe.num_local_experts, layer.params_dtype
         self._layer_name, self._rank = layer.layer_name, moe.tp_rank
+        self.share = expert_share(layer)
         hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
         self.whole_inner = inner * moe.tp_size
         parts = 2 if moe.is_act_and_mul else 1
@@ -124,7 +136,7 @@ class CheckpointExperts:
             parameter = projection.tensors[kind] = nn.Parameter(data, requires_grad=False)
             check = partial(_check, kind, whole[kind], projection.format, [outputs, inputs])
             vars(parameter).update(
-                weight_loader=_Loader(check, whole[kind].shape, self._rank),
+                weight_loader=_Loader(check, whole[kind].shape, self._rank, self.share),
                 checkpoint_shape=whole[kind].shape,
             )
             layer.register_parameter(f"{stem}_{kind}", parameter)
@@ -137,6 +149,7 @@ class _Loader:
     check: partial[None]
     whole_shape: tuple[int, ...]
     rank: int
+    experts: range  # those that this rank holds
     supports_moe_loading = True  # vLLM passes the expert's id only to a loader that has this.
 
     def __call__(
@@ -149,7 +162,9 @@ class _Loader:
         return_success: bool = False,
     ) -> bool:
         self.check(loaded_weight)
-        slot = param.data[expert_id, int(shard_id == "w3")]
+        if expert_id not in self.experts:
+            return False
+        slot = param.data[expert_id - self.experts.start, int(shard_id == "w3")]
         share = loaded_weight.reshape(self.whole_shape)
         for dim, size in enumerate(slot.shape):
             if size != self.whole_shape[dim]:

@@ -18,6 +18,8 @@ AWQ_NAMES = ("auto_awq", "awq", "awq_marlin")
 # vLLM gives this name to a checkpoint whose quant_method is auto-round.
 AUTO_ROUND_NAME = "inc"
 # And this one to gpt-oss, whose quant_method is mxfp4.
+# vllm-ascend's name for ModelSlim's checkpoints, and the file that marks one.
+MODELSLIM_NAME, MODELSLIM_FILE = "ascend", "quant_model_description.json"
 GPT_OSS_NAME = "gpt_oss_mxfp4"
 
 ROUND_INSTEAD = "Serve the unquantized checkpoint with --quantization int8 or int4."

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class Format(ABC):
     group_size: int  # 0 where an output has one scale
     # Whether a `g_idx` tensor may put any input in any group, which is called activation order.
     reorders: bool = field(default=False, kw_only=True)
+    rounds_inputs: bool = field(default=False, kw_only=True)  # as in `IntegerWeight`
 
     @abstractmethod
     def stored(self, parts: Sequence[int], inputs: int) -> dict[str, Stored]:
@@ -56,9 +57,10 @@ class Format(ABC):
         self, dtype: torch.dtype, unpacked: Unpacked, *, keep_zeros: bool = False
     ) -> QuantizedWeight:
         values, scales, zeros, _ = unpacked
-        return IntegerWeight.evenly_spaced(
+        weight = IntegerWeight.evenly_spaced(
             dtype, self.bits, values, scales, zeros, self.group_size, keep_zeros=keep_zeros
         )
+        return replace(weight, rounds_inputs=self.rounds_inputs)
 
     def flaw(self, kind: str, tensor: Tensor) -> str | None:
         """What is wrong with the values of one of the `stored` tensors, if anything."""

@@ -6,6 +6,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 # A layer that has any of these tensors is quantized.
 _QUANTIZED_KINDS = (
+    ".deq_scale",
     ".qweight",
     ".scales",
     ".weight_packed",

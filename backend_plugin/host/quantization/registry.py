@@ -7,6 +7,7 @@ from backend_plugin.host.quantization.fields import (
     AWQ_NAMES,
     GPT_OSS_NAME,
     GPTQ_NAMES,
+    MODELSLIM_NAME,
 )
 from backend_plugin.host.quantization.on_load import ROUNDINGS
 
@@ -35,6 +36,10 @@ def admit_quantization(method: str, device: Device) -> None:
         from backend_plugin.host.quantization.compressed import register_compressed_tensors
 
         register_compressed_tensors()
+    elif method == MODELSLIM_NAME:
+        from backend_plugin.host.quantization.modelslim import register_modelslim
+
+        register_modelslim()
     elif method in FLOAT_FORMATS:
         from backend_plugin.host.quantization.float_checkpoints import register_float_formats
 

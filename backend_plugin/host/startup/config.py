@@ -46,9 +46,7 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
         from backend_plugin.host.parallel.ray_executor import PluginRayExecutor
 
         config.parallel_config.distributed_executor_backend = PluginRayExecutor
-    if config.scheduler_config.async_scheduling:
-        # vLLM turns it on by default, but our runner returns each step's tokens before the next.
-        config.scheduler_config.async_scheduling = False
+    _settle_async_scheduling(config, device)
     cache = config.cache_config
     if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
         # It may come from the checkpoint and not from the user, so it cannot be refused.
@@ -60,6 +58,22 @@ def settle_config(config: VllmConfig, device: Device, worker_class: str) -> None
     cache.mamba_ssm_cache_dtype = "float32"
     if config.model_config and config.model_config.architecture in LIGHTNING_ARCHITECTURES:
         cache.mamba_cache_dtype = "float32"
+
+
+def _settle_async_scheduling(config: VllmConfig, device: Device) -> None:
+    """vLLM turns it on by default. Where the host itself computes, it has nothing to overlap."""
+    scheduler = config.scheduler_config
+    needs_tokens_at_once = {
+        "speculative decoding": config.speculative_config is not None,
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        "KV transfer": config.kv_transfer_config is not None,
+    }
+    if not device.capabilities.asynchronous:
+        scheduler.async_scheduling = False
+    for feature, is_on in needs_tokens_at_once.items():
+        if is_on and scheduler.async_scheduling:
+            logger.info("Async scheduling is off, because this backend has none with %s.", feature)
+            scheduler.async_scheduling = False
 
 
 def _keep_cache_exact(config: VllmConfig) -> None:

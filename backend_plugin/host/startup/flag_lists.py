@@ -56,6 +56,13 @@ WORKING_FLAGS = frozenset({
     "watermark", "worker_cls", "worker_extension_cls",
 })  # fmt: skip
 
+# These are in the two lists below, but work on a device that has the capability of that name.
+FLAGS_BY_CAPABILITY = {
+    "async_scheduling": "asynchronous",
+    "async_scheduling_depth": "asynchronous",
+    "enable_expert_parallel": "expert_parallel",
+}
+
 # These tune something that this backend does not have, and change no answer. Each draws a warning.
 IDLE_FLAGS = frozenset({
     "all2all_backend", "async_scheduling", "async_scheduling_depth", "cp_kv_cache_interleave_size",

@@ -17,7 +17,7 @@ from backend_plugin.core.device import FLOATING_DTYPES, Device
 from backend_plugin.core.log import logger, warn_once
 from backend_plugin.host.attention import INTEGER_CACHE
 from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
-from backend_plugin.host.startup.flag_lists import IDLE_FLAGS, WORKING_FLAGS
+from backend_plugin.host.startup.flag_lists import FLAGS_BY_CAPABILITY, IDLE_FLAGS, WORKING_FLAGS
 from backend_plugin.host.startup.problems import report_unsupported
 from backend_plugin.host.startup.refusals import cache_dtype_advice, refusal_of, rounding_problems
 
@@ -105,6 +105,8 @@ def _is_set(value: object, default: object) -> bool:
 
 def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]]:
     flag = "--" + name.replace("_", "-")
+    if name in FLAGS_BY_CAPABILITY and getattr(device.capabilities, FLAGS_BY_CAPABILITY[name]):
+        return
     if name == "kv_cache_dtype":
         integers = [INTEGER_CACHE, *_FP8_CACHES] if device.capabilities.integer_cache else []
         if value not in (*_CACHE_DTYPES, *integers):

@@ -136,6 +136,7 @@ def _problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
     if config.speculative_config is not None:
         yield from _speculation_problems(config.speculative_config, device)
     yield from (refusal_of(flag) for flag, is_on in _features(config).items() if is_on)
+    yield from _expert_parallel_problems(config, device)
     yield from _executor_problems(config.parallel_config)
     yield from placement_problems(config, device)
     yield from _profiler_problems(config.profiler_config)
@@ -163,7 +164,6 @@ def _features(config: VllmConfig) -> dict[str, object]:
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--enable-expert-parallel": parallel.enable_expert_parallel,
     }
     if model is not None:
         features["--return-sampling-mask"] = model.return_sampling_mask
@@ -311,6 +311,18 @@ def _profiler_problems(profiler: ProfilerConfig) -> Iterator[tuple[str, str]]:
         yield f"the {profiler.profiler} profiler", "Use --profiler-config.profiler=torch."
     if activities := set(profiler.torch_profiler_activities or ()) - {"CPU"}:
         yield f"profiling the activity {min(activities)}", "Leave out torch_profiler_activities."
+
+
+def _expert_parallel_problems(config: VllmConfig, device: Device) -> Iterator[tuple[str, str]]:
+    parallel, model, flag = config.parallel_config, config.model_config, "--enable-expert-parallel"
+    if not parallel.enable_expert_parallel:
+        return
+    if not device.capabilities.expert_parallel:
+        yield refusal_of(flag)
+    elif parallel.expert_placement_strategy != "linear":
+        yield f"--expert-placement-strategy {parallel.expert_placement_strategy}", _LEAVE_OUT
+    elif model is not None and model.model_weights:
+        yield f"{flag} with a GGUF file", _LEAVE_OUT
 
 
 def _executor_problems(parallel: ParallelConfig) -> Iterator[tuple[str, str]]:

@@ -11,6 +11,10 @@ from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOu
 from backend_plugin.runner.request import Request, Work
 
 _PLACEHOLDER = -1
+_STATE_IS_AHEAD = (
+    "This input cannot continue its stream, because the recurrent state has run past the end of "
+    "the last answer. Start the server with --no-async-scheduling."
+)
 
 
 def prompt_token_ids(new: NewRequestData) -> list[int]:
@@ -51,19 +55,28 @@ class RequestTable:
             if earlier and earlier.prompt_len < request.prompt_len:
                 # This is the next input of a streaming session, so its recurrent states carry over.
                 request.state_slots = earlier.state_slots
+                lengths = [length for _, length in earlier.state_slots]
+                if request.computed and request.computed < min(lengths, default=0):
+                    request.failure = _STATE_IS_AHEAD
             self._requests[new.req_id] = request
 
         cached = step.scheduled_cached_reqs
         # A preempted request comes back either here, with all new blocks, or as a new one.
         resumed = getattr(cached, "resumed_req_ids", ())
-        for request_id, blocks, computed in zip(
-            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        for request_id, blocks, computed, output_len in zip(
+            cached.req_ids,
+            cached.new_block_ids,
+            cached.num_computed_tokens,
+            cached.num_output_tokens,
+            strict=True,
         ):
             request = self._requests[request_id]
             request.computed = computed
             if request_id in resumed:
                 request.block_ids = [list(group) for group in blocks]
                 request.state_slots.clear()
+                if output_len < request.output_len:  # the scheduler has dropped tokens in flight
+                    request.follow_scheduler(output_len, ())
             elif blocks is not None:
                 for held, added in zip(request.block_ids, blocks, strict=True):
                     held.extend(added)

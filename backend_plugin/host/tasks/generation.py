@@ -23,19 +23,22 @@ from backend_plugin.host.step.sampling_params import (
     sampling_settings,
     thinking_markers,
 )
+from backend_plugin.host.tasks.async_steps import LaterOutput
 from backend_plugin.host.tasks.logit_checks import LogitChecks
 from backend_plugin.host.tasks.logits_processors import LogitsProcessors
-from backend_plugin.host.tasks.task import ComputedStep
+from backend_plugin.host.tasks.task import ComputedStep, StepOutput
+from backend_plugin.runner.in_flight import TokensInFlight
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Sampler
+from backend_plugin.runner.sampling.head import Head
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.ngram import NgramProposer
 from backend_plugin.runner.speculation.proposer import Proposer
 from backend_plugin.runner.speculation.speculator import Speculator
-from backend_plugin.runner.step import ForwardPass, finish_step
+from backend_plugin.runner.step import ForwardPass, StepResult, complete_step, sample_step
 from backend_plugin.settings import Options
 
 
@@ -54,7 +57,7 @@ class Generation:
         drafter: Drafter | None,
     ) -> None:
         self._config, self._stage, self._drafter = config, stage, drafter
-        self._compute_logits, self._shards = compute_logits, get_tp_group()
+        self._shards, device = get_tp_group(), current_device()
         model_config = config.model_config
         self._vocab_size = model_config.get_vocab_size()
         # With one sequence of seeds, replicas would give the same samples for the same prompt.
@@ -63,12 +66,21 @@ class Generation:
             f"{model_config.seed}/{replica}" if replica else model_config.seed
         )
         when, _, kind = model_config.logprobs_mode.partition("_")
-        self._sampler = Sampler(
-            current_device().ops,
+        sampler = Sampler(
+            device.ops,
             ScoreMode(processed=when == "processed", normalised=kind == "logprobs"),
             masked_token_ids(model_config),
         )
         self._checks = LogitChecks(config)
+        capabilities = device.capabilities
+        uploads = capabilities.asynchronous and not capabilities.static_shapes
+        self.head = Head(
+            compute_logits, sampler, self._checks.counts_nans, device.ops if uploads else None
+        )
+        self.in_flight: TokensInFlight | None = None
+        if config.scheduler_config.async_scheduling:
+            most_rows = config.scheduler_config.max_num_seqs
+            self.in_flight = TokensInFlight(device, most_rows, self._shards.broadcast)
         self._markers = thinking_markers(config)
         self._processors = LogitsProcessors(config) if stage.is_last else None
         self.speculator: Speculator | None = None
@@ -105,38 +117,39 @@ class Generation:
         request.failure = _problem_with(request)
         return request
 
-    def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+    def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> StepOutput:
         forward = step.forward
         if not self._stage.is_last:
             # This stage keeps the recurrent state after every draft. It learns which one stands
             # from the count of computed tokens that the scheduler sends with the next step.
             remember_states(forward.batch, forward.plan)
             return EMPTY_MODEL_RUNNER_OUTPUT
-        result = finish_step(
-            forward,
-            self._compute_logits,
-            self._sampler,
-            grammar_masks(grammar, step.scheduled) if grammar else {},
-            self._agree,
-            count_nans=self._checks.counts_nans,
-        )
-        failures = {**self._checks.failures_in(result), **step.failures}
+        masks = grammar_masks(grammar, step.scheduled) if grammar else {}
+        if self.in_flight:
+            self.in_flight.settle()
+            pending = self.in_flight.launch(sample_step(forward, self.head, masks))
+            return LaterOutput(lambda: self._output(step, pending.result()))
+        result = complete_step(sample_step(forward, self.head, masks), self._agree)
         if self.speculator:
             most = step.scheduled.num_spec_tokens_to_schedule
             seconds = time.perf_counter() - step.started
             self._drafts = self.speculator.draft(forward, result, most, seconds)
+        return self._output(step, result)
+
+    def finish_trial(self, forward: ForwardPass) -> None:
+        if self._stage.is_last:
+            result = complete_step(sample_step(forward, self.head, {}), self._agree)
+            self._checks.require_sound(result)
+            if self.speculator:
+                self.speculator.proposer.propose(forward, result, [1])
+
+    def _output(self, step: ComputedStep, result: StepResult) -> ModelRunnerOutput:
+        failures = {**self._checks.failures_in(result), **step.failures}
         if not self._shards.is_first_rank:
             return EMPTY_MODEL_RUNNER_OUTPUT
         # In a pipeline, the drafts must reach the scheduler together with the tokens before them.
         drafts = None if self._stage.is_first else self._drafts
-        return runner_output(forward.batch, result, drafts, failures)
-
-    def finish_trial(self, forward: ForwardPass) -> None:
-        if self._stage.is_last:
-            result = finish_step(forward, self._compute_logits, self._sampler, {}, self._agree)
-            self._checks.require_sound(result)
-            if self.speculator:
-                self.speculator.proposer.propose(forward, result, [1])
+        return runner_output(step.forward.batch, result, drafts, failures)
 
     def take_drafts(self) -> DraftTokenIds | None:
         drafts, self._drafts = self._drafts, {}

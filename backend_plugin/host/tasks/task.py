@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, TypeAlias
 
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.step import ForwardPass
+
+StepOutput: TypeAlias = ModelRunnerOutput | AsyncModelRunnerOutput
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Task(Protocol):
     def admit(self, new: NewRequestData) -> Request:
         """Returns the worker's record of a request that the scheduler has just sent."""
 
-    def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+    def finish(self, step: ComputedStep, grammar: GrammarOutput | None) -> StepOutput:
         """Turns the hidden states into the scheduler's answer. It is called on every rank."""
 
     def finish_trial(self, forward: ForwardPass) -> None:

@@ -49,7 +49,7 @@ class SideTensors:
         if self._config is None:
             yield from weights
             return
-        for name, tensor in weights:
+        for name, tensor in self._config.translate(weights):
             layer_name, _, kind = name.rpartition(".")
             if kind in (*_GROUP_INDICES, "weight_shape"):
                 # A model with experts has tens of thousands of these, which are usually equal.

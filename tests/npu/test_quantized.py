@@ -1,0 +1,61 @@
+"""Quantized checkpoints on the vendor's ops, against transformers on the same weights as floats."""
+
+import pytest
+
+from tests.npu.models import chip_model
+from tests.npu.serving import tiny_engine
+from tests.support.eight_bit_checkpoints import compressed_int8, modelslim
+from tests.support.engine import generate, greedy
+from tests.support.float_checkpoints import in_small_floats
+from tests.support.quantized import quantized
+from tests.support.truth import assert_matches_transformers, random_prompts
+
+PROMPTS = random_prompts(70, 5, 1)
+ROUNDED_INPUTS = {"npu_dynamic_quant", "npu_quant_matmul", "npu_grouped_matmul"}
+WEIGHTS_ONLY = {"npu_weight_quant_batchmatmul", "npu_grouped_matmul"}
+
+
+def source():
+    """Every token chooses all experts, so that rounding cannot reroute it."""
+    return chip_model("qwen3-moe", num_experts=3, num_experts_per_tok=3, moe_intermediate_size=64)
+
+
+def answers(model, **settings):
+    with tiny_engine(str(model), **settings) as (llm, calls):
+        return generate(llm, PROMPTS, greedy(6)), set(calls) & (ROUNDED_INPUTS | WEIGHTS_ONLY)
+
+
+@pytest.mark.parametrize(
+    ("write", "ops", "tolerance"),
+    [
+        (lambda model: modelslim(model, "W8A8"), ROUNDED_INPUTS, 0.1),
+        (lambda model: modelslim(model, "W8A16"), WEIGHTS_ONLY, 0.02),
+        (lambda model: compressed_int8(model, rounds_inputs=True), ROUNDED_INPUTS, 0.1),
+        (lambda model: compressed_int8(model, rounds_inputs=False), WEIGHTS_ONLY, 0.02),
+        (lambda model: quantized(model, "gptq-ordered"), WEIGHTS_ONLY, 0.02),
+        (lambda model: quantized(model, "awq"), WEIGHTS_ONLY, 0.02),
+    ],
+    ids=["modelslim-w8a8", "modelslim-w8a16", "w8a8", "w8a16", "gptq", "awq"],
+)
+def test_a_checkpoint_runs_on_the_fused_ops(write, ops, tolerance, plugin_warnings):
+    checkpoint, floats = write(source())
+    outputs, calls = answers(checkpoint)
+    assert calls == ops
+    assert_matches_transformers(str(floats), outputs, tolerance)
+    assert not any("On Ascend" in text for text in plugin_warnings)
+
+
+def test_a_format_without_an_op_is_dequantized_and_says_so(plugin_warnings):
+    checkpoint, floats = in_small_floats(source(), "fp8")
+    outputs, _ = answers(checkpoint)
+    assert_matches_transformers(str(floats), outputs, 0.02)
+    assert sum("saves no memory" in text and "FLOAT8" in text for text in plugin_warnings) == 2
+
+
+@pytest.mark.parametrize(("rounding", "tolerance"), [("int8", 0.1), ("int4", 1.0)])
+def test_weights_are_rounded_as_they_load(rounding, tolerance, plugin_warnings):
+    model = chip_model("qwen3", tie_word_embeddings=True)
+    outputs, calls = answers(model, quantization=rounding)
+    assert calls == {"npu_weight_quant_batchmatmul"}
+    assert_matches_transformers(model, outputs, tolerance)
+    assert not any("On Ascend" in text for text in plugin_warnings)
