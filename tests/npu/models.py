@@ -17,4 +17,19 @@ MODELS = {
 def chip_model(name, **changes):
     if name == "glm4":
         return tiny_model_for_one_test(name, head_dim=128, **_GENTLE)
-    return tiny_model(name, **{**_GENTLE, **MODELS[name], **changes})
+    fields = {**_GENTLE, **MODELS[name], **changes}
+    return tiny_model(name, **{key: _hashable(value) for key, value in fields.items()})
+
+
+class _Names(list):
+    """transformers wants a list. `tiny_model` hashes its arguments, and names a folder by them."""
+
+    def __hash__(self):
+        return hash(tuple(self))
+
+    def __str__(self):
+        return "".join(name[0] for name in self)
+
+
+def _hashable(value):
+    return _Names(value) if isinstance(value, list) else value

@@ -40,9 +40,9 @@ def counts_at_two_depths(name, requests=(8, 24), **changes):
     for repeats in (1, 2):
         depth = {"num_hidden_layers": repeats * config.num_hidden_layers}
         if name in ("gemma3", "qwen3-next"):
-            depth["layer_types"] = tuple(repeats * config.layer_types)
+            depth["layer_types"] = repeats * config.layer_types
         model = chip_model(name, **depth, **changes)
-        with tiny_engine(model, kv_cache_memory_bytes=2**29, **settings) as (llm, _):
+        with tiny_engine(model, num_gpu_blocks_override=112, **settings) as (llm, _):
             found.append([decode_step(llm, count) for count in requests])
     return [
         ([shallow.waits, deep.waits], (deep.launches - shallow.launches) / config.num_hidden_layers)

@@ -39,11 +39,11 @@ def run(llm):
         ("qwen3-moe", {}, FUSED | EXPERTS),
         ("qwen3-next", {}, FUSED | EXPERTS),
         ("deepseek-v3", {}, FUSED | EXPERTS),
-        ("glm4", {}, {"npu_mrope"}),  # its RoPE is interleaved
     ],
 )
 def test_float16_gives_transformers_tokens(name, stack, ops, plugin_warnings):
-    model = chip_model(name)
+    # Rounding would send one of its tokens to another expert. test_graphs.py has it in float32.
+    model = chip_model(name, **{"num_experts": 2} if name == "qwen3-next" else {})
     with tiny_engine(model, stack) as (llm, calls):
         outputs = run(llm)
         assert runner_of(llm).calls.replayer.replays
@@ -56,6 +56,7 @@ def test_float16_gives_transformers_tokens(name, stack, ops, plugin_warnings):
 @pytest.mark.parametrize(
     ("name", "changes", "ops"),
     [
+        ("glm4", {}, {"npu_mrope"}),  # its RoPE is interleaved
         ("gemma3", {}, {*FUSED, "npu_gemma_rms_norm"}),
         (
             "qwen3-next",

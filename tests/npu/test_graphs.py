@@ -20,13 +20,13 @@ def count_python_passes(llm):
 
 def test_a_replay_runs_none_of_the_models_python_at_any_padding():
     model = chip_model("qwen3-next")
-    with tiny_engine(model) as (llm, _):
+    with tiny_engine(model, dtype="float32") as (llm, _):
         outputs = generate_staggered(llm, PROMPTS, greedy(16))
         passes = count_python_passes(llm)
         for count in (3, 6):
             outputs += generate(llm, PROMPTS[:count], greedy(8))
     assert len(passes) == 2  # the two prefills
-    assert_matches_transformers(model, outputs, tolerance=0.02)
+    assert_matches_transformers(model, outputs)
 
 
 @pytest.mark.parametrize(

@@ -26,9 +26,9 @@ def test_an_encoder_with_windows():
 
 def test_whispers_cross_attention_runs_on_the_fused_op():
     with ascend() as (_, kernels), whisper_engine(dtype="float16") as llm:
-        kernels.calls.clear()
+        (calls := kernels.calls).clear()
         clips, outputs = serve_late_and_preempted(llm)
-    assert "npu_fused_infer_attention_score" in kernels.calls
+    assert "npu_fused_infer_attention_score" in calls
     assert_transcribed_as_by_transformers(seeded_whisper(), clips, outputs, tolerance=0.1)
 
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from unittest import mock
@@ -101,7 +102,9 @@ def preload_vllm():
 
     load_general_plugins()
     for module in _PRELOADED:
-        importlib.import_module(module)
+        # Qwen3.5 needs torchvision, which the Ascend device's environment lacks.
+        if "qwen3_5" not in module or find_spec("torchvision"):
+            importlib.import_module(module)
     gc.freeze()
 
 

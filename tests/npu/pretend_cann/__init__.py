@@ -9,11 +9,14 @@ import os
 
 
 def autoload():
+    import torch
     import torch_npu  # noqa: F401
 
     # Without CANN's variables, that import has already failed.
     assert os.environ["TASK_QUEUE_ENABLE"] == "0"
     from tests.npu.pretend_cann import front_end, hccl
+    from tests.npu.pretend_cann.kernels import KERNELS
 
+    torch.version.cann = KERNELS.cann
     front_end.install()
     hccl.install()

@@ -15,6 +15,7 @@ from backend_plugin.devices.reference.ops import ReferenceOps
 from backend_plugin.devices.reference.sampling import token_weights
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Row, Sampler
+from backend_plugin.runner.sampling.batched import BatchedSampling
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.settings import SamplingSettings
 from tests.support.numerics import random_tensor
@@ -27,9 +28,14 @@ def row(prompt=(0,), output=(), mask=None, **settings):
     return Row(request, grammar_mask=mask)
 
 
-@pytest.fixture(params=["cpu", "reference"])
+class AcceleratorOps(BatchedSampling, ReferenceOps):
+    pass
+
+
+@pytest.fixture(params=["cpu", "reference", "accelerator"])
 def sample(request):
-    ops = CpuDevice().ops if request.param == "cpu" else ReferenceOps(torch.device("cpu"))
+    plain = AcceleratorOps if request.param == "accelerator" else ReferenceOps
+    ops = CpuDevice().ops if request.param == "cpu" else plain(torch.device("cpu"))
 
     def sample(rows, logits=LOGITS, mode=None, masked=()):
         sampler = Sampler(ops, mode or ScoreMode(), masked)
