@@ -63,7 +63,7 @@ jobs:
           VLLM: ${{ matrix.vllm }}
 
   source:
-    name: lint, quick tests, packaging, architectures and the Gaudi device
+    name: lint, quick tests, packaging and architectures
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
@@ -83,4 +83,31 @@ jobs:
       - run: make test-quick
       - run: make test PYTEST_ARGS="-m packaging"
       - run: make test-models
-      - run: make test-hpu
+
+  accelerator:
+    name: install and test ${{ matrix.name }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { name: Ascend, device: npu }
+          - { name: Ascend on vLLM 0.31, device: npu, lane: VLLM=0.31.0 }
+          - { name: Gaudi, device: hpu }
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Make room for the environment
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+      - name: Allow the user namespaces that the tests of Mooncake run in
+        run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make system-tools
+      - if: matrix.device == 'npu'
+        run: make test-npu ${{ matrix.lane }}
+      - if: matrix.device == 'hpu'
+        run: make test-hpu

@@ -13,6 +13,8 @@ from tests.support.engine import counter, generate, greedy, runner_of
 from tests.support.hub import SMOLLM, downloaded
 from tests.support.truth import assert_matches_transformers, random_prompts
 
+pytestmark = pytest.mark.version_sensitive
+
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
 def test_it_is_the_default_and_changes_no_answer(name):

@@ -27,6 +27,7 @@ def run(llm):
     return [*generate_staggered(llm, PROMPTS, greedy(8)), *generate(llm, PROMPTS[:1], greedy(8))]
 
 
+@pytest.mark.version_sensitive
 @pytest.mark.parametrize(
     ("name", "stack", "ops"),
     [

@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.data.write_gguf import FOLDER, PROMPT
+from tests.e2e.test_gguf import truth
+from tests.e2e.test_quantization import SCORED, error_against
 from tests.npu.models import chip_model
 from tests.npu.serving import tiny_engine
 from tests.support.eight_bit_checkpoints import compressed_int8, modelslim
@@ -59,3 +62,9 @@ def test_weights_are_rounded_as_they_load(rounding, tolerance, plugin_warnings):
     assert calls == {"npu_weight_quant_batchmatmul"}
     assert_matches_transformers(model, outputs, tolerance)
     assert not any("On Ascend" in text for text in plugin_warnings)
+
+
+def test_a_gguf_file_runs():
+    with tiny_engine(FOLDER / "qwen2.gguf", max_model_len=256) as (llm, _):
+        (output,) = generate(llm, [PROMPT], SCORED)
+    assert error_against(truth("qwen2"), output) < 0.02

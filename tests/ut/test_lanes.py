@@ -88,8 +88,10 @@ class Project:
             parent / name for name in ("project", "remote", "vllm", "bin")
         )
         self.gh_log, self.open_requests = parent / "gh.log", parent / "open"
-        for name in (".ci", ".github", "benchmarks", "scripts", "tests/npu"):
+        for name in (".ci", ".github", "benchmarks", "scripts"):
             shutil.copytree(ROOT / name, self.path / name)
+        (self.path / "tests").mkdir()
+        shutil.copy(ROOT / "tests" / "accelerators.mk", self.path / "tests")
         shutil.copy(ROOT / "Makefile", self.path)
         pins = json.loads((ROOT / PINS).read_text()) | {"verified_main": None}
         (self.path / PINS).write_text(json.dumps(pins, indent=2) + "\n")
