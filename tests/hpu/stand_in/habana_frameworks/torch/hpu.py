@@ -1,9 +1,10 @@
-"""A machine of two cards. A test sets `memory` to see what the plugin makes of it."""
+"""A machine of two cards. A test sets `card` or `memory` to see what the plugin makes of it."""
 
 from types import SimpleNamespace
 
 from habana_frameworks import calls
 
+card = SimpleNamespace(name="GAUDI2")
 memory = SimpleNamespace(total=8 * 2**30, in_use=2**30, peak_of_a_pass=64 * 2**20)
 
 
@@ -21,16 +22,27 @@ def device_count():
 
 def get_device_name(device=None):
     _take_card()
-    return "stand-in"
+    return card.name
 
 
 def synchronize():
     _take_card()
+    calls["synchronize"] += 1
 
 
 def mem_get_info(device=None):
     _take_card()
     return memory.total - memory.in_use, memory.total
+
+
+def memory_stats(device=None):
+    _take_card()
+    peak = memory.in_use + memory.peak_of_a_pass
+    return {"Limit": memory.total, "InUse": memory.in_use, "MaxInUse": peak}
+
+
+def reset_accumulated_memory_stats(device=None):
+    calls["reset_accumulated"] += 1
 
 
 def reset_peak_memory_stats(device=None):
