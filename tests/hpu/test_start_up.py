@@ -16,6 +16,7 @@ from backend_plugin.core.log import logger
 from backend_plugin.devices.catalog import choose_device
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.placement import place_rank
+from tests.support.checkpoints import read_tensors
 from tests.support.conformance import conformance_failures
 from tests.support.engine import runner_of
 from tests.support.scenarios import small_engine
@@ -101,6 +102,8 @@ def test_lazy_mode_sets_what_collectives_need(monkeypatch, device):
     ("variables", "rank", "ranks", "assigned", "module"),
     [
         ({}, 0, 1, (), None),
+        ({vendor.VISIBLE_MODULES: "6,3"}, 0, 1, (), "6"),
+        ({vendor.VISIBLE_MODULES: "6,3", vendor.MODULE_ID: "3"}, 0, 1, (), "3"),
         ({}, 1, 2, (), "1"),
         ({vendor.VISIBLE_MODULES: "6, 3"}, 1, 2, (), "3"),
         ({vendor.VISIBLE_MODULES: "6,3"}, 0, 1, (3,), "3"),
@@ -131,6 +134,19 @@ def test_an_assigned_card_that_is_hidden_is_refused(monkeypatch):
     monkeypatch.setenv(vendor.VISIBLE_MODULES, "3")
     with pytest.raises(PluginError, match="hides it"):
         place_rank(0, 2, 2, (2, 3))
+
+
+def test_one_rank_may_not_name_a_hidden_card(monkeypatch):
+    monkeypatch.setenv(vendor.VISIBLE_MODULES, "3")
+    monkeypatch.setenv(vendor.MODULE_ID, "2")
+    with pytest.raises(PluginError, match="hides it"):
+        place_rank(0, 1, 2)
+
+
+def test_lazy_mode_waits_for_each_tensor_that_it_loads(lazy, calls):
+    model = tiny_model("llama")
+    with small_engine(model, **ONE_BUCKET):
+        assert calls["synchronize"] >= len([name for name in read_tensors(model) if "proj" in name])
 
 
 def test_the_conformance_suite_passes(device):

@@ -8,6 +8,7 @@ import torch
 from backend_plugin.core.device import Capabilities
 from backend_plugin.core.memory import Memory
 from backend_plugin.devices.hpu import vendor
+from backend_plugin.devices.hpu.accelerator import accelerator_patches
 from backend_plugin.devices.hpu.ops import HpuOps
 from backend_plugin.devices.reference.device import ReferenceDevice
 
@@ -28,6 +29,7 @@ class HpuDevice(ReferenceDevice):
             separate_keys_and_values=True,
             static_shapes=True,
         )
+        self.patches = accelerator_patches(self.bridge)
         self.started = False
         self._reserved = 0
 

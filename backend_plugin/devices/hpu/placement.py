@@ -11,7 +11,10 @@ def place_rank(local_rank: int, world_size: int, cards: int, assigned: Sequence[
     """`assigned` holds the modules that --device-ids or Ray chose, by local rank."""
     visible = _visible_modules()
     if world_size == 1 and not assigned:
-        return  # the bridge takes any visible card that is free
+        # Without a module id the bridge takes any free card, even one that is not visible.
+        if not visible:
+            return
+        assigned = [int(given)] if (given := os.environ.get(MODULE_ID, "")).isdecimal() else []
     modules = list(map(str, assigned or visible or range(cards)))
     if local_rank >= len(modules):
         raise PluginError(

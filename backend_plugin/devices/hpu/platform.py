@@ -1,5 +1,9 @@
 """The Gaudi device's platform."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
 from backend_plugin.core.device import Device
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.device import HpuDevice
@@ -28,6 +32,28 @@ class HpuPlatform(PluginPlatform):
         device = cls.plugin_device()
         assert isinstance(device, HpuDevice)
         return device
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "backend_plugin.devices.hpu.communicator.HpuCommunicator"
+
+    @classmethod
+    def use_sync_weight_loader(cls) -> bool:
+        """Lazy mode would put off every copy, and so keep the whole checkpoint in memory twice."""
+        return cls.hpu_device().bridge.lazy
+
+    @classmethod
+    def make_synced_weight_loader(
+        cls, original_weight_loader: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        # `wraps` also keeps the attributes by which vLLM's models tell loaders apart.
+        @wraps(original_weight_loader)
+        def load(*arguments: Any, **named: Any) -> Any:
+            result = original_weight_loader(*arguments, **named)
+            cls.hpu_device().bridge.synchronize()
+            return result
+
+        return load
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:

@@ -117,12 +117,28 @@ class Bridge:
     def free_and_total_memory(self) -> tuple[int, int]:
         return self._hpu.mem_get_info()
 
+    def memory_statistics(self) -> dict[str, int]:
+        """Under torch's names. The bridge reserves its whole pool when it takes the card."""
+        statistics = self._hpu.memory_stats()
+        return {
+            "allocated_bytes.all.current": statistics["InUse"],
+            "allocated_bytes.all.peak": statistics["MaxInUse"],
+            "reserved_bytes.all.current": statistics["Limit"],
+            "reserved_bytes.all.peak": statistics["Limit"],
+        }
+
+    def reset_peak_memory(self) -> None:
+        self._hpu.reset_peak_memory_stats()
+
+    def reset_accumulated_memory(self) -> None:
+        self._hpu.reset_accumulated_memory_stats()
+
     def peak_memory_of(self, work: Callable[[], None]) -> int:
         """The most bytes that `work` holds at once, beyond those that it leaves allocated."""
-        self._finish()
-        self._hpu.reset_peak_memory_stats()
+        self.synchronize()
+        self.reset_peak_memory()
         work()
-        self._finish()
+        self.synchronize()
         free, total = self.free_and_total_memory()
         return max(0, self._hpu.max_memory_allocated() - (total - free))
 
@@ -130,6 +146,10 @@ class Bridge:
         """Submit what lazy mode has collected."""
         if self.lazy:
             self._core.mark_step()
+
+    def synchronize(self) -> None:
+        self.mark_step()
+        self._hpu.synchronize()
 
     def record_event(self) -> Callable[[], None]:
         """Return a function that waits for all work that was submitted before this call."""
@@ -154,7 +174,3 @@ class Bridge:
         """`x` is [tokens, heads, size], and the others are [tokens, 1, size]."""
         mode = self._rotary_modes.BLOCKWISE if neox_style else self._rotary_modes.PAIRWISE
         return self._rotate(x, cos, sin, None, 0, mode)
-
-    def _finish(self) -> None:
-        self.mark_step()
-        self._hpu.synchronize()

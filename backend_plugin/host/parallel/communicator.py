@@ -13,6 +13,9 @@ from backend_plugin.core.device import Collectives
 from backend_plugin.core.log import logger
 from backend_plugin.host.current import current_device
 
+# A device may not import vLLM, and so takes the base of its own communicator from here.
+__all__ = ["DeviceCommunicatorBase", "OrderedCommunicator", "is_replayable"]
+
 _DEFAULT_TIMEOUT_SECONDS = 1800  # gloo's
 # Up to this size, one round of whole tensors is quicker than two rounds of slices.
 _ONE_ROUND_BYTES = 256 * 2**10
