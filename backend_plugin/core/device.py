@@ -29,6 +29,10 @@ class Capabilities:
     # True where an attention layer's cache is a pair of tensors, keys and values, each
     # [blocks, block_size, kv_heads, size]. It needs `separate_state_storage`.
     separate_keys_and_values: bool = False
+    # True where a compiler writes a cache in place only if it is no view. Each part is then
+    # allocated in its own dtype, and an attention layer's keys, values or latents are
+    # [slots, kv_heads, size]. It needs `separate_keys_and_values`.
+    flat_cache: bool = False
     # True where each new shape is compiled. The runner must then be a `PaddedModelRunner`.
     static_shapes: bool = False
     # True where `--quantization` and quantized checkpoints are supported.

@@ -86,6 +86,10 @@ class PluginAttention(ReportsCache, AttentionImpl):
             float(scale), sliding_window or 0, float(logits_soft_cap or 0), alibi_slopes=slopes
         )
 
+    @property
+    def window(self) -> int:
+        return self._options.window
+
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if self._sinks is not None:
             self._options = replace(self._options, sinks=self._sinks.detach().float())

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from tests.hpu.graphs import assert_caches_stay_in_place, recording_graphs
 from tests.hpu.shapes import DeviceOps
 from tests.support.pooling import (
     assert_hidden_states_match,
@@ -61,8 +62,9 @@ def test_a_decoder_embeds_in_chunks(lazy):
 
 
 def test_whisper_compiles_only_in_warm_up():
-    torch.compiler.reset()
     settings = {**FEW_BUCKETS, "max_num_batched_tokens": 256}
-    with whisper_engine(**settings) as llm, torch.compiler.set_stance("fail_on_recompile"):
-        clips, outputs = serve_late_and_preempted(llm)
+    with recording_graphs() as graphs, whisper_engine(**settings) as llm:
+        assert_caches_stay_in_place(llm, graphs)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            clips, outputs = serve_late_and_preempted(llm)
     assert_transcribed_as_by_transformers(seeded_whisper(), clips, outputs)

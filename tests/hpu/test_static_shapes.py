@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from backend_plugin.host.padded_runner import PaddedModelRunner
+from tests.hpu.graphs import assert_caches_stay_in_place, recording_graphs
 from tests.hpu.shapes import DeviceOps
 from tests.support import drafters
 from tests.support.engine import counter, generate_staggered, greedy, runner_of
@@ -110,12 +111,15 @@ def test_no_op_is_new_in_a_mixed_workload_and_little_is_padding(
 @pytest.mark.parametrize(("name", "graphs"), [("eagle3", 3 + 3 + 3), ("qwen3.5", 2 + 2 + 3)])
 def test_decoder_layers_compile_whole_and_only_in_warm_up(calls, name, graphs):
     model, settings = build(name)
-    torch.compiler.reset()
     counters.clear()
     options = {"bucket_growth": 1000, "adaptive_drafting": False}
     limits = {"max_model_len": 64, "max_num_batched_tokens": 16, "max_num_seqs": 2}
-    with small_engine(model, additional_config=options, **limits, **settings) as llm:
+    with (
+        recording_graphs() as recorded,
+        small_engine(model, additional_config=options, **limits, **settings) as llm,
+    ):
         assert calls["compile"] == graphs
+        assert_caches_stay_in_place(llm, recorded)
         with torch.compiler.set_stance("fail_on_recompile"):
             outputs = generate_staggered(llm, [PROMPTS[0][:40], PROMPTS[1], PROMPTS[4]], greedy(6))
     assert not counters["graph_break"]

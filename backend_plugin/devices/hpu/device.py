@@ -27,6 +27,7 @@ class HpuDevice(ReferenceDevice):
             block_size_multiple=16,
             separate_state_storage=True,
             separate_keys_and_values=True,
+            flat_cache=True,
             static_shapes=True,
         )
         self.patches = accelerator_patches(self.bridge)

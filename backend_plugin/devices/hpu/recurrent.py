@@ -1,6 +1,7 @@
 """The recurrent ops in static shapes: a prefill runs in chunks, and a decode token by token."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ class ScanMetadata:
     tokens: slice
     in_chunks: bool  # a chunked scan, which writes only the state after the last token
     ends: tuple[int, ...]  # for any other scan, where each column's writes end in `write_slots`
+    read_ahead: tuple[tuple[Tensor, Tensor], ...]  # states, each with its rows at `read_slots`
     grid: Tensor  # `Piece` describes these three
     real: Tensor
     cells: Tensor
@@ -40,7 +42,25 @@ class ScanMetadata:
         return x.flatten(0, 1).index_select(0, self.cells)
 
     def read(self, state: Tensor) -> Tensor:
+        for source, rows in self.read_ahead:
+            if source is state:
+                return _zero_where(rows, self.fresh)
         return _zero_where(state.index_select(0, self.read_slots), self.fresh)
+
+
+@dataclass(frozen=True)
+class RecurrentMetadata:
+    pieces: tuple[ScanMetadata, ...]
+
+    def after_reading(self, states: Sequence[Tensor]) -> "RecurrentMetadata":
+        """The metadata for one layer of a padded pass, with the rows of its states already read.
+
+        Intel's compiler writes a tensor in place only if the graph has no other use for its old
+        values. A graph that both read and wrote a state would copy every request's.
+        """
+        (piece,) = self.pieces
+        rows = tuple((state, state.index_select(0, piece.read_slots)) for state in states)
+        return RecurrentMetadata((replace(piece, read_ahead=rows),))
 
 
 def _zero_where(x: Tensor, rows: Tensor) -> Tensor:
@@ -62,7 +82,7 @@ def _plan_scan(piece: Piece, group: StatePlan, padded: bool, device: torch.devic
     arrays = (grid, real, piece.cells, np.where(fresh, SPARE_BLOCK, reads), fresh)
     writes = (requests, columns, slots[requests, columns])
     return ScanMetadata(
-        piece.tokens, in_chunks, ends, *(upload(x, device) for x in (*arrays, *writes))
+        piece.tokens, in_chunks, ends, (), *(upload(x, device) for x in (*arrays, *writes))
     )
 
 
@@ -71,12 +91,13 @@ class RecurrentOps:
 
     def plan_recurrence(self, step: StepPlan, group: StatePlan) -> DeviceMetadata:
         padded = isinstance(step, PaddedStep)
-        return tuple(_plan_scan(piece, group, padded, self.device) for piece in pieces_of(step))
+        scans = (_plan_scan(piece, group, padded, self.device) for piece in pieces_of(step))
+        return RecurrentMetadata(tuple(scans))
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, plan: DeviceMetadata
     ) -> Tensor:
-        total = join([_convolve(x, weight, state, piece) for piece in plan])
+        total = join([_convolve(x, weight, state, piece) for piece in plan.pieces])
         return functional.silu(total if bias is None else total + bias).to(x.dtype)
 
     def gated_delta_rule(
@@ -98,7 +119,7 @@ class RecurrentOps:
             (decay.rate * functional.softplus(dt.float() + decay.dt_bias))[..., None],
             beta.float().sigmoid()[..., None],
         )
-        return join([_scan(tokens, state, piece) for piece in plan]).to(value.dtype)
+        return join([_scan(tokens, state, piece) for piece in plan.pieces]).to(value.dtype)
 
     def mamba2_scan(
         self,
@@ -114,7 +135,7 @@ class RecurrentOps:
         steps = functional.softplus(dt.float() + decay.dt_bias)[..., None]
         readers, writers = (_per_head(part.float(), x.shape[1]) for part in (c, b))
         tokens = Tokens(readers, writers, x * steps, decay.rate[:, None] * steps, None)
-        scanned = join([_scan(tokens, state, piece) for piece in plan])
+        scanned = join([_scan(tokens, state, piece) for piece in plan.pieces])
         return (scanned + skip[:, None] * x).to(x.dtype)
 
 

@@ -4,6 +4,7 @@ from backend_plugin.core.device import Device
 from backend_plugin.core.log import logger
 from backend_plugin.core.memory import format_bytes
 from backend_plugin.devices.hpu import vendor
+from backend_plugin.devices.hpu.layer_inputs import prepare_metadata
 from backend_plugin.devices.hpu.placement import place_rank
 from backend_plugin.devices.hpu.platform import HpuPlatform
 from backend_plugin.host.padded_runner import PaddedModelRunner
@@ -17,6 +18,7 @@ class HpuModelRunner(PaddedModelRunner):
         self._bridge = HpuPlatform.hpu_device().bridge
         # Lazy mode then compiles one layer's graph and reuses it, not one of the whole model.
         self.layers.after_each = self._bridge.mark_step
+        self.layers.prepare_metadata = prepare_metadata
 
     def warm_up(self) -> None:
         # Not earlier, because graphs compiled for the memory profile would not fit the real cache.

@@ -62,9 +62,12 @@ class KVCache:
         ]
 
     def _bind(self, tensors: dict[str, tuple[Tensor, ...]]) -> None:
-        self.tensors = list(
-            {id(part): part for parts in tensors.values() for part in parts}.values()
-        )
+        in_blocks = {
+            id(tensor): part.in_blocks(tensor)
+            for name, own in tensors.items()
+            for part, tensor in zip(self._parts(name), own, strict=True)
+        }
+        self.tensors = list(in_blocks.values())
 
         for name, layer in self._layers.items():
             owner = name if name in tensors else cache_owner(layer)
@@ -180,6 +183,15 @@ class KVCache:
                     tensors[name] = (view,)
         return tensors
 
+    def _in_sharing_order(self) -> list[str]:
+        """The layers with a cache, in an order that keeps a decoder layer's two caches apart.
+
+        Its cross-attention would otherwise share a tensor with its self-attention. A compiled
+        layer would then write that tensor twice, and a compiler can do only one write in place.
+        """
+        cross = [name for name in self._specs if attention_kind(self._layers[name]) == CROSS]
+        return [*(name for name in self._specs if name not in cross), *cross[1:], *cross[:1]]
+
     def _allocate_separately(self, cache_config: KVCacheConfig) -> dict[str, tuple[Tensor, ...]]:
         """Give each part a storage of its own. `describe_layers` told vLLM what that costs.
 
@@ -188,8 +200,8 @@ class KVCache:
         """
         uses = Counter[tuple[int, Part]]()
         places: dict[str, list[tuple[Part, int]]] = {name: [] for name in self._specs}
-        for name, own in places.items():
-            group = self._group_of[name]
+        for name in self._in_sharing_order():
+            own, group = places[name], self._group_of[name]
             for part in self._parts(name):
                 own.append((part, uses[group, part]))
                 uses[group, part] += 1

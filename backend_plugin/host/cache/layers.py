@@ -64,14 +64,27 @@ def bind_cache(layer: AttentionLayerBase, tensors: tuple[Tensor, ...]) -> None:
     layer.kv_cache = tensors if as_tuple else tensors[0]
 
 
+def cache_in_blocks(layer: AttentionLayerBase, spec: KVCacheSpec) -> Tensor | tuple[Tensor, ...]:
+    """An attention layer's cache as `Ops.cache_tiles` takes it, even if the device's is flat."""
+    cache = layer.kv_cache
+    if not current_device().capabilities.flat_cache:
+        return cache
+    tensors = cache if isinstance(cache, tuple) else (cache,)
+    return tuple(map(Part.in_blocks, cache_parts(layer, spec), tensors))
+
+
 def _attention_parts(spec: AttentionSpec) -> tuple[Part, ...]:
     row, heads = spec.state_content_size_bytes // spec.dtype.itemsize, spec.num_kv_heads
+    capabilities = current_device().capabilities
+    flat = capabilities.flat_cache
     # A latent cache's row is no wider than its key, and so has no values to keep apart.
-    if current_device().capabilities.separate_keys_and_values and row > spec.head_size:
+    if capabilities.separate_keys_and_values and row > spec.head_size:
         return (
-            Part("keys", (spec.block_size, heads, spec.head_size), spec.dtype),
-            Part("values", (spec.block_size, heads, row - spec.head_size), spec.dtype),
+            Part("keys", (spec.block_size, heads, spec.head_size), spec.dtype, flat),
+            Part("values", (spec.block_size, heads, row - spec.head_size), spec.dtype, flat),
         )
+    if flat:
+        return (Part("rows", (spec.block_size, heads, row), spec.dtype, flat),)
     return (Part("rows", (heads, spec.block_size, row), spec.dtype),)
 
 

@@ -22,10 +22,16 @@ class Part:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # If set, the part's tensor has no dimension for the blocks: their rows follow each other.
+    flat: bool = False
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def in_blocks(self, tensor: Tensor) -> Tensor:
+        """The part's tensor as [blocks, *shape]."""
+        return tensor.view(-1, *self.shape) if self.flat else tensor
 
 
 class DeclaresCacheParts:
@@ -42,6 +48,10 @@ class DeclaresCacheParts:
 
 def allocate_part(device: Device, part: Part, blocks: int) -> Tensor:
     """A contiguous tensor with a storage of its own."""
+    if device.capabilities.flat_cache:
+        rows, *others = part.shape
+        shape = (blocks * rows, *others) if part.flat else (blocks, *part.shape)
+        return torch.zeros(shape, dtype=part.dtype, device=device.torch_device)
     return device.allocate_cache(blocks * part.nbytes).view(part.dtype).view(-1, *part.shape)
 
 

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import UnsupportedError
 from backend_plugin.host.attention import INTEGER_CACHE
-from backend_plugin.host.cache.layers import cache_layers, is_recurrent
+from backend_plugin.host.cache.layers import cache_in_blocks, cache_layers, is_recurrent
 from backend_plugin.host.cache.planner import frees_blocks_behind_window, read_group
 from backend_plugin.host.connector.heads import total_kv_heads
 from backend_plugin.host.layers.linear import PreparedMethod
@@ -65,7 +65,8 @@ def describe_rank_cache(
             row_tokens = device.capabilities.block_size_multiple
             architecture = model.model_arch_config if is_draft else model.model_arch_config[number]
             total = total_kv_heads(name, spec, architecture, ranks)
-            views = [(total, v) for v in device.ops.cache_tiles(module.kv_cache, row_tokens)]
+            tiles = device.ops.cache_tiles(cache_in_blocks(module, spec), row_tokens)
+            views = [(total, view) for view in tiles]
         sections = tuple(_section(name, total, view, ranks) for total, view in views)
         slides = frees_blocks_behind_window(cache_config.kv_cache_groups[group_of[name]])
         shard = LayerShard(sections, row_tokens, group.block_size, slides)

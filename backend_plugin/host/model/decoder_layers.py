@@ -3,6 +3,9 @@
 Two things that a layer normally does get in a compiler's way. It looks up its attention metadata by
 its own name, which would give every layer a separate graph. And it tells the KV connector that its
 cache is written, which no graph can do. So we do the first before the call, and the second after.
+
+vLLM also hides a layer's experts from a compiler, in a custom op that finds them by name. Here they
+are called directly, so that they become part of the layer's graph.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +17,10 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from backend_plugin.compat.patching import rebind
+from backend_plugin.host.layers.latent_cache import LatentCache
 
 _PATCH = "compilable_decoder_layers"
 _NO_LIMIT = 2**30
@@ -48,9 +53,32 @@ class _BoundAttention(_Bound):
         return out.flatten(1) if output_shape is None else out.view(-1, output_shape[-1])
 
 
+class _BoundLatents(_Bound):
+    def write(self: Any, rows: Tensor) -> Any:
+        self.ops.write_latent_cache(self.kv_cache, rows, self.bound_metadata)
+        return self.bound_metadata
+
+
+class _DirectExperts:
+    """A mixin for vLLM's `MoERunner`."""
+
+    def _encode_layer_name(self) -> str:
+        return ""
+
+    def call_experts(self: MoERunner, *arguments: Any) -> Any:
+        """Takes the custom op's arguments. The last two are the layer's name and a size hint."""
+        return self._forward_impl(*arguments[:-2])
+
+
 @cache
 def _bound_class(original: Any) -> Any:
-    mixin = _BoundAttention if original.forward is Attention.forward else _Bound
+    mixin: type = _Bound
+    if issubclass(original, MoERunner):
+        mixin = _DirectExperts
+    elif issubclass(original, LatentCache):
+        mixin = _BoundLatents
+    elif original.forward is Attention.forward:
+        mixin = _BoundAttention
     return type(original.__name__, (mixin, original), {})
 
 
@@ -60,6 +88,8 @@ class DecoderLayers:
     ) -> None:
         """`names` holds the attention and recurrent layers, by vLLM's names for them."""
         self.after_each: Callable[[], None] = lambda: None
+        # Given a layer with a cache and its group's metadata, returns what that layer's ops get.
+        self.prepare_metadata: Callable[[Any, Any], Any] = lambda layer, metadata: metadata
         # A step may take several passes. A layer's cache is complete only in the last.
         self.in_last_pass = False
         self._compile: Callable[[Any], Any] | None = None
@@ -68,6 +98,9 @@ class DecoderLayers:
             caches = {name_of[part]: part for part in layer.modules() if part in name_of}
             for part in caches.values():
                 rebind(_PATCH, part, __class__=_bound_class(cast(type, type(part))))
+            for experts in [part for part in layer.modules() if isinstance(part, MoERunner)]:
+                rebind(_PATCH, experts, __class__=_bound_class(cast(type, type(experts))))
+                rebind(_PATCH, experts, _forward_entry=cast(_DirectExperts, experts).call_experts)
             rebind(_PATCH, layer, forward=partial(self._run, layer, caches))
 
     def compile(self, backend: str) -> None:
@@ -77,13 +110,15 @@ class DecoderLayers:
     def _run(self, layer: nn.Module, caches: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         metadata, reports = get_forward_context().attn_metadata, {}
         for name, part in caches.items():
-            part.bound_metadata = metadata[name]
+            part.bound_metadata = self.prepare_metadata(part, metadata[name])
             reporter = getattr(part, "impl", part)
             if (report := getattr(reporter, "on_cached", None)) is not None:
                 reports[reporter], reporter.on_cached = report, None
         try:
             out = self._call(type(layer).forward, layer, *args, **kwargs)
         finally:
+            for part in caches.values():
+                part.bound_metadata = None  # it may hold masks, or a copy of the layer's states
             for reporter, report in reports.items():
                 reporter.on_cached = report
         self.after_each()
