@@ -37,6 +37,9 @@ class Capabilities:
     static_shapes: bool = False
     # True where `--quantization` and quantized checkpoints are supported.
     integer_weights: bool = False
+    # True where the device is too poor at arithmetic on bytes to unpack a checkpoint's codes. Its
+    # `prepare_*` ops then get each `QuantizedWeight` in CPU memory, and move it themselves.
+    unpacks_on_host: bool = False
     # True where the attention ops take an int8 cache, with 8 more bytes for each token and head.
     integer_cache: bool = False
     # For a device that computes on the CPUs: about how many multiply-adds per second one thread

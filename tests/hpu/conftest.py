@@ -51,3 +51,19 @@ def lazy(monkeypatch, device):
     """The real bridge fixes its mode at import. Here one process tries both."""
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     monkeypatch.setattr(device.bridge, "lazy", True)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """A `DeviceOps` that has seen the engine's warm-up."""
+    from backend_plugin.host.padded_runner import PaddedModelRunner
+    from tests.hpu.shapes import DeviceOps
+
+    watch, warm_up = DeviceOps(), PaddedModelRunner.warm_up
+
+    def watched(runner):
+        with watch:
+            warm_up(runner)
+
+    monkeypatch.setattr(PaddedModelRunner, "warm_up", watched)
+    return watch

@@ -11,6 +11,7 @@ from tests.support.scenarios import PROMPTS, small_engine
 from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers
 
+MASK_OPS = {torch.ops.aten.lt.Scalar, torch.ops.aten.ge.Scalar}
 THREE_SHAPES = {
     "additional_config": {"bucket_growth": 1000},
     "max_model_len": 64,
@@ -43,6 +44,8 @@ def test_a_family_compiles_whole_and_copies_no_cache(name):
         with torch.compiler.set_stance("fail_on_recompile"):
             outputs = generate_staggered(llm, [PROMPTS[0][:40], PROMPTS[1], PROMPTS[4]], greedy(6))
     assert_matches_transformers(model, outputs)
+    # The masks are inputs, so no graph compares positions to build one.
+    assert not targets_in(graphs) & MASK_OPS
     # No part of a layer hides from the compiler in one of vLLM's opaque ops.
     assert not [op for op in targets_in(graphs) if getattr(op, "namespace", "") == "vllm"]
 

@@ -7,7 +7,15 @@ import torch
 
 from backend_plugin.core.errors import UnsupportedError
 from tests.support import drafters
-from tests.support.engine import counter, engine, generate, generate_staggered, greedy, runner_of
+from tests.support.engine import (
+    counter,
+    engine,
+    generate,
+    generate_staggered,
+    greedy,
+    runner_of,
+    scheduler_of,
+)
 from tests.support.hub import SMOLLM
 from tests.support.lightning import tiny_ling
 from tests.support.scenarios import PROMPTS, press, record_drafts, small_engine
@@ -82,6 +90,32 @@ def test_mamba2_latent_attention_sinks_and_experts(name):
     with small_engine(model, additional_config=FEW_BUCKETS, enforce_eager=True) as llm:
         fill_cache_with_nan(llm)
         assert_matches_transformers(model, generate_staggered(llm, PROMPTS[:3], greedy(6)))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "gemma3", "qwen3-next"])
+def test_popular_families(calls, name):
+    model = tiny_model(name)
+    with small_engine(model, additional_config={"bucket_growth": 8}, enforce_eager=True) as llm:
+        fill_cache_with_nan(llm)
+        calls.clear()
+        assert_matches_transformers(model, generate_staggered(llm, PROMPTS[:3], greedy(6)))
+    assert (calls["mixture_of_experts"] > 0) == (name in ("qwen3-moe", "qwen3-next"))
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
+def test_kv_transfer_sees_a_flat_cache_in_blocks(device, name):
+    from backend_plugin.host.connector.rank_layout import describe_rank_cache
+
+    settings = {"additional_config": {"bucket_growth": 1000}, "block_size": 32}
+    with small_engine(tiny_model(name), enforce_eager=True, **settings) as llm:
+        runner, config = runner_of(llm), scheduler_of(llm).kv_cache_config
+        described = describe_rank_cache(runner.config, config, runner.models, device)
+        for layer in described.layers.values():
+            for tiles in layer.views:
+                tiles[3, 1] = 7
+        for tensor in runner.cache.tensors:
+            written = (tensor == 7).flatten(2).all(2).nonzero().tolist()
+            assert written == [[3, slot] for slot in range(16, 32)]
 
 
 @pytest.mark.parametrize(

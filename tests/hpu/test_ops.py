@@ -15,6 +15,7 @@ from backend_plugin.devices.reference.ops import ReferenceOps
 from backend_plugin.runner.batch import Span, plan_spans
 from backend_plugin.runner.buckets import Buckets
 from backend_plugin.runner.padding import divide_step
+from tests.hpu.shapes import DeviceOps
 from tests.support.group_lengths import CHANGES
 
 REFERENCE = ReferenceOps(torch.device("cpu"))
@@ -155,3 +156,27 @@ def test_partial_rotation(device, neox_style):
     for ops, x in zip((device.ops, REFERENCE), results, strict=True):
         ops.rotary_embedding(positions, x[:, :32], x[:, 32:48], table, 16, neox_style)
     torch.testing.assert_close(*results)
+
+
+def test_layers_with_one_window_share_their_masks(device):
+    for one in divide_step(step_of([(20, 1), (16, 21)]), BUCKETS):
+        plan = device.ops.plan_attention(one, one.groups[0])
+        cache = [torch.zeros(16 * (1 + 2 * BLOCKS_EACH), KV_HEADS, SIZE) for _ in range(2)]
+        query, built = torch.zeros(one.shape.tokens, HEADS, SIZE), []
+        for window in (0, 20, 0, 20):
+            with DeviceOps() as watch:
+                device.ops.paged_attention(query, query, cache, plan, AttentionOptions(1, window))
+            built.append(any(op.overloadpacket is torch.ops.aten.lt for op, _ in watch.seen))
+        assert built == [True, True, False, False]
+
+
+def test_decode_keeps_the_keys_and_values_in_bfloat16(device):
+    (one,) = divide_step(step_of([(47, 1), (20, 1)]), BUCKETS)
+    shape = (16 * (1 + 2 * BLOCKS_EACH), KV_HEADS, SIZE)
+    cache = [torch.zeros(shape, dtype=torch.bfloat16) for _ in range(2)]
+    query = cache[0].new_zeros(one.shape.tokens, HEADS, SIZE)
+    plan = device.ops.plan_attention(one, one.groups[0])
+    with DeviceOps() as watch:
+        device.ops.paged_attention(query, query, cache, plan, AttentionOptions(1))
+    products = [inputs for op, inputs in watch.seen if op is torch.ops.aten.bmm.default]
+    assert [[dtype for *_, dtype in inputs] for inputs in products] == [[torch.bfloat16] * 2] * 2

@@ -6,9 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from backend_plugin.host.padded_runner import PaddedModelRunner
 from tests.hpu.graphs import assert_caches_stay_in_place, recording_graphs
-from tests.hpu.shapes import DeviceOps
 from tests.support import drafters
 from tests.support.engine import counter, generate_staggered, greedy, runner_of
 from tests.support.scenarios import PROMPTS, small_engine
@@ -58,19 +56,6 @@ def build(name):
     return eagle3.folder, {
         "speculative_config": {"num_speculative_tokens": 2, **eagle3.speculation}
     }
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """Has seen the engine's warm-up."""
-    watch, warm_up = DeviceOps(), PaddedModelRunner.warm_up
-
-    def watched(runner):
-        with watch:
-            warm_up(runner)
-
-    monkeypatch.setattr(PaddedModelRunner, "warm_up", watched)
-    return watch
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from backend_plugin.devices.reference.device import ReferenceDevice
 
 class HpuDevice(ReferenceDevice):
     name = "hpu"
+    ops: HpuOps
 
     def __init__(self) -> None:
         self.bridge = vendor.Bridge()
@@ -29,6 +30,8 @@ class HpuDevice(ReferenceDevice):
             separate_keys_and_values=True,
             flat_cache=True,
             static_shapes=True,
+            integer_weights=True,
+            unpacks_on_host=True,
         )
         self.patches = accelerator_patches(self.bridge)
         self.started = False
@@ -61,5 +64,6 @@ class HpuDevice(ReferenceDevice):
             "cards": self.bridge.card_count(),
             "gaudi_software": self.bridge.version,
             "mode": "lazy" if self.bridge.lazy else "eager or compiled",
+            **self.ops.support.describe(),
             "threads": self.thread_count(),
         }

@@ -3,14 +3,14 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module, metadata, util
 from typing import TYPE_CHECKING
 
 from backend_plugin.core.errors import PluginError
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, dtype
 
 TORCH_DEVICE = "hpu"  # without an index: a process has one card
 COMPILE_BACKEND = "hpu_backend"
@@ -95,6 +95,7 @@ class Bridge:
             self.lazy = bool(import_module(f"{_PACKAGE}.torch.utils.internal").is_lazy())
             if self.lazy:
                 os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+            self._torch = import_module("torch")
             self._core = import_module(f"{_PACKAGE}.torch.core")
             self._hpu = import_module(f"{_PACKAGE}.torch.hpu")
             import_module(f"{_PACKAGE}.torch.distributed.hccl")  # registers the backend
@@ -113,6 +114,10 @@ class Bridge:
 
     def card_name(self) -> str:
         return self._hpu.get_device_name()
+
+    def largest_float8(self) -> float:
+        """Gaudi 2 keeps E4M3's highest exponent for infinity and NaN, and later cards do not."""
+        return 240.0 if self.card_name().upper().startswith("GAUDI2") else 448.0
 
     def free_and_total_memory(self) -> tuple[int, int]:
         return self._hpu.mem_get_info()
@@ -174,3 +179,40 @@ class Bridge:
         """`x` is [tokens, heads, size], and the others are [tokens, 1, size]."""
         mode = self._rotary_modes.BLOCKWISE if neox_style else self._rotary_modes.PAIRWISE
         return self._rotate(x, cos, sin, None, 0, mode)
+
+    def mix_experts(
+        self,
+        x: "Tensor",
+        chosen: "Tensor",
+        weights: "Tensor",
+        up: Sequence["Tensor"],
+        down: Sequence["Tensor"],
+        activation: str,
+        inputs_first: bool,
+    ) -> "Tensor":
+        """Each expert's matrix is [outputs, inputs], or the reverse with `inputs_first`."""
+        return self._torch.ops.hpu.mixture_of_experts.fused_weights(
+            x, chosen, weights, list(up), list(down), not inputs_first, activation, 0, len(up) - 1
+        )
+
+    def round_to_float8(self, x: "Tensor", factors: "Tensor") -> "Tensor":
+        """The E4M3 codes of `x` times `factors`."""
+        torch = self._torch
+        return torch.ops.hpu.cast_to_fp8_v2(x, factors, False, False, torch.float8_e4m3fn)[0]
+
+    def multiply_float8(
+        self,
+        x: "Tensor",
+        x_scales: "Tensor",
+        weight: "Tensor",
+        weight_scales: "Tensor",
+        bias: "Tensor | None",
+        out_dtype: "dtype",
+    ) -> "Tensor":
+        """`weight` is [outputs, inputs]. The scales are [tokens, 1] and [outputs]."""
+        return self._torch.ops.hpu.fp8_gemm_v2(
+            x, False, weight, True, None, out_dtype, x_scales, weight_scales, bias, False
+        )
+
+    def widen_four_bits(self, words: "Tensor", scales: "Tensor", zeros: "Tensor") -> "Tensor":
+        return self._torch.ops.hpu.convert_from_uint4(words, scales, zeros, scales.dtype)

@@ -46,8 +46,10 @@ class GgufLoader(BaseModelLoader):
         self._checkpoint = GgufCheckpoint(
             Path(model_config.model_weights), hf_config.gguf_tensors, hf_config.to_dict()
         )
+        # An accelerator has no kernel for a file's blocks, and would only dequantize them again.
+        has_kernels = device.capabilities.integer_weights and device.capabilities.shares_host_memory
         # With --quantization, the user has asked for the file's values to be rounded again.
-        self._keeps_blocks = device.capabilities.integer_weights and not model_config.quantization
+        self._keeps_blocks = has_kernels and not model_config.quantization
         # vLLM reads the floats of a head with its own dtype, and an EAGLE head may copy them.
         speculation = config.speculative_config
         has_eagle = speculation is not None and speculation.method.startswith("eagle")

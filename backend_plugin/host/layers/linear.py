@@ -57,7 +57,7 @@ def release(weight: Tensor) -> None:
 def take_dense_weight(layer: LinearBase) -> Tensor:
     """Remove and return the weight, as floats, of a layer whose owner multiplies by it itself."""
     if isinstance(layer.quant_method, CheckpointMethod):
-        weight = layer.quant_method.take_weight(layer).dense()
+        weight = layer.quant_method.take_weight(layer).dense().to(layer.weight.device)
         if (order := layer.quant_method.order) is not None:
             weight = weight[:, order.argsort()]
     elif isinstance(layer.quant_method, PreparedMethod):

@@ -59,22 +59,23 @@ class _BoundLatents(_Bound):
         return self.bound_metadata
 
 
-class _DirectExperts:
-    """A mixin for vLLM's `MoERunner`."""
+class _UnnamedExperts:
+    """A mixin for vLLM's `MoERunner`, which would otherwise read its name in every call."""
 
     def _encode_layer_name(self) -> str:
         return ""
 
-    def call_experts(self: MoERunner, *arguments: Any) -> Any:
-        """Takes the custom op's arguments. The last two are the layer's name and a size hint."""
-        return self._forward_impl(*arguments[:-2])
+
+def _call_experts(experts: MoERunner, *arguments: Any) -> Any:
+    """Takes the custom op's arguments. The last two are the layer's name and a size hint."""
+    return experts._forward_impl(*arguments[:-2])
 
 
 @cache
 def _bound_class(original: Any) -> Any:
     mixin: type = _Bound
     if issubclass(original, MoERunner):
-        mixin = _DirectExperts
+        mixin = _UnnamedExperts
     elif issubclass(original, LatentCache):
         mixin = _BoundLatents
     elif original.forward is Attention.forward:
@@ -100,7 +101,7 @@ class DecoderLayers:
                 rebind(_PATCH, part, __class__=_bound_class(cast(type, type(part))))
             for experts in [part for part in layer.modules() if isinstance(part, MoERunner)]:
                 rebind(_PATCH, experts, __class__=_bound_class(cast(type, type(experts))))
-                rebind(_PATCH, experts, _forward_entry=cast(_DirectExperts, experts).call_experts)
+                rebind(_PATCH, experts, _forward_entry=partial(_call_experts, experts))
             rebind(_PATCH, layer, forward=partial(self._run, layer, caches))
 
     def compile(self, backend: str) -> None:

@@ -17,7 +17,11 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from backend_plugin.core.ops import ExpertActivation, QuantizedExperts
 from backend_plugin.core.quantized import QuantizedWeight
 from backend_plugin.host.quantization.formats import Format, Stored, Unpacked
-from backend_plugin.host.quantization.method import refuse_split_inputs, refuse_split_outputs
+from backend_plugin.host.quantization.method import (
+    for_unpacking,
+    refuse_split_inputs,
+    refuse_split_outputs,
+)
 
 
 class ExpertFormats(NamedTuple):
@@ -50,7 +54,7 @@ class Projection:
     def unpack(self, expert: int) -> Unpacked:
         parts = [
             self.format.unpack(
-                {kind: tensor.data[expert, part] for kind, tensor in self.tensors.items()},
+                {kind: for_unpacking(x.data[expert, part]) for kind, x in self.tensors.items()},
                 [self.outputs],
                 self.inputs,
             )
@@ -59,7 +63,7 @@ class Projection:
         tables = zip(*parts, strict=True)
         joined = Unpacked._make(None if x[0] is None else torch.cat(x) for x in tables)
         if self.orders is not None:
-            joined = joined._replace(values=joined.values[:, self.orders[expert]])
+            joined = joined._replace(values=joined.values[:, for_unpacking(self.orders[expert])])
         return joined if self.format.may_have_zeros else joined._replace(zeros=None)
 
 
@@ -107,7 +111,7 @@ class CheckpointExperts:
         for expert in range(self.count):
             unpacked = projection.unpack(expert)
             if output_orders is not None:
-                order = output_orders[expert]
+                order = for_unpacking(output_orders[expert])
                 rows = torch.cat([order + part * len(order) for part in range(projection.parts)])
                 unpacked = Unpacked._make(x if x is None else x[rows] for x in unpacked)
             # All experts must have one format, even those whose zero points are all 0.

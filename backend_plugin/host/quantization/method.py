@@ -16,9 +16,15 @@ from vllm.model_executor.layers.linear import (
 
 from backend_plugin.core.errors import PluginError, UnsupportedError
 from backend_plugin.core.quantized import QuantizedWeight
+from backend_plugin.host.current import current_device
 from backend_plugin.host.quantization.fields import ROUND_INSTEAD
 from backend_plugin.host.quantization.formats import Format, Stored
 from backend_plugin.host.quantization.mimo import is_own_share
+
+
+def for_unpacking(stored: Tensor) -> Tensor:
+    """One of a layer's tensors, in the memory where this device has its codes unpacked."""
+    return stored.to("cpu", copy=True) if current_device().capabilities.unpacks_on_host else stored
 
 
 def refuse_split_inputs(layer_name: str, stored: Format, inputs: int, ranks: int) -> None:
@@ -110,14 +116,15 @@ class CheckpointMethod(LinearMethodBase):
 
     def take_weight(self, layer: nn.Module) -> QuantizedWeight:
         """Remove the layer's tensors. The weight's inputs are in `order`, if there is one."""
-        tensors = self._take_tensors(layer)
+        tensors = {kind: for_unpacking(x) for kind, x in self._take_tensors(layer).items()}
         for kind, tensor in tensors.items():
             if not self._is_dummy and (flaw := self.format.flaw(kind, tensor)):
                 raise PluginError(f"The checkpoint's tensor for {self._layer_name}.{kind} {flaw}.")
         unpacked = self.format.unpack(tensors, self._parts, self._inputs)
         if self.order is not None:
-            self.order = self.order.to(unpacked.values.device)
-            unpacked = unpacked._replace(values=unpacked.values[:, self.order])
+            order = self.order.to(unpacked.values.device)
+            unpacked = unpacked._replace(values=unpacked.values[:, order])
+            self.order = self.order.to(layer.get_parameter("weight").device)
         return self.format.weight(self._dtype, unpacked)
 
     def _take_tensors(self, layer: nn.Module) -> dict[str, Tensor]:

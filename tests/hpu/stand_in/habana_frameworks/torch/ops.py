@@ -21,7 +21,8 @@ faults = {}
 
 
 def _define(schema, fake, compute):
-    overload = _LIBRARY.define(schema)
+    _LIBRARY.define(schema)
+    overload = schema.partition("(")[0]
     name = overload.partition(".")[0]
 
     def checked(*arguments):
