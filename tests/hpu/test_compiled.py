@@ -59,3 +59,11 @@ def test_mamba2_scans_outside_the_graph():
         assert scanning
         assert_caches_stay_in_place(llm, [one for one in graphs if one not in scanning])
         assert_matches_transformers(model, generate_staggered(llm, PROMPTS[3:5], greedy(6)))
+
+
+@pytest.mark.exhaustive
+def test_layers_with_latents_and_experts_share_their_graphs():
+    """Three shapes for the dense first layer, and three for all the others together."""
+    model = tiny_model("deepseek-v3", num_hidden_layers=4)
+    with recording_graphs() as graphs, small_engine(model, **THREE_SHAPES):
+        assert len(graphs) == 3 + 3

@@ -142,3 +142,15 @@ def test_rounding_on_load_works_but_saves_nothing(lazy, plugin_warnings):
         outputs = generate_staggered(llm, SHORT_PROMPTS, greedy(6))
     assert sum("8-bit integer weights" in text for text in plugin_warnings) == 1
     assert_matches_transformers(edited(model, rounded), outputs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["gptq", "fp8"])
+def test_dummy_weights(lazy, calls, kind):
+    with small_engine(
+        checkpoints("qwen3-moe", kind)[0], load_format="dummy", **THREE_SHAPES
+    ) as llm:
+        calls.clear()
+        (output,) = generate_staggered(llm, SHORT_PROMPTS[:1], greedy(3))
+    assert len(output.outputs[0].token_ids) == 3
+    assert calls[EXPERTS] > 0

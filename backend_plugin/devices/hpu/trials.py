@@ -103,9 +103,8 @@ def _multiplies_float8(bridge: Bridge, device: torch.device) -> bool:
     weight = Float8Weight(_DTYPE, codes, (2 + _random(2 * _SIZE, 1, seed=1)) / 2048, _SIZE)
     x = _random(8, _SIZE, seed=2).round() * _random(8, 1, seed=3)
     bias, floats = _random(2 * _SIZE, seed=4), weight.dense().float()
-    whole, grouped = (
-        kind.pack(weight, bridge.largest_float8()) for kind in (Float8Matrix, GroupedFloat8Matrix)
-    )
+    whole = Float8Matrix.pack(weight, bridge.largest_float8())
+    grouped = GroupedFloat8Matrix.pack(weight, bridge.largest_float8())
     rows, own_bias = (one.to(_DTYPE).to(device) for one in (x, bias))
     product = moved(whole, device).multiply(bridge, rows, own_bias)
     widened = moved(grouped, device).widen(bridge)
