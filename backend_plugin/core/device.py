@@ -29,10 +29,17 @@ class Capabilities:
     # True where an attention layer's cache is a pair of tensors, keys and values, each
     # [blocks, block_size, kv_heads, size]. It needs `separate_state_storage`.
     separate_keys_and_values: bool = False
+    # True where a compiler writes a cache in place only if it is no view. Each part is then
+    # allocated in its own dtype, and an attention layer's keys, values or latents are
+    # [slots, kv_heads, size]. It needs `separate_keys_and_values`.
+    flat_cache: bool = False
     # True where each new shape is compiled. The runner must then be a `PaddedModelRunner`.
     static_shapes: bool = False
     # True where `--quantization` and quantized checkpoints are supported.
     integer_weights: bool = False
+    # True where the device is too poor at arithmetic on bytes to unpack a checkpoint's codes. Its
+    # `prepare_*` ops then get each `QuantizedWeight` in CPU memory, and move it themselves.
+    unpacks_on_host: bool = False
     # True where the attention ops take an int8 cache, with 8 more bytes for each token and head.
     integer_cache: bool = False
     # For a device that computes on the CPUs: about how many multiply-adds per second one thread

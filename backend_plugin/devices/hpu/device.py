@@ -8,12 +8,14 @@ import torch
 from backend_plugin.core.device import Capabilities
 from backend_plugin.core.memory import Memory
 from backend_plugin.devices.hpu import vendor
+from backend_plugin.devices.hpu.accelerator import accelerator_patches
 from backend_plugin.devices.hpu.ops import HpuOps
 from backend_plugin.devices.reference.device import ReferenceDevice
 
 
 class HpuDevice(ReferenceDevice):
     name = "hpu"
+    ops: HpuOps
 
     def __init__(self) -> None:
         self.bridge = vendor.Bridge()
@@ -26,8 +28,12 @@ class HpuDevice(ReferenceDevice):
             block_size_multiple=16,
             separate_state_storage=True,
             separate_keys_and_values=True,
+            flat_cache=True,
             static_shapes=True,
+            integer_weights=True,
+            unpacks_on_host=True,
         )
+        self.patches = accelerator_patches(self.bridge)
         self.started = False
         self._reserved = 0
 
@@ -58,5 +64,6 @@ class HpuDevice(ReferenceDevice):
             "cards": self.bridge.card_count(),
             "gaudi_software": self.bridge.version,
             "mode": "lazy" if self.bridge.lazy else "eager or compiled",
+            **self.ops.support.describe(),
             "threads": self.thread_count(),
         }
