@@ -7,6 +7,7 @@ sampled from and the device is asynchronous.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,9 @@ from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.host.tasks.generation import Generation
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.buckets import DEFAULT_GROWTH, Buckets, Shape, ladder
+from backend_plugin.runner.head import SampledPart
 from backend_plugin.runner.in_flight import TokensInFlight
+from backend_plugin.runner.padded_head import PaddedHead, PaddedLogits
 from backend_plugin.runner.padding import (
     SPARE_BLOCK,
     LastStates,
@@ -39,9 +42,7 @@ from backend_plugin.runner.padding import (
     to_cpu,
 )
 from backend_plugin.runner.request import Work
-from backend_plugin.runner.sampling.head import SampledPart
 from backend_plugin.runner.sampling.logit_parts import LOGIT_ROWS_AT_ONCE
-from backend_plugin.runner.sampling.padded_head import PaddedHead, PaddedLogits
 from backend_plugin.runner.speculation.network import NetworkProposer
 from backend_plugin.runner.speculation.padded import PaddedNetwork
 from backend_plugin.runner.step import ForwardPass, SampledStep, StepResult
@@ -107,20 +108,22 @@ class PaddedModelRunner(PluginModelRunner):
             self._copy_blocks(np.array([(one.src_block_id, one.dst_block_id) for one in copies]))
 
     def run_model(self, batch: Sequence[Work], plan: StepPlan) -> tuple[Tensor, Tensor]:
-        return self.passes.run(plan, partial(self._run_pass, batch))
+        """On an asynchronous device, the result may be the `only_last` form of `ForwardPass`."""
+        run_pass, last = partial(self._run_pass, batch), self._last_states
+        scores = (work.request.prompt_logprobs or work.request.candidate_scores for work in batch)
+        if last is None or any(scores):
+            return self.passes.run(plan, run_pass)
+        for one, (hidden, _) in self.passes.queue(plan, run_pass):
+            last.add(one, hidden)
+        return last.states, last.states
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         compute = self.model.compute_logits
         return map_rows(compute, hidden, self._logit_rows, self.device.torch_device).float()
 
     def _forward(self, batch: list[Work]) -> ForwardPass:
-        scores = (work.request.prompt_logprobs or work.request.candidate_scores for work in batch)
-        if (last := self._last_states) is None or any(scores):
-            return super()._forward(batch)
-        plan = plan_step(batch, self._groups)
-        for one, (hidden, _) in self.passes.queue(plan, partial(self._run_pass, batch)):
-            last.add(one, hidden)
-        return ForwardPass(batch, plan, last.states, last.states, only_last=True)
+        forward, last = super()._forward(batch), self._last_states
+        return replace(forward, only_last=last is not None and forward.hidden is last.states)
 
     def _run_pass(self, batch: Sequence[Work], one: PaddedStep) -> tuple[Tensor, Tensor]:
         self.layers.in_last_pass = one.last

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from backend_plugin.core.device import Device
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.runner.head import SampledPart
 from backend_plugin.runner.padding import pad
 from backend_plugin.runner.request import Work
-from backend_plugin.runner.sampling.head import SampledPart
 from backend_plugin.runner.step import SampledStep, StepResult, accept_tokens
 
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.core.plan import StepPlan
+from backend_plugin.runner.head import Head, SampledPart
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Work
 from backend_plugin.runner.sampler import Row, Sampler
-from backend_plugin.runner.sampling.head import Head, SampledPart
 from backend_plugin.runner.sampling.logprobs import Logprobs, ScoreMode
 
 # Takes this rank's choices and returns the first rank's. Tensor-parallel ranks must all choose the

@@ -168,7 +168,9 @@ def test_five_requests_padded_to_eight_leave_every_other_state_alone(lazy):
 
 def test_a_layer_is_reported_once_a_step_after_its_last_pass(lazy, calls):
     """The KV connector sends a layer's blocks, of all the step's requests, when it hears this."""
-    with small_engine(tiny_model("llama"), additional_config=FEW_BUCKETS) as llm:
+    with small_engine(
+        tiny_model("llama"), additional_config=FEW_BUCKETS, async_scheduling=False
+    ) as llm:
         heard = []
         for layer in runner_of(llm).model.model.layers:
             layer.self_attn.attn.impl.on_cached = lambda: heard.append(calls["mark_step"])

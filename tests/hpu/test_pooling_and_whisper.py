@@ -47,11 +47,20 @@ def test_an_embedder_meets_no_new_shape_at_another_length(lazy):
     assert_pooled(vectors, [true_hidden("bert", prompt)[0] for prompt in PROMPTS])
 
 
-def test_a_classifier(lazy):
+def test_a_classifier_meets_no_new_shape(lazy, watch):
     name = "xlm-roberta-classifier"
-    with encoder_engine(name, task="classify", **FEW_BUCKETS) as llm:
+    with encoder_engine(name, task="classify", **FEW_BUCKETS) as llm, watch:
+        warmed = set(watch.seen)
         logits = pool(llm, PROMPTS, "classify")
+        assert watch.seen - warmed == set()
     assert_pooled(logits, [true_logits(name, prompt) for prompt in PROMPTS])
+
+
+def test_nor_does_an_output_for_each_token(lazy, watch):
+    with encoder_engine("bert", **FEW_BUCKETS) as llm, watch:
+        warmed = set(watch.seen)
+        pool(llm, PROMPTS, "token_embed")
+        assert watch.seen - warmed == set()
 
 
 @pytest.mark.exhaustive

@@ -10,15 +10,19 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
+from backend_plugin.conformance.suite import run_case
+from backend_plugin.conformance.whole_model import whole_model_case
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import logger
 from backend_plugin.devices.catalog import choose_device
 from backend_plugin.devices.hpu import vendor
 from backend_plugin.devices.hpu.placement import place_rank
+from backend_plugin.host.parallel.process_groups import stop_process_groups
 from tests.support.checkpoints import read_tensors
 from tests.support.conformance import conformance_failures
-from tests.support.engine import runner_of
+from tests.support.engine import inspect_in_process, runner_of
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model
 
@@ -197,3 +201,13 @@ def test_a_device_that_pads_nothing_refuses_the_option(monkeypatch, device):
         small_engine(tiny_model("llama"), **ONE_BUCKET),
     ):
         pass
+
+
+def test_selftest_serves_a_model_on_the_padded_and_compiled_path(device, calls):
+    case = whole_model_case(device.capabilities)
+    with mock.patch.dict(os.environ), inspect_in_process():
+        outcome = run_case(case, device, torch.bfloat16)
+    stop_process_groups()
+    assert outcome.passed, outcome.detail
+    assert case.name == "a tiny Qwen3-MoE, padded, async"
+    assert calls["compile"] > 0

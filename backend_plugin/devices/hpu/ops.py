@@ -1,6 +1,9 @@
 """Gaudi's ops. No shape here depends on a tensor's values."""
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backend_plugin.devices.hpu.attention import AttentionOps
@@ -15,6 +18,10 @@ class HpuOps(AttentionOps, RecurrentOps, ExpertOps, ReferenceOps):
     def __init__(self, device: torch.device, bridge: Bridge) -> None:
         super().__init__(device)
         self.bridge = bridge
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """A fresh copy has plain strides. The bridge needs no pinned memory to go on at once."""
+        return torch.from_numpy(array.copy()).to(self.device, non_blocking=True)
 
     def rms_norm(
         self,

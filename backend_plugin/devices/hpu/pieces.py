@@ -66,4 +66,4 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     # Copied first, because a compiled graph is specific to its inputs' strides, and a view's vary.
     fresh: np.ndarray = np.empty(array.shape, dtype)
     fresh[...] = array
-    return torch.from_numpy(fresh).to(device)
+    return torch.from_numpy(fresh).to(device, non_blocking=True)

@@ -27,11 +27,11 @@ from backend_plugin.host.tasks.async_steps import LaterOutput
 from backend_plugin.host.tasks.logit_checks import LogitChecks
 from backend_plugin.host.tasks.logits_processors import LogitsProcessors
 from backend_plugin.host.tasks.task import ComputedStep, StepOutput
+from backend_plugin.runner.head import Head
 from backend_plugin.runner.in_flight import TokensInFlight
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request
 from backend_plugin.runner.sampler import Sampler
-from backend_plugin.runner.sampling.head import Head
 from backend_plugin.runner.sampling.logprobs import ScoreMode
 from backend_plugin.runner.sampling.rules import LogitRules
 from backend_plugin.runner.speculation.network import NetworkProposer

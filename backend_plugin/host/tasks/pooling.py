@@ -27,6 +27,8 @@ from backend_plugin.host.step.outputs import DraftedOutput
 from backend_plugin.host.step.participant import Participant
 from backend_plugin.host.step.requests import prompt_token_ids
 from backend_plugin.host.tasks.task import ComputedStep
+from backend_plugin.runner.buckets import ladder
+from backend_plugin.runner.padded_layers import PaddedLayers
 from backend_plugin.runner.recurrent import remember_states
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
@@ -34,6 +36,7 @@ from backend_plugin.runner.step import ForwardPass
 
 # vLLM's one other task, "plugin", is for models that take no tokens.
 _TASKS = {"classify", "embed", "embed&token_classify", "token_classify", "token_embed"}
+_POOLER_GROWTH = 4  # between its padded sizes. Its layers are cheap beside the model's.
 _NOT_FINITE = "The model's output is NaN or infinite. If it runs in float16, try --dtype bfloat16."
 
 
@@ -56,6 +59,10 @@ class Pooling(Participant):
         self._config, self._stage, self._pooler = config, stage, model.pooler
         self._device, self._shards = device.torch_device, get_tp_group()
         self._run_pooler = device.wrap_model(self._pooler)
+        if device.capabilities.static_shapes:
+            sizes = ladder(config.model_config.max_model_len, _POOLER_GROWTH)
+            self._run_pooler = PaddedLayers(self._pooler, sizes, self._device)
+            self._device = torch.device("cpu")
         self._has_weights = any(True for _ in self._pooler.parameters())
         self.names = tuple(sorted(_TASKS.intersection(self._pooler.get_supported_tasks())))
         if not self.names:

@@ -10,10 +10,10 @@ from torch import Tensor
 from backend_plugin.core.sampling import Draw, Penalties
 from backend_plugin.core.transfers import TransferOps
 from backend_plugin.runner.buckets import fit
+from backend_plugin.runner.head import Head, SampledPart
 from backend_plugin.runner.padding import pad, to_cpu, to_device
 from backend_plugin.runner.sampler import Row, Sampler
 from backend_plugin.runner.sampling.batched import BatchedSampling
-from backend_plugin.runner.sampling.head import Head, SampledPart
 
 
 class PaddedLogits:
