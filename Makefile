@@ -21,6 +21,7 @@ RELEASES := $(shell $(LANES) releases)
 OLDEST := $(firstword $(RELEASES))
 NEWEST := $(lastword $(RELEASES))
 VLLM ?= $(NEWEST)
+override VLLM := $(if $(filter oldest,$(VLLM)),$(OLDEST),$(VLLM))
 
 VENVS := .venvs
 ENV := $(VENVS)/$(VLLM)$(if $(WHEEL),-wheel)

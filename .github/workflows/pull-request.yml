@@ -91,7 +91,7 @@ jobs:
       matrix:
         include:
           - { name: Ascend, device: npu }
-          - { name: Ascend on vLLM 0.31, device: npu, lane: VLLM=0.31.0 }
+          - { name: Ascend on the oldest vLLM, device: npu, lane: VLLM=oldest }
           - { name: Gaudi, device: hpu }
     runs-on: ubuntu-24.04
     timeout-minutes: 90

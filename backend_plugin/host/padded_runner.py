@@ -65,9 +65,10 @@ class PaddedModelRunner(PluginModelRunner):
         super().create_cache(plan)
         self._choose_buckets()
         if isinstance(self.task, Generation) and self.device.capabilities.asynchronous:
+            sizes = ladder(LOGIT_ROWS_AT_ONCE, self._growth)
             self._logits = PaddedLogits(
                 self.model.compute_logits,
-                self._logit_rows,
+                sizes,
                 self.device.ops,
                 self.device.torch_device,
             )

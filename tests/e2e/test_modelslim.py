@@ -11,6 +11,7 @@ from tests.support.tiny_models import tiny_model
 from tests.support.truth import assert_matches_transformers
 
 NORM_BIAS = "model.layers.0.input_layernorm.bias"
+SMOOTHED = {name: torch.zeros(64) for name in (NORM_BIAS, NORM_BIAS.replace("bias", "module.bias"))}
 
 
 def source():
@@ -21,7 +22,7 @@ def source():
 @pytest.mark.parametrize(
     ("kind", "variant", "flags"),
     [
-        ("W8A8", {"scales_as_bits": True, "tensors": {NORM_BIAS: torch.zeros(64)}}, {}),
+        ("W8A8", {"scales_as_bits": True, "tensors": SMOOTHED}, {}),
         ("W8A8_MIX", {}, {"quantization": "ascend"}),
     ],
 )
@@ -38,6 +39,7 @@ def test_it_runs_with_or_without_the_flag(kind, variant, flags):
         ({"description": {"lm_head.weight": "W4A8_DYNAMIC"}}, {}, "W4A8_DYNAMIC tensors"),
         ({"description": {"kv_cache_type": "C8"}}, {}, "kv_cache_type set to"),
         ({"tensors": {NORM_BIAS: torch.ones(64)}}, {}, f"{NORM_BIAS} is not zero"),
+        ({"tensors": {"model.norm.bias": torch.ones(64)}}, {}, "model.norm.bias is not zero"),
         ({}, {"quantization": "int8"}, "already quantized, by ModelSlim"),
     ],
 )

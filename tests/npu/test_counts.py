@@ -81,3 +81,21 @@ def test_a_layers_kernels_do_not_grow_with_its_experts():
 def test_without_async_scheduling_a_step_waits_twice():
     with tiny_engine(chip_model("qwen3"), async_scheduling=False) as (llm, _):
         assert decode_step(llm, 8).waits == 2
+
+
+def test_nor_does_a_hybrid_wait_more_when_it_admits_a_request_or_opens_a_block():
+    """Its new blocks are zeroed. The odd vocabulary leaves gaps between the rows of logits."""
+    with tiny_engine(
+        chip_model("qwen3-next", vocab_size=509),
+        enforce_eager=True,
+        hf_overrides={"head_dtype": "float32"},
+    ) as (llm, _):
+        core, size = llm.llm_engine, llm.llm_engine.vllm_config.cache_config.block_size
+        params, waits = SamplingParams(max_tokens=8, ignore_eos=True, repetition_penalty=1.1), []
+        for index, prompt in enumerate(random_prompts(size - 3, 4)):
+            core.add_request(str(index), {"prompt_token_ids": prompt}, params)
+        while core.has_unfinished_requests():
+            with runtime.counting() as counts:
+                core.step()
+            waits.append(counts.waits)
+    assert max(waits[1:]) == 1, waits

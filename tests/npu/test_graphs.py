@@ -55,3 +55,14 @@ def test_graphs_stop_at_their_limit(monkeypatch):
 def test_enforce_eager_turns_them_off():
     with tiny_engine(chip_model("qwen3"), enforce_eager=True) as (llm, _):
         assert runner_of(llm).calls.replayer is None
+
+
+def test_their_pool_fits_in_what_start_up_kept_free_for_it():
+    model, prompts, reserves = chip_model("qwen3-next"), random_prompts(*[3] * 12), []
+    for eager in (True, False):
+        with tiny_engine(model, enforce_eager=eager, max_num_seqs=12) as (llm, _):
+            reserves.append(runner_of(llm).device.step_bytes)
+            generate_staggered(llm, prompts, greedy(30, logprobs=None))
+            pool = getattr(runner_of(llm).calls.replayer, "_pool", None)
+            segments = [x for x in torch.npu.memory_snapshot() if x["segment_pool_id"] == pool]
+    assert 0 < sum(segment["total_size"] for segment in segments) <= reserves[1] - reserves[0]

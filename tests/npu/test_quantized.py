@@ -1,7 +1,11 @@
 """Quantized checkpoints on the vendor's ops, against transformers on the same weights as floats."""
 
-import pytest
+from dataclasses import replace
 
+import pytest
+import torch
+
+from backend_plugin.core.integers import IntegerWeight
 from tests.data.write_gguf import FOLDER, PROMPT
 from tests.e2e.test_gguf import truth
 from tests.e2e.test_quantization import SCORED, error_against
@@ -10,6 +14,7 @@ from tests.npu.serving import tiny_engine
 from tests.support.eight_bit_checkpoints import compressed_int8, modelslim
 from tests.support.engine import generate, greedy
 from tests.support.float_checkpoints import in_small_floats
+from tests.support.numerics import assert_close, random_tensor
 from tests.support.quantized import quantized
 from tests.support.truth import assert_matches_transformers, random_prompts
 
@@ -68,3 +73,19 @@ def test_a_gguf_file_runs():
     with tiny_engine(FOLDER / "qwen2.gguf", max_model_len=256) as (llm, _):
         (output,) = generate(llm, [PROMPT], SCORED)
     assert error_against(truth("qwen2"), output) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("bits", "groups", "rounds_inputs"), [(8, 1, True), (8, 1, False), (8, 2, False), (4, 2, False)]
+)
+def test_rows_can_be_read_back_as_a_kv_connector_does(start, bits, groups, rounds_inputs):
+    ops, values = (
+        start()[0].ops,
+        random_tensor(16, 64, dtype=torch.float32, scale=2).clamp(-8, 7).char().npu(),
+    )
+    scales = random_tensor(16, groups, dtype=torch.float32, seed=1).npu()
+    zeros = values[:, :groups] if groups > 1 else None
+    weight = IntegerWeight.evenly_spaced(torch.float16, bits, values, scales, zeros, 64 // groups)
+    prepared = ops.prepare_integer_linear(replace(weight, rounds_inputs=rounds_inputs), None)
+    rows = ops.weight_rows(prepared, torch.tensor([9, 0]).npu())
+    assert_close(rows.half().cpu(), weight.dense().cpu()[[9, 0]])

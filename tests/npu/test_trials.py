@@ -21,7 +21,7 @@ FAILS = {
     "npu_clipped_swiglu": "clipped_swiglu",
     "npu_dynamic_quant": "w8a8 w8a8_experts",
     "npu_quant_matmul": "w8a8",
-    "npu_weight_quant_batchmatmul": "int8 int4",
+    "npu_weight_quant_batchmatmul": "int8 int8_groups int4",
     "npu_convert_weight_to_int4pack": "int4 int4_experts",
     "npu_top_k_top_p": "top_k_top_p",
     "npu_fused_infer_attention_score": (

@@ -16,6 +16,7 @@ from backend_plugin.devices.npu.linear import (
     LONGEST_AXIS,
     IntegerMatrix,
     NpuLinearOps,
+    has_groups,
     stays_in_floats,
     widen,
 )
@@ -162,10 +163,10 @@ class NpuExpertOps(NpuLinearOps):
     def _stack(
         self, first: QuantizedWeight, weights: Iterable[QuantizedWeight], bias: Tensor | None
     ) -> _Projection:
-        obstacle = self.format_obstacle(first, "_experts")
-        if not obstacle and isinstance(first, IntegerWeight):
-            has_groups = first.group_scales is not None and first.group_scales.shape[1] > 1
-            obstacle = "8-bit weights in groups" if has_groups and not first.levels else None
+        is_grouped = isinstance(first, IntegerWeight) and not first.levels and has_groups(first)
+        obstacle = (
+            "8-bit weights in groups" if is_grouped else self.format_obstacle(first, "_experts")
+        )
         if stays_in_floats("each expert", obstacle):
             return _Projection(torch.stack([weight.dense() for weight in weights]), widen(bias))
         matrices = [

@@ -56,10 +56,10 @@ def _route(ops: ReferenceOps) -> Tensor:
 
 
 def _integers(ops: ReferenceOps, kind: str, outputs: int, seed: int = 0) -> IntegerWeight:
-    bits, groups = (4, 2) if kind == "int4" else (8, 1)
+    bits, groups = {"int4": (4, 2), "int8_groups": (8, 2)}.get(kind, (8, 1))
     values = (_random(ops, outputs + seed, _SIZE)[:outputs].clamp(-3, 3) * 2 ** (bits - 3)).char()
     scales = (_random(ops, outputs, groups).abs() + 1) * 2.0**-bits
-    zeros = _random(ops, outputs + 1, groups)[1:].char() if kind == "int4" else None
+    zeros = _random(ops, outputs + 1, groups)[1:].char() if groups > 1 else None
     weight = IntegerWeight.evenly_spaced(
         torch.bfloat16, bits, values, scales, zeros, _SIZE // groups
     )
@@ -123,7 +123,7 @@ TRIALS: dict[str, Trial] = {
     },
     "clipped_swiglu": partial(_experts, activation=ExpertActivation.GPT_OSS),
     "expert_share": partial(_experts, total=2 * _EXPERTS),
-    **{kind: partial(_linear, kind=kind) for kind in _KINDS},
+    **{kind: partial(_linear, kind=kind) for kind in (*_KINDS, "int8_groups")},
     **{f"{kind}_experts": partial(_integer_experts, kind=kind) for kind in _KINDS},
     "top_k_top_p": _truncate,
 }

@@ -13,6 +13,7 @@ from backend_plugin.devices.npu.base import HALF_PRECISION, VendorOps
 
 LONGEST_AXIS = 65535
 _CODES_IN_A_WORD = 8
+_INPUTS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,21 @@ class NpuLinearOps(VendorOps):
         return out.view(*x.shape[:-1], out.shape[1])
 
     def weight_rows(self, prepared: Any, indices: Tensor) -> Tensor:
-        """Only an output head that `quantize` has rounded, to 8 bits, is also an embedding."""
         matrix = prepared[0]
         if not isinstance(matrix, IntegerMatrix):
             return super().weight_rows(prepared, indices)
-        assert matrix.codes.dtype == torch.int8
-        assert not matrix.group_size
-        return matrix.codes[indices] * matrix.scales[indices, None]
+        if matrix.codes.dtype == torch.int8:
+            codes = matrix.codes[indices].unflatten(-1, (len(torch.atleast_2d(matrix.scales)), -1))
+            if matrix.offsets is not None:
+                codes = codes + torch.atleast_2d(matrix.offsets).T[indices][..., None]
+            return (codes * torch.atleast_2d(matrix.scales).T[indices][..., None]).flatten(-2)
+        # Only the vendor's product knows how 4-bit codes are packed. That is slow, but no embedding
+        # has 4 bits, and a KV connector asks only once.
+        inputs, pieces = torch.arange(len(matrix.codes), device=self.device), []
+        for some in inputs.split(_INPUTS_AT_ONCE):
+            identity = (some[:, None] == inputs).to(matrix.scales.dtype)
+            pieces.append(self.linear(identity, (matrix, None)).T[indices])
+        return torch.cat(pieces, -1)
 
     def format_obstacle(self, weight: QuantizedWeight, trial_suffix: str) -> str | None:
         if weight.dtype not in HALF_PRECISION:
@@ -101,6 +110,8 @@ class NpuLinearOps(VendorOps):
         ):
             return f"a shape of {outputs} by {inputs}"
         kind = "int4" if weight.levels else "w8a8" if weight.rounds_inputs else "int8"
+        if kind != "int4" and has_groups(weight):
+            kind = "int8_groups"
         return self.failed(kind + trial_suffix)
 
     def integer_matrix(self, weight: IntegerWeight, round_inputs: bool) -> IntegerMatrix:
@@ -114,7 +125,14 @@ class NpuLinearOps(VendorOps):
         scales = (weight.scales[None] if groups is None else groups.T * weight.scales).contiguous()
         offsets = torch.zeros_like(scales) if zeros is None else -zeros.T.float().contiguous()
         scales, offsets = (table.to(weight.dtype).squeeze(0) for table in (scales, offsets))
+        if not weight.levels and scales.dim() == 2:
+            # Beside a transposed weight, CANN reads these as transposed, whatever their strides.
+            scales, offsets = (table.T.contiguous().T for table in (scales, offsets))
         return IntegerMatrix(codes, scales, offsets, weight.group_size * (scales.dim() == 2))
+
+
+def has_groups(weight: IntegerWeight) -> bool:
+    return weight.group_scales is not None and weight.group_scales.shape[1] > 1
 
 
 def widen(bias: Tensor | None) -> Tensor | None:

@@ -4,20 +4,37 @@ import torch
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.devices.npu.device import NpuDevice
+from backend_plugin.devices.npu.replayer import SIZES
 from backend_plugin.host.cache.trial import TrialCache
 from backend_plugin.host.model_runner import PluginModelRunner
 from backend_plugin.runner.batch import plan_step
 from backend_plugin.runner.request import Request, Work
 from backend_plugin.runner.sampling.settings import SamplingSettings
 
+# Captured in ascending order, no size can reuse the smaller blocks of the sizes before it.
+# They add up to less than three times the largest, and padding can nearly double a step.
+_POOL_IN_DECODE_STEPS = 4
+
 
 class NpuModelRunner(PluginModelRunner):
     device: NpuDevice
 
-    @torch.inference_mode()
     def measure_largest_step(self) -> int:
-        """Run the largest possible step on a trial cache, and return its peak working memory."""
-        spans = self._largest_step()
+        """The peak working memory of the largest possible step, beside the graphs' own pool."""
+        # A graph that was captured now would keep the addresses of a trial cache.
+        replayer, self.calls.replayer = self.calls.replayer, None
+        peak = self._measure(self._largest_step())
+        if replayer is not None:
+            budget = min(self.config.scheduler_config.max_num_batched_tokens, SIZES[-1])
+            width = self._decode_width()
+            requests = max(1, min(self.config.scheduler_config.max_num_seqs, budget // width))
+            peak += _POOL_IN_DECODE_STEPS * self._measure([(1, 1 + width)] * requests)
+        self.calls.replayer = replayer
+        return peak
+
+    @torch.inference_mode()
+    def _measure(self, spans: list[tuple[int, int]]) -> int:
+        """Runs each request's span of positions, on a trial cache."""
         try:
             cache = self.cache = TrialCache(self.config, self.device, [end for _, end in spans])
             batch = [
@@ -36,11 +53,15 @@ class NpuModelRunner(PluginModelRunner):
         cache.release()
         return peak
 
+    def _decode_width(self) -> int:
+        speculation = self.config.speculative_config
+        return 1 + (speculation.num_speculative_tokens if speculation else 0)
+
     def _largest_step(self) -> list[tuple[int, int]]:
         """Each request's span of positions: the most requests, tokens and context, all at once."""
         scheduler, longest = self.config.scheduler_config, self.config.model_config.max_model_len
-        speculation, budget = self.config.speculative_config, scheduler.max_num_batched_tokens
-        least = min(1 + (speculation.num_speculative_tokens if speculation else 0), longest, budget)
+        budget = scheduler.max_num_batched_tokens
+        least = min(self._decode_width(), longest, budget)
         requests = min(scheduler.max_num_seqs, budget // least)
         spans, spare = list[tuple[int, int]](), budget - requests * least
         for _ in range(requests):

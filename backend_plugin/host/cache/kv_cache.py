@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
+import numpy as np
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
@@ -90,12 +91,15 @@ class KVCache:
     def prepare_blocks(self, step: SchedulerOutput) -> None:
         """Zero and copy the blocks that the scheduler names, before the step runs."""
         self._claim_unused_blocks(step)
-        if blocks := step.new_block_ids_to_zero:
+        # Indexing with a list would make the host wait for an accelerator, once for each tensor.
+        upload = self._device.ops.upload
+        if step.new_block_ids_to_zero:
+            blocks = upload(np.array(step.new_block_ids_to_zero))
             for tensor in self.tensors:
-                tensor[blocks] = 0
+                tensor.index_fill_(0, blocks, 0)
         if copies := step.kv_cache_block_copies:
-            sources = [copy.src_block_id for copy in copies]
-            targets = [copy.dst_block_id for copy in copies]
+            sources = upload(np.array([copy.src_block_id for copy in copies]))
+            targets = upload(np.array([copy.dst_block_id for copy in copies]))
             for tensor in self.tensors:
                 tensor[targets] = tensor[sources]
 

@@ -1,6 +1,6 @@
 """What our configs for all quantized checkpoints share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -49,8 +49,13 @@ class OnOurKernels(StoresExperts):
         """
         return None
 
-    def translate(self, weights: Iterable[tuple[str, Tensor]]) -> Iterable[tuple[str, Tensor]]:
-        """The checkpoint's tensors, under the names and in the form that its `Format` expects."""
+    def translate(
+        self, weights: Iterable[tuple[str, Tensor]], parameters: Collection[str]
+    ) -> Iterable[tuple[str, Tensor]]:
+        """The checkpoint's tensors, under the names and in the form that its `Format` expects.
+
+        `parameters` has the names of the model's own.
+        """
         return weights
 
     @classmethod

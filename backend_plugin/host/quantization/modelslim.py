@@ -1,6 +1,6 @@
 """Our config for the 8-bit checkpoints of ModelSlim, Huawei's quantizer for Ascend."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -30,11 +30,7 @@ _FOR_STATIC_INPUTS = ("deq_scale", "input_offset", "input_scale", "quant_bias")
 class ModelSlimConfig(WithOneFormat, QuantizationConfig):
     """The description gives each tensor's kind, by its name. Its other keys have no dot."""
 
-    def __init__(self, kinds: dict[str, str]) -> None:
-        super().__init__()
-        self.names, self._tensors = LayerNames(kinds), set(kinds)
-        rounds_inputs = "W8A16" not in kinds.values()
-        self.format = CompressedTensors(8, 0, False, False, False, rounds_inputs=rounds_inputs)
+    _tensors: set[str]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -49,7 +45,10 @@ class ModelSlimConfig(WithOneFormat, QuantizationConfig):
             if config.get(name)
         ]
         refuse_problems("ModelSlim", problems)
-        return cls(kinds)
+        own, rounds_inputs = cls(), "W8A16" not in kinds.values()
+        own.names, own._tensors = LayerNames(kinds), set(kinds)
+        own.format = CompressedTensors(8, 0, False, False, False, rounds_inputs=rounds_inputs)
+        return own
 
     def get_name(self) -> Any:
         return MODELSLIM_NAME
@@ -70,12 +69,24 @@ class ModelSlimConfig(WithOneFormat, QuantizationConfig):
     def is_excepted(self, prefix: str) -> bool:
         return True
 
-    def translate(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def translate(
+        self, weights: Iterable[tuple[str, Tensor]], parameters: Collection[str]
+    ) -> Iterator[tuple[str, Tensor]]:
         """Leaves each quantized layer with a `weight` and a `weight_scale`."""
         held: dict[str, dict[str, Tensor]] = {}
+        own_names = {_last_two(name) for name in parameters}
         for name, tensor in weights:
             layer, _, kind = name.rpartition(".")
-            if kind == "weight_offset" or (name.endswith("norm.bias") and self._is_added(layer)):
+            if (
+                layer.endswith(".module")
+                and f"{layer.removesuffix('.module')}.{kind}" in self._tensors
+            ):
+                continue  # older releases of the tool store a smoothed norm twice
+            # Smoothing gives a bias to norms that have none.
+            is_added = (
+                kind == "bias" and "norm" in _last_two(name) and _last_two(name) not in own_names
+            )
+            if kind == "weight_offset" or is_added:
                 if tensor.any():
                     raise UnsupportedError(
                         f"a ModelSlim checkpoint whose {name} is not zero",
@@ -88,9 +99,10 @@ class ModelSlimConfig(WithOneFormat, QuantizationConfig):
                 if len(held[layer]) == 2:
                     yield f"{layer}.weight_scale", _weight_scale(**held.pop(layer))
 
-    def _is_added(self, norm: str) -> bool:
-        """Smoothing gives a bias to the RMS norms of a decoder. Other norms keep their own."""
-        return norm.endswith("layernorm") and "vis" not in norm
+
+def _last_two(name: str) -> str:
+    """The end of a tensor's name, which vLLM's models keep when they rename a layer's parents."""
+    return ".".join(name.split(".")[-2:])
 
 
 def _weight_scale(deq_scale: Tensor, input_scale: Tensor) -> Tensor:

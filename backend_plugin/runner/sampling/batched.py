@@ -37,7 +37,7 @@ class BatchedSampling:
         if not penalties:
             return
         places, terms = _penalty_list(penalties, logits.shape[1])
-        flat = logits.view(-1)
+        flat = logits.flatten()  # a copy, if the vocabulary's padding has been cut off
         for start in range(0, len(places), _PENALTIES_AT_ONCE):
             # Padding repeats the last entry, and so writes the same value to the same place.
             piece = np.arange(start, start + _PENALTIES_AT_ONCE).clip(max=len(places) - 1)
@@ -47,6 +47,8 @@ class BatchedSampling:
             is_left_alone = (values == -math.inf) | (factors == 1)
             values = torch.where(is_left_alone, values, scaled.clamp(-LARGEST_LOGIT, LARGEST_LOGIT))
             flat.index_copy_(0, indices, values - losses)
+        if not logits.is_contiguous():
+            logits.copy_(flat.view(logits.shape))
 
     def choose_tokens(
         self, logits: Tensor, draws: Sequence[Draw], keep_processed: bool = False

@@ -38,9 +38,8 @@ class SideTensors:
         configs = (layer.quant_config for layer in layers)
         self._config: Any = next(configs, None)
         # A model may have a parameter of its own with such a name.
-        self._dropped = _ROUNDING_HINTS - {
-            x.rpartition(".")[2] for x, _ in model.named_parameters()
-        }
+        self._parameters = [name for name, _ in model.named_parameters()]
+        self._dropped = _ROUNDING_HINTS - {name.rpartition(".")[2] for name in self._parameters}
         self._held: dict[str, Tensor] = {}
         self._distinct: dict[tuple[torch.Size, bytes], Tensor] = {}
         self._problems: list[str] = []
@@ -49,7 +48,7 @@ class SideTensors:
         if self._config is None:
             yield from weights
             return
-        for name, tensor in self._config.translate(weights):
+        for name, tensor in self._config.translate(weights, self._parameters):
             layer_name, _, kind = name.rpartition(".")
             if kind in (*_GROUP_INDICES, "weight_shape"):
                 # A model with experts has tens of thousands of these, which are usually equal.

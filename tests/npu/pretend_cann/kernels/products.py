@@ -48,6 +48,8 @@ class ProductKernels:
         if group_size:
             require(group_size % 32 == 0 and group_size < x.shape[1], "groups of 32 to K - 1")
             require(len(scale) == math.ceil(x.shape[1] / group_size), "a scale for each group")
+            # CANN's own check takes the tables to be transposed whenever the weight is.
+            require_contiguous(*(x if weight.is_contiguous() else x.T for x in (scale, offset)))
         else:
             require(scale.dim() == 1, "a scale for each channel")
         dense = _dequantized(weight, scale, offset, group_size or x.shape[1])
