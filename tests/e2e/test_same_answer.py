@@ -50,14 +50,14 @@ def threads(count):
 @pytest.fixture
 def logits(monkeypatch):
     """Fills with every row of logits that is sampled, under the tokens that it follows."""
-    seen, sample = {}, Sampler.sample
+    seen, choose = {}, Sampler.choose
 
     def remember(self, logits, rows):
         for row, own in zip(rows, logits, strict=True):
             seen.setdefault((*row.request.token_ids, *row.assumed), []).append(own.clone())
-        return sample(self, logits, rows)
+        return choose(self, logits, rows)
 
-    monkeypatch.setattr(Sampler, "sample", remember)
+    monkeypatch.setattr(Sampler, "choose", remember)
     return seen
 
 
