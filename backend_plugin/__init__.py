@@ -9,17 +9,21 @@ us. This module therefore imports nothing at the top, and `select_platform` hide
 def select_platform() -> str | None:
     """The platform class for this machine, or None to leave it to vLLM.
 
-    Importing vLLM calls this, in any program, so it must leave a user's process unchanged.
+    Importing vLLM calls this, in any program, so it must change none of a user's settings.
     """
     try:
         from backend_plugin.devices.catalog import choose_device
+        from backend_plugin.host.startup.quiet import drop_idle_warnings
         from backend_plugin.system.collector import postpone_full_collection_in_worker
+        from backend_plugin.system.forks import start_method_was_given
 
+        start_method_was_given()  # asked now, while the variable is still as the user left it
         entry = choose_device()
         # Try the import here. If it failed inside vLLM, the error would not say what to do.
         if not entry or not entry.load_platform():
             return None
         postpone_full_collection_in_worker()  # most of vLLM's imports are still to come
+        drop_idle_warnings()
         return entry.platform
     except Exception:
         return None

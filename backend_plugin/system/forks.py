@@ -2,8 +2,20 @@
 
 import ctypes
 import os
+from functools import cache
 
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _OMP_PAUSE_HARD = 2
+
+
+@cache
+def start_method_was_given() -> bool:
+    """Whether the variable was set at the first call, before vLLM's command line fills it in."""
+    return START_METHOD in os.environ
+
+
+def openmp_can_pause() -> bool:
+    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
 
 
 def make_forks_safe() -> None:
@@ -12,7 +24,8 @@ def make_forks_safe() -> None:
     vLLM forks its engine. A child inherits OpenMP's record of the threads but not the threads, and
     would wait for them for ever. If this OpenMP cannot stop them, vLLM is told to spawn instead.
     """
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    if openmp_can_pause():
+        pause = ctypes.CDLL(None).omp_pause_resource_all
         os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
     else:
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        os.environ.setdefault(START_METHOD, "spawn")

@@ -1,6 +1,7 @@
 """Real `vllm serve` processes, on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -34,12 +35,21 @@ def free_port():
 class Server:
     url: str
     log: Path
+    pid: int | None = None
 
     def metric(self, name):
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
         values = [s.value for f in families for s in f.samples if s.name == f"vllm:{name}"]
         assert values, f"no metric {name}"
         return sum(values)
+
+
+def idle_warnings(log):
+    """The warnings in a server's log, but for those that a user can act on."""
+    actionable = ("Found ulimit", "Default vLLM sampling parameters", "using CUDA_HOME")
+    warning = re.compile(r"\b(WARNING|ERROR|Traceback|Failed|\w+Warning)\b|^[WE]\d{4} ")
+    lines = filter(warning.search, log.read_text().splitlines())
+    return [line for line in lines if not any(part in line for part in actionable)]
 
 
 def wait_until(condition, seconds, what):
@@ -50,10 +60,10 @@ def wait_until(condition, seconds, what):
 
 
 @contextmanager
-def serve(model, *flags, log, variables=None, prefix=()):
+def serve(model, *flags, log, variables=None, prefix=(), program=BIN / "vllm"):
     port = free_port()
     address = ["--host=127.0.0.1", f"--port={port}"]
-    command = [*prefix, BIN / "vllm", "serve", model, *address, *flags]
+    command = [*prefix, program, "serve", model, *address, *flags]
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
@@ -63,7 +73,7 @@ def serve(model, *flags, log, variables=None, prefix=()):
             env={**os.environ, **(variables or {})},
             start_new_session=True,
         )
-    server = Server(f"http://127.0.0.1:{port}", log)
+    server = Server(f"http://127.0.0.1:{port}", log, process.pid)
 
     def healthy():
         assert process.poll() is None, log.read_text()

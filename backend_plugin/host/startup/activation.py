@@ -12,6 +12,7 @@ from backend_plugin.core.gates import NamedGate
 from backend_plugin.core.imports import import_class
 from backend_plugin.core.log import warn_once
 from backend_plugin.core.patch import Patch
+from backend_plugin.host.startup.quiet import prevent_background_builds
 from backend_plugin.settings import Variables
 from backend_plugin.system.affinity import undo_openmp_pinning
 from backend_plugin.system.forks import make_forks_safe
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
 @cache
 def activate_platform(platform_path: str) -> None:
     require_usable_vllm()
+    prevent_background_builds()
     from vllm import platforms
 
     from backend_plugin.host.quantization.on_load import register_roundings
+    from backend_plugin.host.startup.engine_fork import fork_engine_of_server
 
     platform_class = import_class(platform_path)
     if not isinstance(platforms.current_platform, platform_class):
@@ -47,6 +50,7 @@ def activate_platform(platform_path: str) -> None:
     # These two cannot wait for a worker, because they protect what a worker inherits.
     undo_openmp_pinning()
     make_forks_safe()
+    fork_engine_of_server(platform_class.plugin_device())
 
 
 def declarations_for(device: "Device") -> list[Patch | NamedGate]:
