@@ -6,12 +6,13 @@ Everything heavy is imported inside a check, so that a broken package becomes a 
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
-from backend_plugin.cli import installation, printing
-from backend_plugin.cli.isolation import Report, run_isolated
+from backend_plugin.cli import installation
+from backend_plugin.cli.doctor_report import DoctorReport, report_lines
+from backend_plugin.cli.isolation import run_isolated
 from backend_plugin.compat.patching import REGISTRY, Status
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.imports import import_class
@@ -25,25 +26,14 @@ if TYPE_CHECKING:
 _LEAST_FREE_BYTES = 2**30
 _GATE_STATES = {Status.APPLIED: "open", Status.NOT_NEEDED: "closed", Status.FAILED: "failed"}
 
-# A patch or a named gate, as the JSON report shows it.
-Declaration = dict[str, str | list[str] | None]
-
-
-@dataclass
-class DoctorReport(Report):
-    memory: dict[str, int] = field(default_factory=dict)
-    model: dict[str, str | int] = field(default_factory=dict)
-    patches: list[Declaration] = field(default_factory=list)
-    gates: list[Declaration] = field(default_factory=list)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a name or folder; only its config is read")
-    parser.add_argument("--dtype", default="auto", help="as for `vllm serve`")
-    parser.add_argument("--max-model-len", help="as for `vllm serve`")
+    parser.usage = "%(prog)s [--json] [MODEL] [FLAGS OF vllm serve]"
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.epilog = "After a model, any other engine argument of `vllm serve` may follow."
-    parser.set_defaults(vllm_flags=[])
+    parser.epilog = (
+        "Everything else is read as `vllm serve` would read it, --config included. "
+        "Of the model, only the config is read."
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -54,7 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     # A fault in a vendor's software is only a warning if the device has loaded in spite of it.
     findings = report.problems if stopped_in and not report.memory else report.warnings
     findings += [found for found in installation.diagnose_vendors() if found not in findings]
-    print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
+    if report.unknown_arguments:
+        raise PluginError(report.problems[0])
+    facts = {name: value for name, value in asdict(report).items() if name != "unknown_arguments"}
+    print(json.dumps(facts, indent=2) if arguments.json else "\n".join(report_lines(report)))
     return 1 if report.problems else 0
 
 
@@ -68,9 +61,15 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
         return
     yield "checking the device"
     _check_device(report, platform_class)
-    if arguments.model:
-        yield "reading the model"
-        _check_model(report, arguments)
+    if words := _serve_words(arguments.serve_words):
+        from backend_plugin.cli.command_check import check_command
+
+        yield from check_command(words, report)
+
+
+def _serve_words(words: list[str]) -> list[str]:
+    """A command may be pasted whole."""
+    return words[2:] if words[:2] == ["vllm", "serve"] else words
 
 
 def _check_device(report: DoctorReport, platform_class: "type[PluginPlatform]") -> None:
@@ -89,18 +88,6 @@ def _check_device(report: DoctorReport, platform_class: "type[PluginPlatform]") 
         )
     warn_of_idle_variables(device)
     report_unsupported(entry_point_problems())
-
-
-def _check_model(report: DoctorReport, arguments: argparse.Namespace) -> None:
-    from backend_plugin.host.startup.dry_run import estimate_model
-
-    report.model = {"name": arguments.model}
-    estimate = estimate_model(
-        arguments.model, arguments.dtype, arguments.max_model_len, arguments.vllm_flags
-    )
-    report.device.update(estimate.rank)
-    report.model.update(estimate.facts())
-    report.model["cache_bytes"] = estimate.cache_bytes()
 
 
 def _list_patches_and_gates(report: DoctorReport) -> None:
@@ -122,24 +109,3 @@ def _list_patches_and_gates(report: DoctorReport) -> None:
             report.gates.append({**facts, "status": _GATE_STATES[outcome.status]})
             # Programs that read the JSON report rely on finding gates under `patches` as well.
             report.patches.append({**facts, "targets": [], "remove_when": None})
-
-
-def _lines(report: DoctorReport) -> Iterator[str]:
-    yield from printing.heading(report)
-    yield from printing.section("Memory", report.memory)
-    yield from printing.section("Model", report.model)
-    yield from _declaration_lines("Patches", [one for one in report.patches if one["targets"]])
-    yield from _declaration_lines("Gates", report.gates)
-    yield from printing.findings(report)
-    yield "Serving would fail." if report.problems else "No problems found."
-
-
-def _declaration_lines(title: str, declarations: list[Declaration]) -> Iterator[str]:
-    if declarations:
-        yield title
-    for declared in declarations:
-        yield f"  {declared['name']:26} {declared['status']}"
-        yield from (f"    rebinds: {target}" for target in declared.get("targets") or ())
-        for key in ("gate", "reason", "remove_when"):
-            if text := declared.get(key):
-                yield f"    {key.replace('_', ' ')}: {text}"

@@ -14,7 +14,8 @@ from types import ModuleType
 from backend_plugin.core.errors import PluginError
 
 _SUMMARIES = {
-    "doctor": "Show what serving would use, and what would stop it.",
+    "docs": "Print a page of the manual, or list the pages.",
+    "doctor": "Check a `vllm serve` command: what it would use, and what would stop it.",
     "drift": "List what another vLLM would break, without installing it.",
     "proxy": "Serve the OpenAI API from separate prefill and decode instances.",
     "selftest": "Compare every op of the active device with the reference, and print a table.",
@@ -33,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name == chosen:
             _module_of(name).add_arguments(subparser)
     arguments, unknown = parser.parse_known_args(words)
-    if arguments.command == "doctor" and arguments.model:
-        arguments.vllm_flags = unknown
+    if arguments.command == "doctor":
+        arguments.serve_words = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:

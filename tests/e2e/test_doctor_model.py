@@ -1,6 +1,7 @@
 """`backend-plugin doctor MODEL` predicts what a real start would need, or refuse."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from transformers import AutoConfig
 
 from backend_plugin.cli.main import main
 from backend_plugin.compat.patching import declared_patches
-from backend_plugin.core.memory import format_bytes
+from backend_plugin.core.memory import Memory, format_bytes
+from backend_plugin.devices.cpu.device import CpuDevice
+from backend_plugin.host.startup.dry_run import ModelEstimate, estimate_model
 from tests.support.engine import inspect_in_process, runner_of
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine
@@ -70,6 +73,90 @@ def test_it_takes_the_flags_of_vllm_serve(doctor):
         status, report = doctor(tiny_model("llama"), flag)
         assert status == 1
         assert flag in report["problems"][0]
+
+
+def test_it_lists_every_problem_of_a_command_for_gpus_and_the_flags_to_drop(doctor, capfd):
+    command = ["vllm", "serve", tiny_model("llama"), "--port", "9000", "--api-key", "secret"]
+    command += ["--cpu-offload-gb", "4", "--enable-sleep-mode", "--cudagraph-capture-sizes", "1"]
+    command += [
+        "--enable-auto-tool-choice",
+        "--hf-tokne=secret",
+        f"--kv-cache-memory-bytes={2**45}",
+    ]
+    status, report = doctor(*command)
+    causes = ["--hf-tokne", "--tool-call-parser", "--cpu-offload-gb", "--enable-sleep-mode", "KV"]
+    assert (status, len(report["problems"])) == (1, len(causes))
+    assert all(any(cause in problem for problem in report["problems"]) for cause in causes)
+    dropped = ["--cpu-offload-gb", "--cudagraph-capture-sizes", "--enable-sleep-mode"]
+    assert sorted(report["flags_to_drop"]) == dropped
+    assert "secret" not in json.dumps(report)
+    with inspect_in_process():
+        main(["doctor", *map(str, command)])
+    assert f"no use here: {' '.join(report['flags_to_drop'])}\n" in capfd.readouterr().out
+
+
+@pytest.mark.version_sensitive
+def test_it_reads_a_config_file_and_flags_before_the_model(doctor, tmp_path):
+    file, model = tmp_path / "serve.yaml", tiny_model("llama")
+    file.write_text(f"model: {model}\nport: 9000\nmax-model-len: 100\nmax_num_seqs: 3\n")
+    status, report = doctor("--config", file, "--max-num-seqs", 5)
+    expected = {"name": str(model), "max_model_len": 100, "max_num_seqs": 5}
+    assert (status, report["problems"]) == (0, [])
+    assert report["model"].items() >= expected.items()
+    assert doctor("--port", 9000, "--dtype", "float16", model)[1]["model"]["dtype"] == "float16"
+    for flags, cause in (
+        (["--config", tmp_path / "absent.yaml"], "absent.yaml"),
+        (["--port", "eighty"], "eighty"),
+        (["--enable-auto-tool-choice", "--tool-call-parser=nobodys"], "nobodys"),
+    ):
+        status, report = doctor(model, *flags)
+        assert status == 1
+        assert cause in report["problems"][0]
+
+
+def test_without_a_model_an_unknown_flag_is_a_misuse(capfd):
+    assert main(["doctor", "--no-such-flag"]) == 2
+    assert "--no-such-flag" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "advice"),
+    [
+        (17, ["--max-model-len N", "--quantization int8"]),
+        (7, ["--quantization int4 --max-model-len N"]),
+        (2, []),
+    ],
+)
+def test_it_says_what_would_fit_and_is_right(doctor, tmp_path, monkeypatch, free_gib, advice):
+    """Llama 2 7B: 12.6 GiB of weights, and 8 GiB of cache for a request of this length."""
+    settings = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 16384}
+    AutoConfig.for_model("llama", dtype="bfloat16", **settings).save_pretrained(tmp_path)
+    monkeypatch.setattr(CpuDevice, "memory", lambda _: Memory(2**35, free_gib * 2**30, 0))
+    monkeypatch.setattr(ModelEstimate, "speed", lambda _: {})
+    status, report = doctor(tmp_path)
+    assert status == 1
+    assert [re.sub(r"len \d+", "len N", way) for way in report["would_fit_with"]] == advice
+    for way in report["would_fit_with"]:
+        assert doctor(tmp_path, *way.split())[1]["problems"] == []
+
+
+def test_a_token_reads_its_own_experts_and_no_embedding_table(doctor):
+    doctor()  # this activates the plugin
+    model = true_model(folder := tiny_model("qwen3-moe"))
+    share = model.config.num_experts_per_tok / model.config.num_experts
+    expected = sum(
+        weight.nbytes * (share if ".experts." in name else "embed_tokens" not in name)
+        for name, weight in model.named_parameters()
+    )
+    reads = estimate_model(folder, "float32", 256).reads
+    assert reads == (pytest.approx(expected, rel=0.02), None)
+    for bits in (8, 4):
+        rounded = estimate_model(folder, "float32", 256, [f"--quantization=int{bits}"]).reads
+        assert rounded.size < reads.size * bits / 16
+    assert doctor(folder)[1]["speed"].keys() == {
+        "read_bytes_per_second",
+        "decode_tokens_per_second",
+    }
 
 
 def test_a_refusal_names_the_images_share_and_flags_that_shrink_it(doctor):

@@ -1,9 +1,11 @@
 """For `doctor`: finds from a model's config whether it runs, and how much memory it needs."""
 
+import copy
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,7 +15,6 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 
@@ -29,10 +30,16 @@ from backend_plugin.host.gguf.loader import gguf_loader
 from backend_plugin.host.layers.registry import register_layers
 from backend_plugin.host.model.loading import refuse_split_groups
 from backend_plugin.host.model.weight_sizes import WeightSizes, weight_sizes
+from backend_plugin.host.model.weight_usage import TokenReads, weight_usage
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
 from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
+from backend_plugin.host.sizing.decode_speed import estimate_decode_speed
 from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
+from backend_plugin.host.startup.problems import report
+from backend_plugin.host.startup.serve_command import parse_serve_command
 from backend_plugin.settings import Options
+
+_Measures = tuple[WeightSizes, CacheDemand, CacheCosts, TokenReads]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class ModelEstimate:
     weights: WeightSizes
     demand: CacheDemand
     costs: CacheCosts
+    reads: TokenReads
 
     def facts(self) -> dict[str, str | int]:
         model, scheduler = self.config.model_config, self.config.scheduler_config
@@ -56,13 +64,31 @@ class ModelEstimate:
             "cache_for_one_request_bytes": self.demand.one_request,
         }
 
-    def cache_bytes(self) -> int:
-        """What the engine would give the KV cache. Raises what it would if there is no room."""
+    def speed(self) -> dict[str, float]:
+        """Empty unless the model generates text on the CPUs. It takes a second or two."""
+        model, device = self.config.model_config, current_device()
+        if model.runner_type != "generate" or not device.capabilities.shares_host_memory:
+            return {}
+        threads, layers = int(self.rank["threads"]), model.get_total_num_hidden_layers()
+        speed = estimate_decode_speed(
+            device, threads, self.reads.size, layers, model.dtype, self.reads.bits
+        )
+        return {
+            "read_bytes_per_second": round(speed.bytes_per_second),
+            "decode_tokens_per_second": float(f"{speed.tokens_per_second:.2g}"),
+        }
+
+    def free_memory(self) -> Memory:
+        """What the engine would find before it loads the weights."""
         device = current_device()
         memory = device.memory()
         # This process stands in for the engine. The API server beside it takes about as much.
         server = memory.own if device.capabilities.shares_host_memory else 0
-        memory = replace(memory, free=max(0, memory.free - server))
+        return replace(memory, free=max(0, memory.free - server))
+
+    def cache_bytes(self) -> int:
+        """What the engine would give the KV cache. Raises what it would if there is no room."""
+        device, memory = current_device(), self.free_memory()
         require_room_for_weights(self.weights.loading, memory)
         loaded = Memory(
             memory.total, memory.free - self.weights.loaded, memory.own + self.weights.loaded
@@ -70,11 +96,6 @@ class ModelEstimate:
         return size_cache(
             self.config, device, loaded, [(self.demand, self.costs.block)], self.costs
         )
-
-
-class _FlagParser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise PluginError(f"doctor takes vLLM's engine arguments, but {message}.")
 
 
 class _PlaceholderValues(TorchFunctionMode):
@@ -95,14 +116,21 @@ def estimate_model(
 ) -> ModelEstimate:
     """Build the model without weights. Raises the error that `vllm serve` would stop with.
 
-    `flags` are any further engine arguments.
+    `flags` are any further flags of `vllm serve`.
     """
-    words = [f"--dtype={dtype}", *flags]
+    words = [name, f"--dtype={dtype}", *flags]
     words += [] if max_model_len is None else [f"--max-model-len={max_model_len}"]
-    parsed = AsyncEngineArgs.add_cli_args(_FlagParser()).parse_args(words)
-    parsed.model = name
-    try:
-        arguments = AsyncEngineArgs.from_cli_args(parsed)
+    command = parse_serve_command(words)
+    report(map(PluginError, command.server_problems()))
+    with refusals_of(name):
+        return estimate_arguments(command.engine_arguments())
+
+
+def estimate_arguments(arguments: AsyncEngineArgs) -> ModelEstimate:
+    """The same as `estimate_model`, for flags that are already parsed."""
+    # vLLM writes into its arguments and their sections, and these may be estimated again.
+    arguments = copy.deepcopy(arguments)
+    with refusals_of(arguments.model):
         config, device = (
             arguments.create_engine_config(UsageContext.OPENAI_API_SERVER),
             current_device(),
@@ -114,6 +142,13 @@ def estimate_model(
         _reduce_to_one_rank(config)
         measured = _measure_on_one_rank(config, tensor_ranks)
         return ModelEstimate(config, describe_rank(budget, device), *measured)
+
+
+@contextmanager
+def refusals_of(name: str) -> Iterator[None]:
+    """Turn whatever vLLM raises about a model into a PluginError."""
+    try:
+        yield
     except PluginError:
         raise
     except Exception as error:
@@ -130,9 +165,7 @@ def _reduce_to_one_rank(config: VllmConfig) -> None:
         warn_once("The drafter's own weights and cache are not counted.")
 
 
-def _measure_on_one_rank(
-    config: VllmConfig, tensor_ranks: int
-) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
+def _measure_on_one_rank(config: VllmConfig, tensor_ranks: int) -> _Measures:
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         start_process_groups(config, 0, 0, f"file://{folder}/rendezvous")
         try:
@@ -142,7 +175,7 @@ def _measure_on_one_rank(
             stop_process_groups()
 
 
-def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheDemand, CacheCosts]:
+def _measure(config: VllmConfig, tensor_ranks: int) -> _Measures:
     model_config = config.model_config
     register_layers(model_config)
     # The model's module is imported first, or its global tensors would be left without data.
@@ -156,7 +189,9 @@ def _measure(config: VllmConfig, tensor_ranks: int) -> tuple[WeightSizes, CacheD
     layouts = [layout.name for layout in PluginAttentionBackend.supported_kv_cache_layouts()]
     resolve_kv_cache_layout(config, [layouts], list(layers.values()))
     costs = cache_costs(config, layers)
+    # Before a GGUF file's loader takes the layers over, while they still show their shapes.
+    usage = weight_usage(model, model_config)
     if gguf := gguf_loader(config, model_config, current_device()):
         gguf.take_over_layers(model)
     weights = weight_sizes(model, model_config, config.load_config, gguf)
-    return weights, cache_demand(config, model, costs), costs
+    return weights, cache_demand(config, model, costs), costs, usage.reads(weights.loaded)

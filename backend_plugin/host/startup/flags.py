@@ -40,8 +40,22 @@ _CACHE_DTYPES = ("auto", *(str(dtype).removeprefix("torch.") for dtype in FLOATI
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head")
 
 
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    problems: list[tuple[str, str]]  # each one's subject and way out
+    needless: list[str]  # the flags that are refused, or that have no effect
+    usable: EngineArgs  # without the problems, so that the other checks can run
+
+
 def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
-    """Reports the problems. Returns arguments without them, on which the other checks can run."""
+    """Reports the problems, and returns arguments without them."""
+    verdict = judge_flags(arguments, device)
+    report_unsupported([*verdict.problems, *entry_point_problems()])
+    warn_of_idle_variables(device)
+    return verdict.usable
+
+
+def judge_flags(arguments: EngineArgs, device: Device) -> Verdict:
     defaults = _defaults()
     given = {
         name: value
@@ -56,8 +70,6 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
         given.pop("quantization_config", None)
     refused = {name: list(_problems(name, value, device)) for name, value in given.items()}
     problems = [problem for found in refused.values() for problem in found]
-    report_unsupported([*problems, *entry_point_problems()])
-    warn_of_idle_variables(device)
     usable = copy.copy(arguments) if problems or _asks_for_fp8_cache(arguments) else arguments
     if _asks_for_fp8_cache(arguments) and device.capabilities.integer_cache:
         logger.info(
@@ -66,10 +78,10 @@ def check_flags(arguments: EngineArgs, device: Device) -> EngineArgs:
             INTEGER_CACHE,
         )
         usable.kv_cache_dtype = INTEGER_CACHE
-    for name, found in refused.items() if problems else ():
-        if found or name in IDLE_FLAGS:
-            setattr(usable, name, defaults[name])
-    return usable
+    needless = [name for name, found in refused.items() if found or _is_idle(name, device)]
+    for name in needless if problems else ():
+        setattr(usable, name, defaults[name])
+    return Verdict(problems, [_flag_of(name) for name in needless], usable)
 
 
 def check_fp8_flag(arguments: EngineArgs) -> EngineArgs:
@@ -104,8 +116,8 @@ def _is_set(value: object, default: object) -> bool:
 
 
 def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]]:
-    flag = "--" + name.replace("_", "-")
-    if name in FLAGS_BY_CAPABILITY and getattr(device.capabilities, FLAGS_BY_CAPABILITY[name]):
+    flag = _flag_of(name)
+    if _works_by_capability(name, device):
         return
     if name == "kv_cache_dtype":
         integers = [INTEGER_CACHE, *_FP8_CACHES] if device.capabilities.integer_cache else []
@@ -129,6 +141,18 @@ def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]
         _warn_of(flag)
     elif name not in WORKING_FLAGS:
         yield refusal_of(flag)
+
+
+def _is_idle(name: str, device: Device) -> bool:
+    return name in IDLE_FLAGS and not _works_by_capability(name, device)
+
+
+def _works_by_capability(name: str, device: Device) -> bool:
+    return name in FLAGS_BY_CAPABILITY and getattr(device.capabilities, FLAGS_BY_CAPABILITY[name])
+
+
+def _flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _changed_settings(section: Any) -> list[str]:
