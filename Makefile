@@ -37,7 +37,7 @@ ifneq ($(shell stat -L -c %d . "$$HOME" | uniq | wc -l),1)
   export UV_CACHE_DIR ?= $(CURDIR)/$(VENVS)/cache
 endif
 
-.PHONY: help serve test test-quick test-models lanes lint format wheel drift env \
+.PHONY: help test test-quick test-models lanes lint format wheel drift env \
 	newest-env packages lint-tools system-tools matrix fetch drift-main propose-pin clean missing-extension
 
 help:
@@ -45,10 +45,7 @@ help:
 
 # Using the plugin
 
-serve: export VLLM_HOST_IP ?= 127.0.0.1
-serve: export GLOO_SOCKET_IFNAME ?= lo
-serve: env ## Serve MODEL on 127.0.0.1, with more flags in ARGS
-	PATH="$(BIN):$$PATH" vllm serve $(MODEL) $(if $(findstring --host,$(ARGS)),,--host 127.0.0.1) $(ARGS)
+include install/install.mk
 
 drift: env ## Report what CANDIDATE, a vLLM wheel or source folder, would break
 	$(ENV)/bin/backend-plugin drift $(or $(CANDIDATE),$(error Set CANDIDATE to a wheel or a folder)) $(ARGS)

@@ -69,6 +69,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0 # the test of a rolling upgrade builds the previous release
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
@@ -82,6 +83,7 @@ jobs:
       - run: make lint
       - run: make test-quick
       - run: make test PYTEST_ARGS="-m packaging"
+      - run: make test-install
       - run: make test-models
 
   accelerator:

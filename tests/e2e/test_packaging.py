@@ -8,15 +8,16 @@ import json
 import os
 import platform
 import shutil
-import subprocess
 import sys
-import sysconfig
-import venv
 import zipfile
 from pathlib import Path
 
+import httpx
 import pytest
 
+from tests.support.hub import SMOLLM, downloaded
+from tests.support.installs import Environment, run
+from tests.support.server import serve
 from tests.support.tools import ROOT, require_tool
 
 pytestmark = pytest.mark.packaging
@@ -37,36 +38,7 @@ print(json.dumps({
 """
 
 
-def run(*command, cwd, check=True, **variables):
-    hidden = ("PYTHONPATH", "BACKEND_PLUGIN_ISA")
-    # GIT_DIR and its kin, which a hook sets, would aim our git commands at the checkout.
-    inherited = {k: v for k, v in os.environ.items() if k not in hidden and k[:4] != "GIT_"}
-    result = subprocess.run(
-        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
-    )
-    if check:
-        assert result.returncode == 0, f"{command}\n{result.stdout}\n{result.stderr}"
-    return result
-
-
-class Environment:
-    """A new environment that links to every package of the running one, except the plugin."""
-
-    def __init__(self, path):
-        self.path, self.python = path, path / "bin/python"
-        venv.create(path, symlinks=True)
-        (packages,) = path.glob("lib/python*/site-packages")
-        for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "backend_plugin" not in entry.name:
-                (packages / entry.name).symlink_to(entry)
-        absent = run(self.python, "-c", "import backend_plugin", cwd=path, check=False)
-        assert "ModuleNotFoundError" in absent.stderr
-
-    def install(self, requirement, cwd=None):
-        pip = [self.python, "-m", "pip"]
-        run(*pip, "install", "--no-deps", requirement, cwd=cwd or self.path)
-        return self
-
+class Installed(Environment):
     def call_an_op(self, *emulator, **options):
         return run(*emulator, self.python, "-c", CALL_AN_OP, cwd=self.path, **options)
 
@@ -81,6 +53,13 @@ class Environment:
         assert report["problems"] == []
         assert report["device"]["instruction_set"] == seen["isa"]
         assert len(report["patches"]) >= len(patches) > 0
+
+        page = run(self.path / "bin/backend-plugin", "docs", "models", cwd=self.path)
+        assert page.stdout == (ROOT / "docs/models.md").read_text()
+        with serve(downloaded(SMOLLM), log=self.path / "log", program=self.vllm()) as server:
+            body = {"prompt": "The capital of France is", "max_tokens": 2, "temperature": 0}
+            answer = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60)
+        assert "Paris" in answer.json()["choices"][0]["text"]
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +94,7 @@ def wheel(dist):
 
 @pytest.fixture(scope="module")
 def with_wheel(wheel, tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("wheel")).install(wheel)
+    return Installed(tmp_path_factory.mktemp("wheel")).install(wheel)
 
 
 @pytest.fixture
@@ -143,18 +122,18 @@ def test_wheel_holds_the_package_and_nothing_else(wheel):
 
 @pytest.mark.exhaustive
 def test_pip_install_from_a_folder(source, tmp_path):
-    Environment(tmp_path).install(".", cwd=source).assert_plugin_works()
+    Installed(tmp_path).install(".", cwd=source).assert_plugin_works()
 
 
 @pytest.mark.exhaustive
 def test_sdist(dist, tmp_path):
     (sdist,) = dist.glob("*.tar.gz")
-    Environment(tmp_path).install(sdist).assert_plugin_works()
+    Installed(tmp_path).install(sdist).assert_plugin_works()
 
 
 @pytest.mark.exhaustive
 def test_git_url(source, tmp_path):
-    Environment(tmp_path).install(f"git+{source.as_uri()}").assert_plugin_works()
+    Installed(tmp_path).install(f"git+{source.as_uri()}").assert_plugin_works()
 
 
 def test_wheel_selects_avx2_on_a_cpu_without_avx512(with_wheel, haswell):

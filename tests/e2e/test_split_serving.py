@@ -14,18 +14,20 @@ import pytest
 
 from tests.support import drafters, scenarios
 from tests.support.hub import SMOLLM, SMOLVLM, downloaded
+from tests.support.installs import Environment, run
 from tests.support.lab import laboratory
 from tests.support.lightning import tiny_ling
 from tests.support.server import wait_until
 from tests.support.split import TINY, alone, assert_same_answer, cluster, complete, post
 from tests.support.tiny_models import tiny_model
-from tests.support.tools import lack
+from tests.support.tools import ROOT, lack, require_tool
 from tests.support.truth import random_prompts
 from tests.support.vision import disc, png_bytes
 
 # All but the last token are sent: less than a tile, whole blocks, and several chunks.
 # The tiny draft head was trained on the last.
 PROMPTS = [*random_prompts(2, 33, 65, 100, 150), scenarios.PROMPTS[1]]
+PREVIOUS_RELEASE = "bc27142"
 TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 
 
@@ -42,9 +44,10 @@ def speculating(speculation):
     )
 
 
-def give_one_engines_answers(model, prefiller_flags, decoder_flags, program=None):
+def give_one_engines_answers(model, prefiller_flags, decoder_flags, program=None, sender=None):
+    """`program` and `sender` are the `vllm` of the decoder and of the prefiller, if another's."""
     with cluster() as servers:
-        prefiller = servers.prefiller(model, *TINY, *prefiller_flags)
+        prefiller = servers.prefiller(model, *TINY, *prefiller_flags, program=sender)
         decoder = servers.decoder(model, *TINY, *decoder_flags, program=program)
         proxy = servers.proxy(prefiller, decoder)
         speculates = any("speculative" in flag for flag in decoder_flags)
@@ -140,6 +143,26 @@ def test_from_the_oldest_release_to_the_newest_on_another_instruction_set(lab, t
     program.write_text(f'#!/bin/sh\nunset BACKEND_PLUGIN_ISA\nexec "{newest}" "$@"\n')
     program.chmod(0o755)
     lab(across_instruction_sets, tiny_model("qwen3.5"), [], [], str(program))
+
+
+@pytest.fixture(scope="module")
+def previous_vllm(tmp_path_factory):
+    """A `vllm` with the plugin's previous release, which is built from the repository's history."""
+    git, folder = require_tool("git"), tmp_path_factory.mktemp("previous")
+    archive = folder / "previous.tar"
+    options = ["--prefix=previous/", f"--output={archive}"]
+    if run(git, "archive", *options, PREVIOUS_RELEASE, cwd=ROOT, check=False).returncode:
+        lack(f"this clone lacks the commit {PREVIOUS_RELEASE}: run `git fetch --unshallow`")
+    return str(Environment(folder / "environment").install(archive).vllm())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.packaging
+@pytest.mark.parametrize("older", ["sender", "program"], ids=["prefiller", "decoder"])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "deepseek-v3"])
+def test_a_rolling_upgrade_from_the_previous_release(lab, previous_vllm, name, older):
+    programs = [previous_vllm if side == older else None for side in ("program", "sender")]
+    lab(give_one_engines_answers, tiny_model(name), [], [], *programs)
 
 
 def chat_with_smollm(model):
