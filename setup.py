@@ -1,4 +1,4 @@
-"""Builds the C++ ops with CMake, and installs patches/ as backend_plugin.patches."""
+"""Builds the C++ ops with CMake, and installs patches/ and docs/ inside backend_plugin."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).parent.resolve()
 # One folder for editable installs and wheels, so that neither repeats the other's work.
 BUILD = ROOT / "build" / "ops"
+MOVED_IN = {"backend_plugin.patches": "patches", "backend_plugin.docs": "docs"}
 
 
 def compiler_cache_variables() -> dict[str, str]:
@@ -41,9 +42,9 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    packages=[*find_packages(include=["backend_plugin*"]), "backend_plugin.patches"],
-    package_dir={"backend_plugin": "backend_plugin", "backend_plugin.patches": "patches"},
-    package_data={"backend_plugin": ["py.typed"]},
+    packages=[*find_packages(include=["backend_plugin*"]), *MOVED_IN],
+    package_dir={"backend_plugin": "backend_plugin", **MOVED_IN},
+    package_data={"backend_plugin": ["py.typed"], "backend_plugin.docs": ["*.md"]},
     ext_modules=[Extension("backend_plugin.devices.cpu._ops", sources=[], py_limited_api=True)],
     cmdclass={"build_ext": CMakeBuild},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

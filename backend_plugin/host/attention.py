@@ -65,7 +65,8 @@ class PluginAttention(ReportsCache, AttentionImpl):
     ) -> None:
         if named := [name for name, value in variants.items() if value not in (None, False)]:
             raise UnsupportedError(
-                f"attention with {named[0]}", "docs/models.md lists the models that run."
+                f"attention with {named[0]}",
+                "`backend-plugin docs models` lists the models that run.",
             )
         device = current_device()
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
@@ -77,7 +78,7 @@ class PluginAttention(ReportsCache, AttentionImpl):
         if attn_type != DECODER and (logits_soft_cap or alibi_slopes or sinks is not None):
             raise UnsupportedError(
                 f"{attn_type} attention with a soft cap, ALiBi or sinks",
-                "docs/models.md lists the models that run.",
+                "`backend-plugin docs models` lists the models that run.",
             )
         slopes = None
         if alibi_slopes is not None:

@@ -77,7 +77,8 @@ def _broken(cause: str) -> str:
     return (
         f"{_PACKAGE} ({_version(_DISTRIBUTION)}) does not load beside torch {_version('torch')}: "
         f"{cause.rstrip('.')}. {_HOW_TO_GET} If pip has replaced Intel's torch, go back to Intel's "
-        "image, and follow the install steps in docs/gaudi.md. To serve on the CPU instead, set "
+        "image, and follow the install steps in `backend-plugin docs gaudi`. "
+        "To serve on the CPU instead, set "
         "TORCH_DEVICE_BACKEND_AUTOLOAD=0 and BACKEND_PLUGIN_DEVICE=cpu."
     )
 

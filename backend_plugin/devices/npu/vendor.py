@@ -16,7 +16,7 @@ VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 _DEVICE_FILES = Path("/dev")
 _IMPORT_SECONDS = 120
 _LOAD_CANN = "Install CANN, and source its set_env.sh in the shell that starts the server."
-_INSTALL = "docs/ascend.md has install steps that leave torch alone."
+_INSTALL = "`backend-plugin docs ascend` has install steps that leave torch alone."
 _WITHOUT_NPU = "To serve without an NPU, uninstall torch-npu."
 
 

@@ -95,7 +95,9 @@ def refuse_foreign_layers(config: VllmConfig) -> None:
     """Stop at a layer that would look for CUDA kernels when it first ran, or ignore its mask."""
     for layer in attending_layers(config).values():
         if subject := _foreign_trait(layer):
-            raise UnsupportedError(subject, "docs/models.md lists the models that run.")
+            raise UnsupportedError(
+                subject, "`backend-plugin docs models` lists the models that run."
+            )
 
 
 def _foreign_trait(layer: AttentionLayerBase) -> str | None:

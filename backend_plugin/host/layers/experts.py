@@ -44,7 +44,7 @@ class PluginExpertsMethod(OnDevice, UnquantizedFusedMoEMethod):
         if settings := settings_beyond_our_op(layer):
             raise UnsupportedError(
                 f"experts with {' and '.join(settings)}",
-                "docs/models.md lists the models that run.",
+                "`backend-plugin docs models` lists the models that run.",
             )
         self._experts: Any = None
         self._share = expert_share(layer) if layer.moe_config.use_ep else None

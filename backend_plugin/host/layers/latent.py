@@ -50,7 +50,7 @@ class PluginLatentAttention(OnDevice, MultiHeadLatentAttentionWrapper):
         if mla_modules.g_proj is not None or non_causal_multi_token_decode:
             raise UnsupportedError(
                 "gated or non-causal latent attention",
-                "docs/models.md lists the models that run.",
+                "`backend-plugin docs models` lists the models that run.",
             )
         if cache_config is not None and cache_config.cache_dtype == INTEGER_CACHE:
             raise UnsupportedError(

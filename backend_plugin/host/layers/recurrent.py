@@ -104,7 +104,7 @@ def require_capability(is_capable: bool, subject: str) -> None:
     if not is_capable:
         raise UnsupportedError(
             f"{subject} on the {current_device().name} device",
-            "docs/models.md lists the models that run.",
+            "`backend-plugin docs models` lists the models that run.",
         )
 
 

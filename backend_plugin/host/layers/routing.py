@@ -60,7 +60,7 @@ def _take_out_zero_experts(
     if not isinstance(router, ZeroExpertRouter) or router.zero_expert_type != "identity":
         raise UnsupportedError(
             "experts without weights, other than those that return their input",
-            "docs/models.md lists the models that run.",
+            "`backend-plugin docs models` lists the models that run.",
         )
     is_zero = chosen >= layer.global_num_experts
     share = (weights * is_zero).sum(1, keepdim=True)

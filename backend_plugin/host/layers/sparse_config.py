@@ -13,7 +13,7 @@ from backend_plugin.core.device import Device
 
 # vLLM builds these from its ordinary layers. Its other sparse models call GPU kernels.
 _PORTABLE_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
-_OTHER_MODEL = "docs/models.md lists the models that run."
+_OTHER_MODEL = "`backend-plugin docs models` lists the models that run."
 
 
 def is_sparse(model: ModelConfig) -> bool:

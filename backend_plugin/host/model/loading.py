@@ -128,7 +128,8 @@ def _load(
             raise
         raise PluginError(
             f"vLLM could not build {model_config.architecture} for the {device.name} device: "
-            f"{error!r}. Some of its models need a GPU; docs/models.md lists those that run."
+            f"{error!r}. Some of its models need a GPU; "
+            "`backend-plugin docs models` lists those that run."
         ) from error
 
 

@@ -13,8 +13,9 @@ from backend_plugin.host.quantization.on_load import ROUNDINGS
 
 FLOAT_FORMATS = ("fp8", "modelopt", "modelopt_fp4", GPT_OSS_NAME)
 ROUND_OR_LEAVE_OUT = (
-    "Use --quantization int8 or int4 on an unquantized checkpoint. docs/quantization.md lists the "
-    "quantized checkpoints that run, which need no flag."
+    "Use --quantization int8 or int4 on an unquantized checkpoint. "
+    "`backend-plugin docs quantization` lists the quantized checkpoints that run, which need no "
+    "flag."
 )
 
 

@@ -33,7 +33,7 @@ from backend_plugin.host.startup.load_formats import load_format_problems
 from backend_plugin.host.startup.problems import report_unsupported
 
 _LEAVE_OUT = "Leave it out."
-_OTHER_MODEL = "docs/models.md lists the models that run."
+_OTHER_MODEL = "`backend-plugin docs models` lists the models that run."
 _USE_RANKS = "Use --tensor-parallel-size, --pipeline-parallel-size or --data-parallel-size."
 
 # The refusals of flags whose names say too little, or that have better advice than the default.

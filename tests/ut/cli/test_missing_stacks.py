@@ -11,7 +11,7 @@ START = "from vllm.plugins import load_general_plugins; load_general_plugins()"
 
 @pytest.mark.parametrize(
     ("device", "package", "way_out"),
-    [("npu", "torch_npu", "docs/ascend.md"), ("hpu", "habana_frameworks", "Intel's installer")],
+    [("npu", "torch_npu", "docs ascend"), ("hpu", "habana_frameworks", "Intel's installer")],
 )
 def test_start_up_stops_and_says_how_to_get_it(device, package, way_out):
     environment = {**os.environ, "BACKEND_PLUGIN_DEVICE": device}
