@@ -1,8 +1,6 @@
 name: Wheel
 
 on:
-  push:
-    tags: ["v*"]
   workflow_call:
   workflow_dispatch:
 
@@ -17,7 +15,7 @@ jobs:
           - { machine: x86_64, runner: ubuntu-24.04 }
           - { machine: aarch64, runner: ubuntu-24.04-arm }
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
         with:
@@ -25,7 +23,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make wheel
+      - run: make manylinux
+      - if: matrix.machine == 'x86_64'
+        run: make sdist
       - uses: actions/upload-artifact@v6
         with:
           name: dist-${{ matrix.machine }}
