@@ -9,10 +9,12 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
+from backend_plugin.system.openmp import torchs_openmp
+
 
 def openmp_places() -> list[set[int]]:
     """The sets of CPUs that OpenMP pins threads to. Empty if it pins none. Import torch first."""
-    openmp = ctypes.CDLL(None)
+    openmp = torchs_openmp()
     if not hasattr(openmp, "omp_get_num_places") or not openmp.omp_get_proc_bind():
         return []
     places = []

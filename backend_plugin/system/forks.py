@@ -1,8 +1,9 @@
 """Lets a process that has used torch's threads start an engine."""
 
-import ctypes
 import os
 from functools import cache
+
+from backend_plugin.system.openmp import torchs_openmp
 
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _OMP_PAUSE_HARD = 2
@@ -15,7 +16,7 @@ def start_method_was_given() -> bool:
 
 
 def openmp_can_pause() -> bool:
-    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
+    return hasattr(torchs_openmp(), "omp_pause_resource_all")
 
 
 def make_forks_safe() -> None:
@@ -25,7 +26,7 @@ def make_forks_safe() -> None:
     would wait for them for ever. If this OpenMP cannot stop them, vLLM is told to spawn instead.
     """
     if openmp_can_pause():
-        pause = ctypes.CDLL(None).omp_pause_resource_all
+        pause = torchs_openmp().omp_pause_resource_all
         os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
     else:
         os.environ.setdefault(START_METHOD, "spawn")

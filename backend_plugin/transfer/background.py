@@ -1,7 +1,6 @@
 """The thread and event loop on which transfers run, so that they never block the engine."""
 
 import asyncio
-import ctypes
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from backend_plugin.core.errors import PluginError
+from backend_plugin.system.openmp import torchs_openmp
 from backend_plugin.transfer.channel import Address, Channel, listen
 from backend_plugin.transfer.staging import MAX_BUFFERS
 
@@ -52,7 +52,7 @@ class Background:
         # also change the default of every later thread. torch sets a thread's count on first use,
         # so that must happen first.
         torch.get_num_threads()
-        if set_threads := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
+        if set_threads := getattr(torchs_openmp(), "omp_set_num_threads", None):
             set_threads(1)
         # Leaving the runner cancels every task, and closes the loop.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

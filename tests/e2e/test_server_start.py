@@ -5,11 +5,10 @@ import re
 import sys
 
 import httpx
-import psutil
 import pytest
 
 from tests.support.hub import SMOLLM, downloaded
-from tests.support.server import idle_warnings, serve
+from tests.support.server import engine_of, idle_warnings, serve, start_method
 
 # Runs a program, and logs each process that it or a fork of it starts.
 WATCHED = """
@@ -21,21 +20,6 @@ sys.addaudithook(watch)
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-
-
-def engine_of(server):
-    (engine,) = (x for x in psutil.Process(server.pid).children() if "EngineCor" in x.name())
-    return engine
-
-
-def start_method(server):
-    """A fork has its parent's libraries at its parent's addresses."""
-
-    def address(process):
-        return next(x.addr for x in process.memory_maps(grouped=False) if "libtorch_cpu" in x.path)
-
-    is_fork = address(engine_of(server)) == address(psutil.Process(server.pid))
-    return "fork" if is_fork else "spawn"
 
 
 @pytest.mark.smoke

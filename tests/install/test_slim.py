@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.hub import SMOLLM, SMOLVLM, downloaded
 from tests.support.installs import run
-from tests.support.server import idle_warnings, serve
+from tests.support.server import idle_warnings, serve, start_method
 from tests.support.speech import WHISPER, spoken, words
 from tests.support.tools import ROOT
 from tests.support.vision import disc, png_bytes
@@ -26,12 +26,12 @@ print(json.dumps([names, torch.version.cuda]))
 
 
 @contextmanager
-def client_of(model, folder, *flags):
+def serving(model, folder, *flags):
     flags = ("--served-model-name=model", *flags)
     with serve(
         downloaded(model), *flags, log=folder / "log", program=PREFIX / "bin/vllm"
     ) as server:
-        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0), server
 
 
 def reply(client, content):
@@ -42,9 +42,10 @@ def reply(client, content):
     return answer.choices[0].message.content.lower()
 
 
-def test_text_and_a_start_without_warnings(tmp_path):
-    with client_of(SMOLLM, tmp_path) as client:
+def test_text_from_a_forked_engine_that_starts_without_warnings(tmp_path):
+    with serving(SMOLLM, tmp_path) as (client, server):
         assert "paris" in reply(client, "What is the capital of France?")
+        assert start_method(server) == "fork"
         assert idle_warnings(tmp_path / "log") == []
 
 
@@ -54,20 +55,23 @@ def test_images(tmp_path):
         {"type": "image_url", "image_url": {"url": url}},
         {"type": "text", "text": "What colour is the shape?"},
     ]
-    with client_of(SMOLVLM, tmp_path, '--mm-processor-kwargs={"do_image_splitting": false}') as it:
-        assert "red" in reply(it, content)
+    with serving(SMOLVLM, tmp_path, '--mm-processor-kwargs={"do_image_splitting": false}') as (
+        client,
+        _,
+    ):
+        assert "red" in reply(client, content)
 
 
 def test_audio(tmp_path):
     speech = ("speech.wav", spoken("Good morning, my name is David."))
-    with client_of(WHISPER, tmp_path) as client:
+    with serving(WHISPER, tmp_path) as (client, _):
         heard = client.audio.transcriptions.create(model="model", file=speech, language="en")
     assert {"morning", "name"} <= set(words(heard.text))
 
 
 def test_pooling(tmp_path):
     texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose."]
-    with client_of("sentence-transformers/all-MiniLM-L6-v2", tmp_path) as client:
+    with serving("sentence-transformers/all-MiniLM-L6-v2", tmp_path) as (client, _):
         cat, *others = (
             x.embedding for x in client.embeddings.create(model="model", input=texts).data
         )

@@ -13,6 +13,7 @@ from pathlib import Path
 from random import SystemRandom
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 BIN = Path(sys.executable).parent
@@ -42,6 +43,21 @@ class Server:
         values = [s.value for f in families for s in f.samples if s.name == f"vllm:{name}"]
         assert values, f"no metric {name}"
         return sum(values)
+
+
+def engine_of(server):
+    (engine,) = (x for x in psutil.Process(server.pid).children() if "EngineCor" in x.name())
+    return engine
+
+
+def start_method(server):
+    """A fork has its parent's libraries at its parent's addresses."""
+
+    def address(process):
+        return next(x.addr for x in process.memory_maps(grouped=False) if "libtorch_cpu" in x.path)
+
+    is_fork = address(engine_of(server)) == address(psutil.Process(server.pid))
+    return "fork" if is_fork else "spawn"
 
 
 def idle_warnings(log):

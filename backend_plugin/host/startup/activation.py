@@ -28,6 +28,7 @@ def activate_platform(platform_path: str) -> None:
     from vllm import platforms
 
     from backend_plugin.host.quantization.on_load import register_roundings
+    from backend_plugin.host.startup.cpu_torch import ignore_accelerator_caches
     from backend_plugin.host.startup.engine_fork import fork_engine_of_server
 
     platform_class = import_class(platform_path)
@@ -47,6 +48,7 @@ def activate_platform(platform_path: str) -> None:
         warn_once(f"{name} is not a variable of vllm-backend-plugin, and has no effect.")
     REGISTRY.apply(declarations_for(platform_class.plugin_device()))
     register_roundings()
+    ignore_accelerator_caches()
     # These two cannot wait for a worker, because they protect what a worker inherits.
     undo_openmp_pinning()
     make_forks_safe()
