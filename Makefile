@@ -107,11 +107,11 @@ system-tools: ## Install the emulators, the cross compiler, ccache, espeak-ng an
 
 # Style
 
-TYPED := $(wildcard backend_plugin patches benchmarks scripts examples setup.py)
+TYPED := $(wildcard backend_plugin patches benchmarks deploy scripts examples setup.py)
 CXX_FILES = $(shell find $(wildcard csrc benchmarks examples tests) -name '*.h' -o -name '*.cpp')
 ACTIONLINT := $(or $(shell type -P actionlint),$(VENVS)/actionlint/bin/actionlint)
 
-lint: env lint-tools ## Run ruff, mypy, import-linter, clang-format and actionlint
+lint: env lint-tools lint-deploy ## Run ruff, mypy, import-linter, clang-format and actionlint
 	@status=0; check() { echo "== $${1##*/}"; "$$@" || status=1; }; \
 	check $(ENV)/bin/ruff check .; \
 	check $(ENV)/bin/ruff format --check .; \
@@ -138,6 +138,7 @@ $(VENVS)/actionlint/bin/actionlint:
 		'actionlint=1.7.*'
 
 include benchmarks/benchmarks.mk
+include deploy/deploy.mk
 include tests/accelerators.mk
 
 # vLLM's main: VLLM=main is its tip, and VLLM=verified the commit in .github/lanes.json

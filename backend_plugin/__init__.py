@@ -14,7 +14,7 @@ def select_platform() -> str | None:
     try:
         from backend_plugin.devices.catalog import choose_device
         from backend_plugin.host.startup.quiet import drop_idle_warnings
-        from backend_plugin.system.collector import postpone_full_collection_in_worker
+        from backend_plugin.system.collector import postpone_first_full_collection
         from backend_plugin.system.forks import start_method_was_given
 
         start_method_was_given()  # asked now, while the variable is still as the user left it
@@ -22,7 +22,7 @@ def select_platform() -> str | None:
         # Try the import here. If it failed inside vLLM, the error would not say what to do.
         if not entry or not entry.load_platform():
             return None
-        postpone_full_collection_in_worker()  # most of vLLM's imports are still to come
+        postpone_first_full_collection()  # most of vLLM's imports are still to come
         drop_idle_warnings()
         return entry.platform
     except Exception:

@@ -6,13 +6,13 @@ import statistics
 import subprocess
 import time
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.engines.work import model_folder
 from benchmarks.server import DIRECT, VLLM, running_server
 
-_SIZES = ("135M", "360M", "1.7B")
-_DECODED = 64
+_DECODED_TOKENS = {"135M": 256, "360M": 128, "1.7B": 48}  # a few seconds of each
 _VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 _SPAWNED = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
@@ -37,11 +37,7 @@ def _compare_starts(vllm: Path, baseline: Path | None, rounds: int) -> None:
     # The first turn only fills the caches on disk.
     _, *turns = ([_start_seconds(*side) for side in sides] for _ in range(rounds + 1))
     own, other = (statistics.median(side) for side in zip(*turns, strict=True))
-    ratios = [first / second for first, second in turns]
-    print(
-        f"Start to first token: {own:.1f} s against {other:.1f} s, "
-        f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-    )
+    print(f"Start to first token: {own:.1f} s against {other:.1f} s. Ratio: {_ratio(turns)}")
 
 
 def _start_seconds(vllm: Path, variables: dict[str, str]) -> float:
@@ -52,24 +48,31 @@ def _start_seconds(vllm: Path, variables: dict[str, str]) -> float:
 
 
 def _compare_estimates(vllm: Path, rounds: int) -> None:
-    print("| Model | Estimated tokens/s | Served | Ratio |\n|---|---|---|---|")
-    for size in _SIZES:
-        doctor = [
-            str(vllm.with_name("backend-plugin")),
-            "doctor",
-            "--json",
-            str(model_folder(size)),
-        ]
-        report = json.loads(subprocess.run(doctor, capture_output=True, check=True).stdout)
-        estimated = report["speed"]["decode_tokens_per_second"]
-        with running_server(model_folder(size), [], _VARIABLES, vllm) as (port, _):
+    print("| Model | Estimated tokens/s | Served | Ratio (range) |\n|---|---|---|---|")
+    for size, tokens in _DECODED_TOKENS.items():
+        model = model_folder(size)
+        with running_server(model, [], _VARIABLES, vllm) as (port, _):
             _seconds_to_complete(port, 8)
-            spans = [
-                _seconds_to_complete(port, _DECODED + 1) - _seconds_to_complete(port, 1)
-                for _ in range(rounds)
+            turns = [
+                (_estimated_speed(vllm, model), _served_speed(port, tokens)) for _ in range(rounds)
             ]
-        served = _DECODED / statistics.median(spans)
-        print(f"| SmolLM2-{size} | {estimated:g} | {served:.1f} | {estimated / served:.2f} |")
+        estimated, served = (statistics.median(side) for side in zip(*turns, strict=True))
+        print(f"| SmolLM2-{size} | {estimated:g} | {served:.1f} | {_ratio(turns)} |", flush=True)
+
+
+def _estimated_speed(vllm: Path, model: Path) -> float:
+    doctor = [str(vllm.with_name("backend-plugin")), "doctor", "--json", str(model)]
+    report = json.loads(subprocess.run(doctor, capture_output=True, check=True).stdout)
+    return report["speed"]["decode_tokens_per_second"]
+
+
+def _served_speed(port: int, tokens: int) -> float:
+    return tokens / (_seconds_to_complete(port, tokens + 1) - _seconds_to_complete(port, 1))
+
+
+def _ratio(turns: Sequence[Sequence[float]]) -> str:
+    ratios = [first / second for first, second in turns]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
 
 
 def _seconds_to_complete(port: int, tokens: int) -> float:

@@ -1,10 +1,12 @@
-"""Keeps Python's garbage collector from slowing a worker's start-up.
+"""Keeps Python's garbage collector from slowing the start-up of vLLM's own processes.
 
 Importing vLLM creates over a million lasting objects, and each full collection walks all of them.
 """
 
 import gc
 import multiprocessing
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,12 +21,13 @@ _FROZEN_BY_PYTHON = 1000  # Python 3.12 counts its few hundred immortal objects 
 
 
 @cache
-def postpone_full_collection_in_worker() -> None:
-    """Postpones the next full collection, but only in a process that vLLM has started.
+def postpone_first_full_collection() -> None:
+    """Postpones the next full collection, but only in `vllm serve` and in vLLM's workers.
 
     The usual thresholds return with that collection, whether it falls due or is asked for.
     """
-    if not multiprocessing.current_process().name.startswith(_WORKER_PROCESSES):
+    is_server = [os.path.basename(word) for word in sys.argv[:2]] == ["vllm", "serve"]
+    if not (is_server or multiprocessing.current_process().name.startswith(_WORKER_PROCESSES)):
         return
     usual = gc.get_threshold()
     postponed = (*usual[:2], max(usual[2], _BETWEEN_FULL_COLLECTIONS))

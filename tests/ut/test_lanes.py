@@ -88,7 +88,7 @@ class Project:
             parent / name for name in ("project", "remote", "vllm", "bin")
         )
         self.gh_log, self.open_requests = parent / "gh.log", parent / "open"
-        for name in (".ci", ".github", "benchmarks", "scripts"):
+        for name in (".ci", ".github", "benchmarks", "deploy", "install", "scripts"):
             shutil.copytree(ROOT / name, self.path / name)
         (self.path / "tests").mkdir()
         shutil.copy(ROOT / "tests" / "accelerators.mk", self.path / "tests")

@@ -26,6 +26,8 @@ class Workload:
         per_layer = 3 * hidden * hidden + 3 * hidden * inner * chosen
         return cls(layers, max(1, layers * per_layer), max(1, model.get_num_experts() // chosen))
 
+    def weights_per_op(self) -> float:
+        return self.multiplies_per_token / (self.layers * _MATRIX_OPS_PER_LAYER)
+
     def multiplies_per_op(self, tokens: int) -> float:
-        ops = self.layers * _MATRIX_OPS_PER_LAYER
-        return max(tokens, _LEAST_ROWS) * self.multiplies_per_token / ops
+        return max(tokens, _LEAST_ROWS) * self.weights_per_op()

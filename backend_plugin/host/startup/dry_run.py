@@ -65,14 +65,11 @@ class ModelEstimate:
         }
 
     def speed(self) -> dict[str, float]:
-        """Empty unless the model generates text on the CPUs. It takes a second or two."""
+        """Empty unless the model generates text on the CPUs. It takes a few seconds."""
         model, device = self.config.model_config, current_device()
         if model.runner_type != "generate" or not device.capabilities.shares_host_memory:
             return {}
-        threads, layers = int(self.rank["threads"]), model.get_total_num_hidden_layers()
-        speed = estimate_decode_speed(
-            device, threads, self.reads.size, layers, model.dtype, self.reads.bits
-        )
+        speed = estimate_decode_speed(device, int(self.rank["threads"]), model, self.reads)
         return {
             "read_bytes_per_second": round(speed.bytes_per_second),
             "decode_tokens_per_second": float(f"{speed.tokens_per_second:.2g}"),

@@ -7,7 +7,7 @@ import textwrap
 PRELUDE = """
 import gc, multiprocessing, weakref
 from backend_plugin.system.collector import collecting_only_new_objects
-from backend_plugin.system.collector import postpone_full_collection_in_worker as postpone
+from backend_plugin.system.collector import postpone_first_full_collection as postpone
 
 multiprocessing.current_process().name = "EngineCore"
 
