@@ -19,6 +19,7 @@ import pytest
 _SLOW_FOLDERS = (
     "tests/ut/cli",  # each test starts a Python that imports torch
     "tests/ut/conformance",  # the whole of `selftest`, several times
+    "tests/ut/deploy",  # imports the whole of vLLM's server
     "tests/ut/proxy",  # servers
     "tests/ut/transfer",  # servers
 )

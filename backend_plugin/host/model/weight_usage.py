@@ -1,14 +1,14 @@
 """How much of a model's weights one decoded token reads, for `doctor`'s estimate of speed."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.interfaces import supports_multimodal
+from vllm.model_executor.models.interfaces import SupportsMultiModal, supports_multimodal
 
 from backend_plugin.host.layers.linear import output_heads
 
@@ -35,7 +35,7 @@ class WeightUsage(NamedTuple):
 
 def weight_usage(model: nn.Module, config: ModelConfig) -> WeightUsage:
     has_towers = supports_multimodal(model) and not config.is_encoder_decoder
-    text = model.get_language_model() if has_towers else model
+    text = cast(SupportsMultiModal, model).get_language_model() if has_towers else model
     heads = {id(head.weight): head.weight for head in output_heads(model)}
     tables = [x.weight for x in text.modules() if isinstance(x, VocabParallelEmbedding)]
     read = {id(x) for x in text.parameters()} - {id(x) for x in tables} | heads.keys()
