@@ -99,6 +99,16 @@ def test_without_a_cpu_torch_it_says_so_and_excludes_nothing(tmp_path, conda):
     assert (prefix / "bin/python").exists()
 
 
+def test_an_interrupted_install_leaves_nothing_in_the_way(tmp_path):
+    conda = tmp_path / "micromamba"
+    conda.write_text('#!/bin/sh\nmkdir -p "$5/lib" && touch "$0.ran" && kill -TERM $PPID\n')
+    conda.chmod(0o755)
+    settings = ["PREFIX=~/environment", f"CONDA={conda}"]
+    run("make", "install", *settings, cwd=ROOT, check=False, MAKEFLAGS="", HOME=str(tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["micromamba", "micromamba.ran"]
+    assert not (ROOT / "~").exists()
+
+
 def test_it_leaves_a_folder_that_is_in_use_alone(tmp_path):
     (tmp_path / "notes").write_text("mine")
     result = run("make", "install", f"PREFIX={tmp_path}", cwd=ROOT, check=False, MAKEFLAGS="")
