@@ -58,6 +58,8 @@ def _examine(arguments: argparse.Namespace, report: DoctorReport) -> Iterator[st
         _list_patches_and_gates(report)
     if platform_class is None:
         report.warnings.append(installation.STEPS_ASIDE)
+        if arguments.serve_words:
+            report.warnings.append("Without that variable, the command is not checked.")
         return
     yield "checking the device"
     _check_device(report, platform_class)

@@ -107,6 +107,8 @@ def test_it_reads_a_config_file_and_flags_before_the_model(doctor, tmp_path):
     for flags, cause in (
         (["--config", tmp_path / "absent.yaml"], "absent.yaml"),
         (["--port", "eighty"], "eighty"),
+        (["--ssl-keyfile", tmp_path / "absent.pem"], "absent.pem"),
+        (["--quantization=bitsandbytes"], "int8 or int4"),
         (["--enable-auto-tool-choice", "--tool-call-parser=nobodys"], "nobodys"),
     ):
         status, report = doctor(model, *flags)
@@ -119,6 +121,14 @@ def test_without_a_model_an_unknown_flag_is_a_misuse(capfd):
     assert "--no-such-flag" in capfd.readouterr().err
 
 
+def llama_2_7b(folder, monkeypatch, free_gib):
+    """It has 12.6 GiB of weights, and 8 GiB of cache for a request of this length."""
+    settings = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 16384}
+    AutoConfig.for_model("llama", dtype="bfloat16", **settings).save_pretrained(folder)
+    monkeypatch.setattr(CpuDevice, "memory", lambda _: Memory(2**35, free_gib * 2**30, 0))
+    monkeypatch.setattr(ModelEstimate, "speed", lambda _: {})
+
+
 @pytest.mark.parametrize(
     ("free_gib", "advice"),
     [
@@ -128,16 +138,22 @@ def test_without_a_model_an_unknown_flag_is_a_misuse(capfd):
     ],
 )
 def test_it_says_what_would_fit_and_is_right(doctor, tmp_path, monkeypatch, free_gib, advice):
-    """Llama 2 7B: 12.6 GiB of weights, and 8 GiB of cache for a request of this length."""
-    settings = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 16384}
-    AutoConfig.for_model("llama", dtype="bfloat16", **settings).save_pretrained(tmp_path)
-    monkeypatch.setattr(CpuDevice, "memory", lambda _: Memory(2**35, free_gib * 2**30, 0))
-    monkeypatch.setattr(ModelEstimate, "speed", lambda _: {})
+    llama_2_7b(tmp_path, monkeypatch, free_gib)
     status, report = doctor(tmp_path)
     assert status == 1
     assert [re.sub(r"len \d+", "len N", way) for way in report["would_fit_with"]] == advice
     for way in report["would_fit_with"]:
         assert doctor(tmp_path, *way.split())[1]["problems"] == []
+
+
+@pytest.mark.parametrize("limit", ["--kv-cache-memory-bytes=2G", "--gpu-memory-utilization=0.5"])
+def test_a_cache_that_a_flag_makes_too_small(doctor, tmp_path, monkeypatch, limit):
+    llama_2_7b(tmp_path, monkeypatch, free_gib=30)
+    status, report = doctor(tmp_path, limit)
+    assert status == 1
+    assert "One request of 16384 tokens" in report["problems"][0]
+    flag, length = report["would_fit_with"][0].split()
+    assert (flag, doctor(tmp_path, limit, flag, length)[0]) == ("--max-model-len", 0)
 
 
 def test_a_token_reads_its_own_experts_and_no_embedding_table(doctor):

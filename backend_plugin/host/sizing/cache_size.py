@@ -61,6 +61,7 @@ def size_cache(
     memory: Memory,
     needs: list[tuple[CacheDemand, int]],
     costs: CacheCosts,
+    checks_length: bool = True,
 ) -> int:
     """The size of one rank's KV cache. The worker and `doctor` both use this rule.
 
@@ -92,11 +93,24 @@ def size_cache(
         utilization=cache.gpu_memory_utilization if chosen else None,
         shared=device.capabilities.shares_host_memory,
     )
-    if config.model_config.original_max_model_len != _FIT_TO_MEMORY or size <= 0:
+    if checks_length and (has_fixed_length(config) or size <= 0):
         require_one_request_fits(size, demand, config.model_config.max_model_len)
     # All ranks must hold the same number of blocks, so each gets a share in proportion to the size
     # of its block.
     return size * costs.block // block
+
+
+def is_size_given(config: VllmConfig) -> bool:
+    """Whether the user has set each rank's size."""
+    cache = config.cache_config
+    on_cpu = current_device().capabilities.shares_host_memory
+    by_flag = cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes
+    return bool(by_flag or (on_cpu and _bytes_from_variable()))
+
+
+def has_fixed_length(config: VllmConfig) -> bool:
+    """Otherwise vLLM lowers --max-model-len to what the cache holds."""
+    return config.model_config.original_max_model_len != _FIT_TO_MEMORY
 
 
 def _bytes_from_variable() -> int:

@@ -21,7 +21,13 @@ from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from backend_plugin.compat.patching import rebound
 from backend_plugin.core.errors import PluginError
 from backend_plugin.core.log import warn_once
-from backend_plugin.core.memory import CacheDemand, Memory, require_room_for_weights
+from backend_plugin.core.memory import (
+    CacheDemand,
+    Memory,
+    format_bytes,
+    require_one_request_fits,
+    require_room_for_weights,
+)
 from backend_plugin.host.attention import PluginAttentionBackend
 from backend_plugin.host.cache.layers import refuse_foreign_layers
 from backend_plugin.host.cache.planner import CacheCosts, cache_costs, describe_layers
@@ -32,7 +38,12 @@ from backend_plugin.host.model.loading import refuse_split_groups
 from backend_plugin.host.model.weight_sizes import WeightSizes, weight_sizes
 from backend_plugin.host.model.weight_usage import TokenReads, weight_usage
 from backend_plugin.host.parallel.process_groups import start_process_groups, stop_process_groups
-from backend_plugin.host.sizing.cache_size import cache_demand, size_cache
+from backend_plugin.host.sizing.cache_size import (
+    cache_demand,
+    has_fixed_length,
+    is_size_given,
+    size_cache,
+)
 from backend_plugin.host.sizing.decode_speed import estimate_decode_speed
 from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
 from backend_plugin.host.startup.problems import report
@@ -46,6 +57,7 @@ _Measures = tuple[WeightSizes, CacheDemand, CacheCosts, TokenReads]
 class ModelEstimate:
     config: VllmConfig
     rank: dict[str, str | int]  # the first rank's device, CPUs and threads, as its log shows them
+    ranks: int
     weights: WeightSizes
     demand: CacheDemand
     costs: CacheCosts
@@ -65,9 +77,10 @@ class ModelEstimate:
         }
 
     def speed(self) -> dict[str, float]:
-        """Empty unless the model generates text on the CPUs. It takes a few seconds."""
+        """Empty unless a decoder-only model generates text on the CPUs. It takes a few seconds."""
         model, device = self.config.model_config, current_device()
-        if model.runner_type != "generate" or not device.capabilities.shares_host_memory:
+        is_decoder = model.runner_type == "generate" and not model.is_encoder_decoder
+        if not is_decoder or not device.capabilities.shares_host_memory:
             return {}
         speed = estimate_decode_speed(device, int(self.rank["threads"]), model, self.reads)
         return {
@@ -85,13 +98,33 @@ class ModelEstimate:
 
     def cache_bytes(self) -> int:
         """What the engine would give the KV cache. Raises what it would if there is no room."""
+        size = self.cache_budget()
+        if self.costs.block and (has_fixed_length(self.config) or size <= 0):
+            length = self.config.model_config.max_model_len
+            if not is_size_given(self.config):
+                require_one_request_fits(size, self.demand, length)
+            elif size * self.ranks < self.demand.one_request:
+                raise PluginError(
+                    f"One request of {length} tokens needs {format_bytes(self.demand.one_request)} "
+                    f"of KV cache, but the size that is set gives {format_bytes(size)}. Raise it, "
+                    "leave it out, or lower --max-model-len."
+                )
+        return size
+
+    def cache_budget(self) -> int:
+        """The same size, even if it is too small for one request."""
         device, memory = current_device(), self.free_memory()
         require_room_for_weights(self.weights.loading, memory)
         loaded = Memory(
             memory.total, memory.free - self.weights.loaded, memory.own + self.weights.loaded
         )
         return size_cache(
-            self.config, device, loaded, [(self.demand, self.costs.block)], self.costs
+            self.config,
+            device,
+            loaded,
+            [(self.demand, self.costs.block)],
+            self.costs,
+            checks_length=False,
         )
 
 
@@ -136,9 +169,10 @@ def estimate_arguments(arguments: AsyncEngineArgs) -> ModelEstimate:
             config.parallel_config, Options.parse(config.additional_config), device
         )
         tensor_ranks = config.parallel_config.tensor_parallel_size
+        ranks = config.parallel_config.world_size
         _reduce_to_one_rank(config)
         measured = _measure_on_one_rank(config, tensor_ranks)
-        return ModelEstimate(config, describe_rank(budget, device), *measured)
+        return ModelEstimate(config, describe_rank(budget, device), ranks, *measured)
 
 
 @contextmanager

@@ -51,3 +51,6 @@ def _let_go_of_server(listener: socket.socket) -> None:
     listener.close()
     # The server's event loop would take the engine's signals for its own.
     signal.set_wakeup_fd(-1)
+    # Older releases give the engine handlers of its own only after it has loaded the model.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -12,10 +12,13 @@ from typing import Any
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.config.quantization import resolve_quantization_config
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from backend_plugin.core.device import FLOATING_DTYPES, Device
 from backend_plugin.core.log import logger, warn_once
 from backend_plugin.host.attention import INTEGER_CACHE
+from backend_plugin.host.quantization.fields import MODELSLIM_NAME
+from backend_plugin.host.quantization.registry import ROUND_OR_LEAVE_OUT
 from backend_plugin.host.startup.environment import entry_point_problems, warn_of_idle_variables
 from backend_plugin.host.startup.flag_lists import FLAGS_BY_CAPABILITY, IDLE_FLAGS, WORKING_FLAGS
 from backend_plugin.host.startup.problems import report_unsupported
@@ -35,6 +38,7 @@ _REFUSED_IN_SECTIONS: dict[str, dict[str, tuple[object, ...]]] = {
         "cudagraph_mode": (None, CUDAGraphMode.NONE),
     },
 }
+_OPENED_LATER = ("gguf", MODELSLIM_NAME)  # values of --quantization that vLLM has yet to learn
 _CACHE_DTYPES = ("auto", *(str(dtype).removeprefix("torch.") for dtype in FLOATING_DTYPES))
 # Deployments for GPUs carry these, to ask for a cache of half the size.
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head")
@@ -123,6 +127,10 @@ def _problems(name: str, value: Any, device: Device) -> Iterator[tuple[str, str]
         integers = [INTEGER_CACHE, *_FP8_CACHES] if device.capabilities.integer_cache else []
         if value not in (*_CACHE_DTYPES, *integers):
             yield f"{flag} {value}", cache_dtype_advice(device)
+    elif name == "quantization":
+        # vLLM would stop at a name that it lacks, and offer methods that need a GPU.
+        if value not in (*QUANTIZATION_METHODS, *_OPENED_LATER):
+            yield f"{flag} {value}", ROUND_OR_LEAVE_OUT
     elif name in _IDLE_IN_SECTIONS:
         for setting in _changed_settings(value):
             if setting in _IDLE_IN_SECTIONS[name]:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -11,6 +12,8 @@ from vllm.entrypoints.launchers import launcher
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from backend_plugin.core.errors import PluginError
+
+_FILE_FLAGS = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class ServeCommand:
             flags = [word.partition("=")[0] for word in self.unknown if word.startswith("-")]
             yield f"vllm serve does not know {', '.join(flags or self.unknown)}."
         parsed = self.parsed
+        for name in _FILE_FLAGS:
+            if (path := getattr(parsed, name)) and not Path(path).is_file():
+                yield f"--{name.replace('_', '-')} names {path}, which is not a file."
         try:
             ServeSubcommand().validate(parsed)
             # This checks the parsers' names. A plugin adds some, which only the server loads.

@@ -37,7 +37,10 @@ def ways_to_fit(arguments: AsyncEngineArgs, given: ModelEstimate) -> Iterator[st
 
 def _fitting_length(arguments: AsyncEngineArgs, estimate: ModelEstimate) -> int | None:
     """Guess as if the cache grew in step with the length, and halve the guess until it fits."""
-    room = estimate.free_memory().free - estimate.weights.loaded - estimate.demand.activations
+    try:
+        room = estimate.cache_budget()
+    except PluginError:  # no length would cure this
+        return None
     if not 0 < room < estimate.demand.one_request:
         return None
     share = _SHARE_OF_ROOM * room / estimate.demand.one_request
