@@ -51,7 +51,11 @@ def doctor(tmp_path, **faults):
             "BACKEND_PLUGIN_ISA=mmx cannot be used",
             marks=pytest.mark.exhaustive,
         ),
-        ({"VLLM_TARGET_DEVICE": "cpu"}, "VLLM_TARGET_DEVICE=cpu bypasses platform plugins"),
+        pytest.param(
+            {"VLLM_TARGET_DEVICE": "cpu"},
+            "VLLM_TARGET_DEVICE=cpu bypasses platform plugins",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["import", "device", "isa", "bypassed"],
 )

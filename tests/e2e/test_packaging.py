@@ -141,6 +141,7 @@ def test_wheel_selects_avx2_on_a_cpu_without_avx512(with_wheel, haswell):
     assert seen["isa"] == "avx2"
 
 
+@pytest.mark.exhaustive
 def test_forcing_avx512_on_a_cpu_without_it_says_why(with_wheel, haswell):
     result = with_wheel.call_an_op(*haswell, check=False, BACKEND_PLUGIN_ISA="avx512")
     assert result.returncode == 1, "an illegal instruction would end it with a signal"

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from tests.support.lab import Forked, preload_vllm, run_vllm
 from tests.support.namespaces import in_own_network
 from tests.support.server import wait_until
@@ -49,6 +51,7 @@ def _under_ray(model, prompts):
         return generate(llm, prompts), on_ranks(llm, facts)
 
 
+@pytest.mark.exhaustive
 def test_ray():
     from backend_plugin.system.machine import Machine
     from tests.support.engine import assert_same

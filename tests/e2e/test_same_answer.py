@@ -31,7 +31,7 @@ CASES = {
 ON_EVERY_RELEASE = ("llama", "gemma2", "qwen3-next", "deepseek-v3", "jamba", "int4")
 # Other cases call the same kernels as these.
 EXHAUSTIVE = (
-    "falcon-h1", "gemma3", "ling", "llama4", "longcat", "mistral", "nemotron-h", "phi3",
+    "falcon-h1", "gemma3", "gpt2", "ling", "llama4", "longcat", "mistral", "nemotron-h", "phi3",
     "quantized-experts", "qwen3", "qwen3-moe", "qwen3.5", "smollm",
 )  # fmt: skip
 PARAMS = greedy(16, logprobs=None)

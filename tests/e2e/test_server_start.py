@@ -22,7 +22,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-@pytest.mark.smoke
+@pytest.mark.version_sensitive
 def test_it_forks_its_engine_starts_no_compiler_and_warns_of_nothing(tmp_path):
     assert "VLLM_WORKER_MULTIPROC_METHOD" not in os.environ
     prefix = ["env", "-u", "HUMMING_DISABLE_PARALLEL_BUILD", sys.executable, "-c", WATCHED]

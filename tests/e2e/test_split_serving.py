@@ -91,6 +91,7 @@ def test_other_kinds_of_cache_from_one_rank_to_two(lab, name):
     lab(give_one_engines_answers, tiny_ling() if name == "ling" else tiny_model(name), [], [TP2])
 
 
+@pytest.mark.exhaustive
 def test_sliding_windows_from_two_stages_to_one(lab):
     lab(give_one_engines_answers, tiny_model("gemma3"), [PP2, "--block-size=32"], [])
 
@@ -101,6 +102,7 @@ def test_rounded_weights(lab):
     lab(give_one_engines_answers, tiny_model("llama"), flags, flags)
 
 
+@pytest.mark.exhaustive
 def test_an_8_bit_cache_arrives_with_its_scales(lab):
     flags = ["--kv-cache-dtype=int8_per_token_head"]
     lab(give_one_engines_answers, tiny_model("llama"), [*flags, "--block-size=32"], flags)
@@ -253,6 +255,7 @@ def serve_over_ipv6(model):
         assert 'layerwise_kv_port{host="::1"' in httpx.get(f"{decoder.url}/metrics").text
 
 
+@pytest.mark.exhaustive
 def test_ipv6_addresses_with_and_without_brackets(lab):
     lab(serve_over_ipv6, tiny_model("llama"))
 

@@ -44,7 +44,8 @@ def run(llm):
 )
 def test_float16_gives_transformers_tokens(name, stack, ops, plugin_warnings):
     # Rounding would send one of its tokens to another expert. test_graphs.py has it in float32.
-    model = chip_model(name, **{"num_experts": 2} if name == "qwen3-next" else {})
+    all_chosen = {"num_experts": 3, "num_experts_per_tok": 3}  # the fused router needs three
+    model = chip_model(name, **all_chosen if name == "qwen3-next" else {})
     with tiny_engine(model, stack) as (llm, calls):
         outputs = run(llm)
         assert runner_of(llm).calls.replayer.replays
