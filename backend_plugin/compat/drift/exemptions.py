@@ -35,6 +35,7 @@ IGNORED_SCHEDULER_FIELDS: dict[str, dict[str, str]] = {
 
 # Our methods that only some supported releases call, by name.
 HOOKS_OF_SOME_RELEASES: dict[str, str] = {
+    "get_kv_connector_output": "From 0.33, it saves a failed step's KV transfers.",
     "may_load_async": "From 0.34, it lets loads start while the running batch is full.",
     "probe_forward": "From 0.35, /health_generate calls it on each worker.",
 }

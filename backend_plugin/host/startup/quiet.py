@@ -7,9 +7,9 @@ _EXPERTS = "vllm.model_executor.layers.fused_moe"
 _NO_TRITON = "Failed to import Triton kernels"
 # How each such message begins, by the name of its logger. They concern code for GPUs, or packages
 # that our installs leave out on purpose.
-_IDLE_MESSAGES = {
+_IDLE_MESSAGES: dict[str, str | tuple[str, ...]] = {
     "torch._library.triton": "Triton not available",
-    "vllm.config.vllm": "Inductor compilation was disabled",
+    "vllm.config.vllm": ("Inductor compilation was disabled", "Model Runner V2 requires Triton"),
     f"{_EXPERTS}.config": _NO_TRITON,
     f"{_EXPERTS}.experts.gpt_oss_triton_kernels_moe": _NO_TRITON,
     f"{_EXPERTS}.oracle.mxfp4": _NO_TRITON,
