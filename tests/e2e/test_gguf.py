@@ -154,6 +154,7 @@ def test_a_name_on_the_hub_is_refused_with_the_way_out():
         pass
 
 
+@pytest.mark.exhaustive
 def test_a_file_alone_is_enough_to_serve_a_chat(tmp_path):
     path = str(from_published_llama(SMOLLM))
     messages = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]

@@ -136,6 +136,7 @@ def test_git_url(source, tmp_path):
     Installed(tmp_path).install(f"git+{source.as_uri()}").assert_plugin_works()
 
 
+@pytest.mark.exhaustive
 def test_wheel_selects_avx2_on_a_cpu_without_avx512(with_wheel, haswell):
     seen = json.loads(with_wheel.call_an_op(*haswell).stdout.splitlines()[-1])
     assert seen["isa"] == "avx2"

@@ -103,6 +103,7 @@ def _on_two_nodes(model, prompts, folder):
         sys.stderr.write((folder / "second").read_text())
 
 
+@pytest.mark.exhaustive
 def test_two_nodes(tmp_path):
     from tests.support.scenarios import PROMPTS
     from tests.support.tiny_models import tiny_model

@@ -79,6 +79,7 @@ def test_gated_delta_states_from_one_rank_to_two(lab):
     lab(give_one_engines_answers, tiny_model("qwen3.5"), [], [TP2])
 
 
+@pytest.mark.exhaustive
 def test_mamba2_states_with_a_shared_group_from_two_ranks_to_one(lab):
     lab(give_one_engines_answers, tiny_model("granite-hybrid"), [TP2], [])
 

@@ -37,6 +37,7 @@ def test_mrope_with_several_split_and_repeated_images(device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_smolvlm_sees_the_colour(device):
     whole = {"do_image_splitting": False}
     text = "<|im_start|>User:<image>What colour is the shape?<end_of_utterance>\nAssistant:"
