@@ -69,7 +69,10 @@ def test_audio(tmp_path):
     assert {"morning", "name"} <= set(words(heard.text))
 
 
-def test_pooling(tmp_path):
+def test_pooling_on_a_first_start_inside_a_clone(tmp_path, monkeypatch):
+    (tmp_path / "backend_plugin").mkdir()
+    (tmp_path / "backend_plugin/__init__.py").write_text("def activate(): raise SystemExit(1)")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))  # no model is inspected yet
     texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose."]
     with serving("sentence-transformers/all-MiniLM-L6-v2", tmp_path) as (client, _):
         cat, *others = (

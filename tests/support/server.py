@@ -64,7 +64,11 @@ def idle_warnings(log):
     """The warnings in a server's log, but for those that a user can act on."""
     actionable = ("Found ulimit", "Default vLLM sampling parameters", "using CUDA_HOME")
     warning = re.compile(r"\b(WARNING|ERROR|Traceback|Failed|\w+Warning)\b|^[WE]\d{4} ")
-    lines = filter(warning.search, log.read_text().splitlines())
+    # vLLM 0.33 and 0.34 draw these from torch before they load any plugin.
+    too_early = re.compile(r"torch/_(opaque_base|library/opaque_object)\.py")
+    lines = [
+        x for x in log.read_text().splitlines() if warning.search(x) and not too_early.search(x)
+    ]
     return [line for line in lines if not any(part in line for part in actionable)]
 
 

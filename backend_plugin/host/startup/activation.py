@@ -4,6 +4,7 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING
 
+import backend_plugin
 from backend_plugin.compat.gates import GATES
 from backend_plugin.compat.patching import REGISTRY, declared_patches
 from backend_plugin.compat.support import require_usable_vllm
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 def activate_platform(platform_path: str) -> None:
     require_usable_vllm()
     prevent_background_builds()
+    _hide_clone_from_children()
     from vllm import platforms
 
     from backend_plugin.host.quantization.on_load import register_roundings
@@ -53,6 +55,16 @@ def activate_platform(platform_path: str) -> None:
     undo_openmp_pinning()
     make_forks_safe()
     fork_engine_of_server(platform_class.plugin_device())
+
+
+def _hide_clone_from_children() -> None:
+    """vLLM inspects a model with `python -m`, which imports from the current folder first.
+
+    In a clone of this repository, that would find the unbuilt source and not the installed plugin.
+    """
+    source = os.path.join(os.curdir, "backend_plugin", "__init__.py")
+    if os.path.isfile(source) and not os.path.samefile(source, backend_plugin.__file__):
+        os.environ.setdefault("PYTHONSAFEPATH", "1")
 
 
 def declarations_for(device: "Device") -> list[Patch | NamedGate]:
