@@ -2,9 +2,9 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-import backend_plugin
 from backend_plugin.compat.gates import GATES
 from backend_plugin.compat.patching import REGISTRY, declared_patches
 from backend_plugin.compat.support import require_usable_vllm
@@ -62,8 +62,8 @@ def _hide_clone_from_children() -> None:
 
     In a clone of this repository, that would find the unbuilt source and not the installed plugin.
     """
-    source = os.path.join(os.curdir, "backend_plugin", "__init__.py")
-    if os.path.isfile(source) and not os.path.samefile(source, backend_plugin.__file__):
+    source, installed = Path("backend_plugin"), Path(__file__).parents[2]
+    if os.path.isfile(source / "__init__.py") and not source.samefile(installed):
         os.environ.setdefault("PYTHONSAFEPATH", "1")
 
 
