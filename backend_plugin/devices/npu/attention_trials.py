@@ -57,6 +57,17 @@ def _keeps_window(device: torch.device) -> bool:
     return all(_attends(device, 128, _WINDOW, queries) for queries in (1, 2))
 
 
+def _one_block(device: torch.device) -> dict[str, object]:
+    """The arguments for causal attention over a cache of one block, with one KV head."""
+    return {
+        "atten_mask": compressed_mask(torch.int8, device),
+        "block_table": _int32([0], device)[None],
+        "block_size": KERNEL_BLOCK,
+        "num_key_value_heads": 1,
+        "input_layout": "TND",
+    }
+
+
 def _attends(device: torch.device, size: int, window: int = 0, queries: int = 2) -> bool:
     """Try fused attention on equal scores and on values that equal their positions.
 
@@ -67,14 +78,10 @@ def _attends(device: torch.device, size: int, window: int = 0, queries: int = 2)
         values.new_zeros(queries, 2, size),
         torch.zeros_like(values),
         values,
-        atten_mask=compressed_mask(torch.int8, device),
         actual_seq_lengths=[queries],
         actual_seq_lengths_kv=[length],
-        block_table=_int32([0], device)[None],
-        block_size=KERNEL_BLOCK,
         num_heads=2,
-        num_key_value_heads=1,
-        input_layout="TND",
+        **_one_block(device),
         **window_arguments(window),
     )
     return all(
@@ -117,14 +124,10 @@ def _attends_to_latents(device: torch.device, queries: int) -> bool:
         latents,
         query_rope=latents.new_ones(queries, 2, rotary_size),
         key_rope=-(_positions(device, rotary_size) < 4).to(latents.dtype),
-        atten_mask=compressed_mask(torch.int8, device),
         actual_seq_lengths=[queries],
         actual_seq_lengths_kv=[length],
-        block_table=_int32([0], device)[None],
-        block_size=KERNEL_BLOCK,
         num_heads=2,
-        num_key_value_heads=1,
-        input_layout="TND",
+        **_one_block(device),
         sparse_mode=3,
     )
     return all(_all_near(row, (4 + last) / 2) for last, row in enumerate(out.cpu(), 7))
