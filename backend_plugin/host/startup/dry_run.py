@@ -88,14 +88,6 @@ class ModelEstimate:
             "decode_tokens_per_second": float(f"{speed.tokens_per_second:.2g}"),
         }
 
-    def free_memory(self) -> Memory:
-        """What the engine would find before it loads the weights."""
-        device = current_device()
-        memory = device.memory()
-        # This process stands in for the engine. The API server beside it takes about as much.
-        server = memory.own if device.capabilities.shares_host_memory else 0
-        return replace(memory, free=max(0, memory.free - server))
-
     def cache_bytes(self) -> int:
         """What the engine would give the KV cache. Raises what it would if there is no room."""
         size = self.cache_budget()
@@ -113,7 +105,11 @@ class ModelEstimate:
 
     def cache_budget(self) -> int:
         """The same size, even if it is too small for one request."""
-        device, memory = current_device(), self.free_memory()
+        device = current_device()
+        memory = device.memory()
+        # This process stands in for the engine. The API server beside it takes about as much.
+        server = memory.own if device.capabilities.shares_host_memory else 0
+        memory = replace(memory, free=max(0, memory.free - server))
         require_room_for_weights(self.weights.loading, memory)
         loaded = Memory(
             memory.total, memory.free - self.weights.loaded, memory.own + self.weights.loaded

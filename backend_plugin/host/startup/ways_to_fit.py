@@ -7,9 +7,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from backend_plugin.core.errors import PluginError
 from backend_plugin.host.current import current_device
+from backend_plugin.host.quantization.on_load import ROUNDINGS
 from backend_plugin.host.startup.dry_run import ModelEstimate, estimate_arguments
 
-_ROUNDINGS = ("int8", "int4")
 # Lengths are multiples of this. A shorter context is of no use to suggest.
 _LENGTH_STEP = 512
 # Free memory changes from moment to moment, and the advice should outlast that.
@@ -22,7 +22,7 @@ def ways_to_fit(arguments: AsyncEngineArgs, given: ModelEstimate) -> Iterator[st
         yield f"--max-model-len {length}"
     if given.config.model_config.quantization or not current_device().capabilities.integer_weights:
         return
-    for rounding in _ROUNDINGS:
+    for rounding in ROUNDINGS:
         rounded = _changed(arguments, quantization=rounding)
         try:
             estimate = estimate_arguments(rounded)
