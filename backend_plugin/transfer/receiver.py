@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from backend_plugin.core.log import logger
+from backend_plugin.system.capture_lock import CAPTURE_LOCK
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import (
     REQUEST_ENDED,
@@ -182,9 +183,10 @@ class Receiver:
             with buffer.in_flight():
                 channel.send(Place(buffer.address))
                 await channel.receive(Written)
-            pairs = layer.pair_rows(share, rows, load.blocks, load.prompt.tokens, buffer.bytes)
-            for cached, staged in pairs:
-                cached.copy_(staged)
+            with CAPTURE_LOCK:
+                pairs = layer.pair_rows(share, rows, load.blocks, load.prompt.tokens, buffer.bytes)
+                for cached, staged in pairs:
+                    cached.copy_(staged)
             # On an asynchronous device, the copies must finish before the buffer is reused.
             self._fence()()
         return size

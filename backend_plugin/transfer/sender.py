@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
+from backend_plugin.system.capture_lock import CAPTURE_LOCK
 from backend_plugin.transfer.background import Background
 from backend_plugin.transfer.channel import (
     MAX_CONNECTIONS,
@@ -244,7 +245,7 @@ class Sender:
     def _stage(self, share: Share, rows: range, outgoing: Outgoing, buffer: Buffer) -> int:
         """Copy as many rows as are ready and fit. A preemption may have left none."""
         layer = self._layers[share.layer]
-        with self._lock:
+        with CAPTURE_LOCK, self._lock:
             ready = range(rows.start, outgoing.ready_rows(share.layer, layer.shard))
             ready = ready[: PIECE_BYTES // layer.row_bytes(share)]
             if ready and (prefill := outgoing.prefill):

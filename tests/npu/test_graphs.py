@@ -1,10 +1,13 @@
 """Decode steps that are replayed from `NPUGraph`s. The pretend CANN keeps only their addresses."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 
 from backend_plugin.devices.npu import replayer
 from tests.npu.models import chip_model
+from tests.npu.pretend_cann import runtime
 from tests.npu.serving import tiny_engine
 from tests.support.engine import generate, generate_staggered, greedy, runner_of
 from tests.support.truth import assert_matches_transformers, random_prompts
@@ -41,6 +44,25 @@ def test_a_model_that_waits_for_the_chip_runs_without_graphs(fault, plugin_warni
         assert not runner_of(llm).calls.replayer.replays
     assert_matches_transformers(model, outputs, tolerance=0.02)
     assert sum("A capture failed" in text for text in plugin_warnings) == 1
+
+
+def test_another_thread_may_pass_a_fence_while_a_pass_is_captured():
+    """With several ranks, vLLM waits for the previous step's tokens on a thread of its own."""
+    model, waits = chip_model("qwen3"), []
+    with tiny_engine(model) as (llm, _), ThreadPoolExecutor(1) as thread:
+        device = runner_of(llm).device
+        earlier = device.fence()
+
+        def interrupt(*_):
+            if runtime.is_capturing():
+                waits.extend([thread.submit(earlier), thread.submit(lambda: device.fence()())])
+                wait(waits, timeout=0.2)
+
+        runner_of(llm).model.model.norm.register_forward_hook(interrupt)
+        outputs = generate(llm, PROMPTS[:3], greedy(8))
+        assert runner_of(llm).calls.replayer.replays
+    assert {done.exception() for done in waits} == {None}
+    assert_matches_transformers(model, outputs, tolerance=0.02)
 
 
 def test_graphs_stop_at_their_limit(monkeypatch):

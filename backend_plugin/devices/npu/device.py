@@ -14,6 +14,7 @@ from backend_plugin.devices.npu.ops import NpuOps
 from backend_plugin.devices.npu.replayer import GraphReplayer
 from backend_plugin.devices.npu.trials import run_trials
 from backend_plugin.devices.reference.device import ReferenceDevice
+from backend_plugin.system.capture_lock import CAPTURE_LOCK
 
 _DESCRIBED_TRIALS = ("scatter_write", "atb", "fused_window", "recurrent_delta", "chunked_delta")
 
@@ -89,11 +90,13 @@ class NpuDevice(ReferenceDevice):
     def fence(self) -> Callable[[], None]:
         event, index = self._runtime.Event(), self.torch_device.index
         self._runtime.set_device(index)  # each thread has a current chip of its own
-        event.record()
+        with CAPTURE_LOCK:
+            event.record()
 
         def wait() -> None:
             self._runtime.set_device(index)
-            event.synchronize()
+            with CAPTURE_LOCK:
+                event.synchronize()
 
         return wait
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backend_plugin.core.plan import DeviceMetadata
 from backend_plugin.devices.npu import vendor
+from backend_plugin.system.capture_lock import CAPTURE_LOCK
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Capture:
     def recording(self) -> Iterator[None]:
         runtime = self._torch_npu.npu
         runtime.synchronize()
-        with runtime.stream(_capture_stream(runtime.current_device())):
+        with CAPTURE_LOCK, runtime.stream(_capture_stream(runtime.current_device())):
             self._open()
             try:
                 yield
@@ -62,7 +63,7 @@ class Capture:
 
     def _open(self) -> None:
         self.graphs.append(self._torch_npu.npu.NPUGraph())
-        # Other threads, such as a KV transfer's, go on using the chip meanwhile.
+        # HCCL's watchdog thread goes on querying events meanwhile, and takes no lock of ours.
         self.graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
         self._is_open = True
 

@@ -9,10 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
+from backend_plugin.system.capture_lock import CAPTURE_LOCK
 from backend_plugin.transfer.channel import TransferError
 from backend_plugin.transfer.exchange import Prompt
 from backend_plugin.transfer.layout import PIECE_BYTES
 from backend_plugin.transfer.outcome import Outcome
+from backend_plugin.transfer.rank_cache import CachedLayer
 from tests.support.lab import laboratory
 from tests.support.server import wait_until
 from tests.support.transfer_ranks import (
@@ -94,6 +96,28 @@ def send_layer_by_layer():
 
 def test_a_layer_lands_before_the_next_is_computed(lab):
     lab(send_layer_by_layer)
+
+
+def note_whether_copies_exclude_a_capture():
+    pair_rows, excluded = CachedLayer.pair_rows, []
+
+    def watched(*arguments):
+        for copy in pair_rows(*arguments):
+            excluded.append(CAPTURE_LOCK._is_owned())
+            yield copy
+
+    pair, _, target = simple_pair()
+    with pair, mock.patch.object(CachedLayer, "pair_rows", watched):
+        pair.load()
+        pair.begin(TOKENS)
+        pair.finish()
+        outcomes(pair.receivers)
+        assert_landed(target, pair)
+    return excluded
+
+
+def test_neither_side_copies_while_a_graph_is_captured(lab):
+    assert set(lab(note_whether_copies_exclude_a_capture)) == {True}
 
 
 def send_large_rows():
