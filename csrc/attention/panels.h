@@ -53,7 +53,7 @@ class Prefetcher {
   SIMD_INLINE void tick() {
     const int64_t stop = lesser(offset_ + bytes_per_tick_, end_);
     for (; offset_ < stop; offset_ += kCacheLineBytes) {
-      SIMD_UNROLL for (const char* panel : panels_) __builtin_prefetch(panel + offset_, 0, 2);
+      SIMD_UNROLL for (const char* panel : panels_) fetch_into_l2(panel + offset_);
     }
   }
 

@@ -61,12 +61,19 @@ class EncoderAttention {
   }
 
   void run() {
+    const int end_query = task_.first_query + task_.queries, end = end_of_keys(end_query);
+    const int first_tile = first_key(task_.first_query) / kTileKeys * kTileKeys;
+    fetch(problem_.query, task_.head, problem_.head_size, task_.first_query, end_query);
+    fetch_tile(first_tile);
     for_each_pass([&](const Pass& pass, int first, int count) { begin(pass, first, count); });
-    const int end = end_of_keys(task_.first_query + task_.queries);
-    for (int tile = first_key(task_.first_query) / kTileKeys * kTileKeys; tile < end;
-         tile += kTileKeys) {
+    for (int tile = first_tile; tile < end; tile += kTileKeys) {
       const int keys = lesser(kTileKeys, task_.length - tile);
       stage_tile(tile, keys);
+      if (tile + kTileKeys < end) {
+        fetch_tile(tile + kTileKeys);
+      } else {
+        fetch(problem_.out, task_.head, problem_.value_size, task_.first_query, end_query);
+      }
       for_each_pass([&](const Pass& pass, int first, int count) {
         const int from = greater(0, first_key(first) - tile) / kPack * kPack;
         const int to = lesser(keys, end_of_keys(first + count) - tile);
@@ -88,6 +95,18 @@ class EncoderAttention {
   T* head_of(const HeadTensor& tensor, int token, int head) const {
     return static_cast<T*>(tensor.data) + (task_.first_token + token) * tensor.token_stride +
            head * tensor.head_stride;
+  }
+
+  // Successive tokens lie too far apart for the hardware prefetcher to follow them.
+  void fetch(const HeadTensor& tensor, int head, int size, int first, int end) const {
+    for (int token = first; token < end; ++token)
+      fetch_elements(head_of(tensor, token, head), size);
+  }
+
+  void fetch_tile(int tile) const {
+    const int head = task_.head / problem_.group, end = lesser(tile + kTileKeys, task_.length);
+    fetch(problem_.key, head, problem_.head_size, tile, end);
+    fetch(problem_.value, head, problem_.value_size, tile, end);
   }
 
   // Calls body(pass, its first query, its number of queries).

@@ -9,32 +9,35 @@ namespace backend_plugin::ISA {
 template <typename T>
 [[gnu::flatten]] void finish_fused(const Product& product, const void* results, int first, int size,
                                    int first_row, int end_row) {
-  const Activation activation = product.fusion->activation;
-  const auto operand = [&](int row, int64_t at, int count) {
-    return load(reinterpret_cast<const T*>(product.operand[row]) + at, count);
-  };
+  // Calls body(where to store, the result, where the operand is, the number of lanes).
   const auto for_each = [&](const auto& body) {
-    for_each_vector(size, [&](int64_t at, int count) {
-      const T* result = static_cast<const T*>(results) + at;
-      for (int row = first_row; row < end_row; ++row, result += kPanelOutputs) {
-        body(reinterpret_cast<T*>(product.out[row]), load(result, count), row, first + at, count);
-      }
-    });
+    const T* result = static_cast<const T*>(results);
+    const char* const* operands = product.operand ? product.operand : product.out;
+    for (int row = first_row; row < end_row; ++row, result += kMaxEpilogueOutputs) {
+      T* out = reinterpret_cast<T*>(product.out[row]) + first;
+      const T* operand = reinterpret_cast<const T*>(operands[row]) + first;
+      for_each_vector(size, [&](int64_t at, int count) {
+        body(out + at, load(result + at, count), operand + at, count);
+      });
+    }
   };
-  switch (product.fusion->kind) {
-    case Fusion::kActivate:
-      return for_each([&](T* out, Vec result, int, int64_t at, int count) {
-        store(out + at, activate<T>(result, activation), count);
-      });
-    case Fusion::kGate:
-      return for_each([&](T* out, Vec result, int row, int64_t at, int count) {
-        store(out + at, activate<T>(operand(row, at, count), activation) * result, count);
-      });
-    case Fusion::kAdd:
-      return for_each([&](T* out, Vec result, int row, int64_t at, int count) {
-        store_like_torch(out + at, operand(row, at, count) + result, count);
-      });
+  if (product.fusion->kind == Fusion::kAdd) {
+    return for_each([](T* out, Vec result, const T* operand, int count) {
+      store_like_torch(out, load(operand, count) + result, count);
+    });
   }
+  // With one loop for each activation, its constants stay in registers.
+  with_constant<kActivations>(static_cast<int>(product.fusion->activation) + 1, [&](auto number) {
+    constexpr auto kActivation = static_cast<Activation>(decltype(number)::value - 1);
+    if (product.fusion->kind == Fusion::kActivate) {
+      return for_each([](T* out, Vec result, const T*, int count) {
+        store(out, activate<T>(result, kActivation), count);
+      });
+    }
+    for_each([](T* out, Vec result, const T* gate, int count) {
+      store(out, activate<T>(load(gate, count), kActivation) * result, count);
+    });
+  });
 }
 
 }  // namespace backend_plugin::ISA

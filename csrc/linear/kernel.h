@@ -3,10 +3,13 @@
 // The K dimension is cut into chunks, and a slab is a run of chunks whose activations fit in the L2
 // cache together. The loops nest as follows:
 //
-//   for each slab            copy its activations into contiguous memory
+//   for each slab
 //     for each strip         the panels that the micro-kernel takes side by side
 //       for each chunk       prefetch the next chunk's weights meanwhile
 //         for each row group   run the micro-kernel
+//
+// The first strip also copies the activations into contiguous memory, a row group at a time, so
+// that the next group's cache misses overlap with the arithmetic.
 //
 // Each weight is therefore read from memory once per block, and from a cache after that.
 #pragma once
@@ -76,21 +79,22 @@ class BlockProduct {
   void run() {
     for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
       const int end = lesser(slab + slab_depth_, shape_.depth);
-      if (!product_.is_staged || slab_depth_ < shape_.depth) stage(slab, end);
+      const bool is_staged = product_.is_staged && slab_depth_ >= shape_.depth;
       for (int strip = 0; strip < strips_.count(); ++strip) {
         if constexpr (kScaled && kPanels == kStreamingPanels) {
           if (streaming()) {
+            if (strip == 0 && !is_staged) stage_slab(slab, end);
             stream_groups({strip, slab}, end);
             continue;
           }
         }
-        const RowElement* rows = staged_;
+        RowElement* rows = staged_;
         for (int input = slab; input < end; input += chunk_depth_, rows += rows_ * kChunk) {
           const Place here{strip, input};
           Place next{strip, input + chunk_depth_};
           if (next.input >= end) next = {strip + 1, slab};
           if (next.strip == strips_.count()) next = end < shape_.depth ? Place{0, end} : here;
-          multiply_groups(rows, here, next);
+          multiply_groups({rows, strip == 0 && !is_staged}, here, next);
         }
       }
     }
@@ -101,6 +105,12 @@ class BlockProduct {
   struct Place {
     int strip;
     int input;
+  };
+
+  // One chunk of the activations in `staged_`, which is laid out as [chunk][row][kChunk].
+  struct Staged {
+    RowElement* rows;
+    bool is_empty;  // then each row group is copied just before it is multiplied
   };
 
   bool streaming() const { return rows_ <= kStreamingRows; }
@@ -139,18 +149,32 @@ class BlockProduct {
     return strip;
   }
 
-  // Copies a slab's activations into `staged_`, which is laid out as [chunk][row][kChunk].
-  [[gnu::noinline, gnu::flatten]] void stage(int begin, int end) {
-    for (int row = 0; row < rows_; ++row) {
-      const T* x = reinterpret_cast<const T*>(product_.x[row]);
-      RowElement* target = staged_ + row * kChunk;
-      for (int input = begin; input < end; input += chunk_depth_, target += rows_ * kChunk) {
-        const int count = lesser(chunk_depth_, shape_.inputs - input);
-        stage_row(target, x + input, count);
-        // A group of 8-bit floats may be multiplied whole, with its padding.
-        const int padded = kScaled ? chunk_depth_ : round_up(count, kDepthMultiple);
-        for (int at = count; at < padded; ++at) target[at] = RowElement{};
-      }
+  // Copies these rows of the chunk that starts at `input`.
+  [[gnu::noinline, gnu::flatten]] void stage(RowElement* chunk, int input, int first_row,
+                                             int end_row) const {
+    const int count = lesser(chunk_depth_, shape_.inputs - input);
+    // A group of 8-bit floats may be multiplied whole, with its padding.
+    const int padded = kScaled ? chunk_depth_ : round_up(count, kDepthMultiple);
+    for (int row = first_row; row < end_row; ++row) {
+      RowElement* target = chunk + row * kChunk;
+      stage_row(target, reinterpret_cast<const T*>(product_.x[row]) + input, count);
+      for (int at = count; at < padded; ++at) target[at] = RowElement{};
+    }
+  }
+
+  void stage_slab(int begin, int end) const {
+    RowElement* chunk = staged_;
+    for (int input = begin; input < end; input += chunk_depth_, chunk += rows_ * kChunk) {
+      stage(chunk, input, 0, rows_);
+    }
+  }
+
+  // Prefetches the row group that is staged after the one that ends at `row`.
+  void fetch_rows_after(int row, int count, int input) const {
+    if (row == rows_) row = 0, input += chunk_depth_;
+    for (const int end = lesser(row + count, rows_); row < end && input < shape_.inputs; ++row) {
+      fetch_elements(reinterpret_cast<const T*>(product_.x[row]) + input,
+                     lesser(chunk_depth_, shape_.inputs - input));
     }
   }
 
@@ -165,7 +189,7 @@ class BlockProduct {
       strips_.template write<T>(shape_, product_, first.strip, sums, 0, rows_);
   }
 
-  void multiply_groups(const RowElement* rows, Place here, Place next) {
+  void multiply_groups(Staged rows, Place here, Place next) {
     Strip strip = shape_.format == FormatTag::kCompact ? expand(here) : strip_at(here);
     if constexpr (kScaled) {
       for (int index = 0; index < kPanels; ++index) strip.panels[index] += kScalesBytes;
@@ -191,7 +215,7 @@ class BlockProduct {
   }
 
   template <typename Weight>
-  void multiply_groups_as(const RowElement* rows, const Strip& strip, Place here, Place next) {
+  void multiply_groups_as(Staged rows, const Strip& strip, Place here, Place next) {
     // One more byte in each step lets the prefetches cover a group's scales as well.
     constexpr int kStepBytes = Dot<Stored>::kPack * kPanelOutputs * sizeof(Stored) + kScaled;
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
@@ -203,10 +227,14 @@ class BlockProduct {
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
     float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
     for_each_row_group([&](int row, int count) {
+      if (rows.is_empty) {
+        stage(rows.rows, here.input, row, row + count);
+        fetch_rows_after(row + count, count, here.input);
+      }
       if (here.input + depth == shape_.depth)
         strips_.template fetch_outputs<T>(product_, here.strip, row, row + count);
       const auto multiply_into = [&](float* target, bool fresh) {
-        multiply_group<Weight>(target, fresh, rows + row * kChunk, count, strip, depth, ahead);
+        multiply_group<Weight>(target, fresh, rows.rows + row * kChunk, count, strip, depth, ahead);
       };
       if constexpr (kScaled) {
         alignas(kCacheLineBytes) float unscaled[kMostRows * kStripOutputs];

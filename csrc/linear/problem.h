@@ -54,13 +54,14 @@ struct Fusion {
   } kind;
   Activation activation;
   int first_output;  // the one of the matrix that goes to the start of a row of `out`
-  // Takes one panel's results, as [row - first_row][16]. It comes from the same table of kernels as
-  // the op that it stands in for, whichever table has the GEMM, and so gives that op's bits.
+  // Takes the results for `count` adjacent outputs, as [row - first_row][kMaxEpilogueOutputs]. It
+  // comes from the same table of kernels as the op that it stands in for, whichever table has the
+  // GEMM, and so gives that op's bits.
   void (*finish)(const Product&, const void* results, int first, int count, int first_row,
                  int end_row);
 };
-// The most rows that a micro-kernel hands to its epilogue at once.
-constexpr int kMaxEpilogueRows = 32;
+// The most rows and outputs that a micro-kernel hands to its epilogue at once.
+constexpr int kMaxEpilogueRows = 32, kMaxEpilogueOutputs = kMaxStripPanels * kPanelOutputs;
 
 // One GEMM: out[row] = weight . x[row] + bias. Rows are given by their addresses, so that an expert
 // can take its tokens from anywhere in the batch.

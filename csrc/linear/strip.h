@@ -20,8 +20,6 @@ constexpr int kStreamingPanels = 2;
 // latency of 400 ns. Memory can be that slow while other virtual machines are using it.
 constexpr int kStreamLeadBytes = 4096;
 
-SIMD_INLINE void fetch_into_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
-
 // The number of panels in a strip, when `sums` registers must hold the sums of `rows` rows.
 SIMD_INLINE constexpr int strip_panels(int sums, int rows) {
   return lesser(rows <= kStreamingRows ? kStreamingPanels : kMaxStripPanels,
@@ -82,16 +80,18 @@ class Strips {
     return found;
   }
 
-  // Prefetches the outputs, or `write` would wait for a cache miss in every row.
+  // Prefetches the outputs, or `write` would wait for a cache miss in every row. The few rows that
+  // stream are in a cache already.
   template <typename T>
   SIMD_INLINE void fetch_outputs(const Product& product, int strip, int first_row,
                                  int end_row) const {
+    if (streaming_) return;
     const int skipped = product.fusion ? product.fusion->first_output : 0;
     const auto fetch = [&](const char* const* rows) {
       for (int row = first_row; row < end_row; ++row) {
         SIMD_UNROLL for (int index = 0; index < kPanels; ++index) {
           const int64_t output = panel_of(strip, index) * kPanelOutputs - skipped;
-          __builtin_prefetch(rows[row] + output * sizeof(T), 1);
+          fetch_into_l1(rows[row] + output * sizeof(T));
         }
       }
     };
@@ -108,7 +108,8 @@ class Strips {
     const T* bias = static_cast<const T*>(product.bias);
     char* const* out = product.out;
     const Fusion* fusion = product.fusion;
-    alignas(kCacheLineBytes) T results[kMaxEpilogueRows][kPanelOutputs];
+    alignas(kCacheLineBytes) T results[kMaxEpilogueRows][kMaxEpilogueOutputs];
+    int waiting = 0;  // outputs in each row of `results`
     for (int index = 0; index < kPanels && panel_of(strip, index) < end_; ++index) {
       const int first = panel_of(strip, index) * kPanelOutputs;
       const int size = lesser(kPanelOutputs, shape.outputs - first);
@@ -119,12 +120,18 @@ class Strips {
         const Vec addend = bias ? load(bias + first + at, count) : splat(-0.0f);
         const float* sum = sums + index * kPanelOutputs + at;
         for (int row = first_row; row < end_row; ++row, sum += kPanels * kPanelOutputs) {
-          T* target = fusion ? results[row - first_row] : reinterpret_cast<T*>(out[row]) + first;
+          T* target =
+              fusion ? results[row - first_row] + waiting : reinterpret_cast<T*>(out[row]) + first;
           store(target + at, load(sum) * scale + addend, count);
         }
       });
-      if (fusion) {
-        fusion->finish(product, results, first - fusion->first_output, size, first_row, end_row);
+      waiting += size;
+      // Adjacent panels go to the fusion together, which gives the CPU more vectors to overlap.
+      const bool is_last = index + 1 == kPanels || panel_of(strip, index + 1) >= end_;
+      if (fusion && (streaming_ || is_last)) {
+        fusion->finish(product, results, first + size - waiting - fusion->first_output, waiting,
+                       first_row, end_row);
+        waiting = 0;
       }
     }
   }

@@ -35,8 +35,8 @@ template <typename T, int kWidth>
     store(sums + at, sum);
   });
   for (int at = 0; at < size; at += kLanes) {
-    __builtin_prefetch(next + at);
-    __builtin_prefetch(out + at);
+    fetch_into_l1(next + at);
+    fetch_into_l1(out + at);
     const Vec sum = load(sums + at);
     store(sums + at, sum * sigmoid(sum));
   }

@@ -89,7 +89,7 @@ class HeadScan {
         for (int column = begin; column < end; column += kColumns) {
           if (ahead != nullptr) {
             SIMD_UNROLL for (int at = 0; at < kBandRows * kColumns / kPasses; at += kLineFloats) {
-              __builtin_prefetch(ahead + at, 0, 2);
+              fetch_into_l2(ahead + at);
             }
             ahead += band_rows * kColumns / kPasses;
           }

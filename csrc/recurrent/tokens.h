@@ -68,8 +68,8 @@ class StagedTokens {
 
   // Successive tokens lie too far apart for the hardware prefetcher to follow them.
   SIMD_INLINE void prefetch(int index, int column) const {
-    fetch(head_of(problem_.value, index, head_) + column, Row::kColumns);
-    fetch(head_of(problem_.out, index, head_) + column, Row::kColumns);
+    fetch_elements(head_of(problem_.value, index, head_) + column, Row::kColumns);
+    fetch_elements(head_of(problem_.out, index, head_) + column, Row::kColumns);
   }
 
   // Returns the vector whose outer product with the key is added to the state. `recalled` is
@@ -97,11 +97,6 @@ class StagedTokens {
   }
 
  private:
-  SIMD_INLINE static void fetch(const T* elements, int count) {
-    for (int at = 0; at < count; at += kCacheLineBytes / sizeof(T)) {
-      __builtin_prefetch(elements + at);
-    }
-  }
   T* head_of(const HeadTensor& tensor, int index, int head) const {
     return static_cast<T*>(tensor.data) + (first_ + index) * tensor.token_stride +
            head * tensor.head_stride;
@@ -132,8 +127,8 @@ class StagedTokens {
     const float query_length = 1.0f / __builtin_sqrtf(static_cast<float>(problem_.key_size));
     for (int index = 0; index < count; ++index) {
       if (constexpr int kAhead = 6; index + kAhead < count) {
-        fetch(head_of(problem_.key, index + kAhead, key_head), problem_.key_size);
-        fetch(head_of(problem_.query, index + kAhead, key_head), problem_.key_size);
+        fetch_elements(head_of(problem_.key, index + kAhead, key_head), problem_.key_size);
+        fetch_elements(head_of(problem_.query, index + kAhead, key_head), problem_.key_size);
       }
       stage_vector(key(index), head_of(problem_.key, index, key_head), 1.0f);
       stage_vector(query(index), head_of(problem_.query, index, key_head), query_length);

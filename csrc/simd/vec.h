@@ -2,6 +2,7 @@
 #pragma once
 
 #include ISA_HEADER
+#include "common/scratch.h"
 
 namespace backend_plugin::ISA {
 
@@ -17,6 +18,22 @@ SIMD_INLINE constexpr T greater(T a, T b) {
 
 SIMD_INLINE constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 SIMD_INLINE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+
+// GCC sees no effect in a prefetch, and deletes calls to a function or lambda that does nothing
+// else. The empty assembly gives it one.
+template <int kLocality>
+SIMD_INLINE void fetch_line(const void* address) {
+  __builtin_prefetch(address, 0, kLocality);
+  asm volatile("" ::);
+}
+SIMD_INLINE void fetch_into_l1(const void* address) { fetch_line<3>(address); }
+SIMD_INLINE void fetch_into_l2(const void* address) { fetch_line<2>(address); }
+
+// Prefetches `count` elements into the L1 cache.
+template <typename T>
+SIMD_INLINE void fetch_elements(const T* elements, int count) {
+  for (int at = 0; at < count; at += kCacheLineBytes / sizeof(T)) fetch_into_l1(elements + at);
+}
 
 SIMD_INLINE Vec load(const float* source) { return load_bits<Vec>(source); }
 SIMD_INLINE Vec load(const Float16* source) { return from_float16(load_bits<Halves>(source)); }

@@ -25,12 +25,23 @@ def test_our_abi_declarations_agree_with_torchs_headers():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.skipif("avx2" not in load_extension().built_isas(), reason="reads x86 code")
-def test_wide_instructions_stay_inside_their_instruction_sets_functions():
+@pytest.fixture(scope="module")
+def functions():
+    """The name and the disassembly of each function."""
+    if "avx2" not in load_extension().built_isas():
+        pytest.skip("reads x86 code")
     listing = subprocess.check_output(
         [require_tool("objdump"), "-dC", "--no-show-raw-insn", LIBRARY_PATH], text=True
     )
-    functions = re.findall(r"^[0-9a-f]+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE)
+    return re.findall(r"^[0-9a-f]+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE)
+
+
+@pytest.mark.parametrize("kernel", ["avx512_bf16::BlockProduct", "avx512_vnni::", "avx2::Encoder"])
+def test_the_compiler_keeps_the_prefetches_of_outputs(functions, kernel):
+    assert any(kernel in name and "prefetcht0" in body for name, body in functions)
+
+
+def test_wide_instructions_stay_inside_their_instruction_sets_functions(functions):
     with_avx = {name for name, body in functions if "\tv" in body}
     with_avx512 = {name for name, body in functions if "%zmm" in body}
     assert with_avx512
