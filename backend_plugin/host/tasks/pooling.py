@@ -36,6 +36,7 @@ from backend_plugin.runner.step import ForwardPass
 
 # vLLM's one other task, "plugin", is for models that take no tokens.
 _TASKS = {"classify", "embed", "embed&token_classify", "token_classify", "token_embed"}
+_OUTPUT_HAS_INDICES = has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index")
 _POOLER_GROWTH = 4  # between its padded sizes. Its layers are cheap beside the model's.
 _NOT_FINITE = "The model's output is NaN or infinite. If it runs in float16, try --dtype bfloat16."
 
@@ -98,7 +99,7 @@ class Pooling(Participant):
         pooled = zip(forward.batch, self._pool_all(forward, failures), strict=True)
         outputs = [output if work.samples else None for work, output in pooled]
         by_release: dict[str, Any] = {}
-        if has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index"):
+        if _OUTPUT_HAS_INDICES:
             by_release["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
         return DraftedOutput(
             req_ids=ids,
@@ -198,4 +199,6 @@ def _params(work: Work) -> PoolingParams:
 
 
 def _is_finite(x: Tensor) -> bool:
+    if x.is_cpu and x.dtype == torch.float32:  # torch would take five ops for it
+        return bool(np.isfinite(x.numpy()).all())
     return bool(x.isfinite().all())
