@@ -33,9 +33,9 @@ _CASES: dict[str, tuple[dict[str, Any], float]] = {
 def _milliseconds(ops: SamplingOps, rows: list[Row], logits: torch.Tensor) -> float:
     own = logits.clone()  # as the output head has just written them
     start = time.perf_counter()
-    choices = Sampler(ops, ScoreMode()).sample(own, rows)
+    tokens = Sampler(ops, ScoreMode()).choose(own, rows)[0].tolist()
     elapsed = time.perf_counter() - start
-    for row, token in zip(rows, choices.tokens, strict=True):
+    for row, token in zip(rows, tokens, strict=True):
         row.request.token_ids.append(token)
     return 1e3 * elapsed
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,28 +40,18 @@ class Row:
         return Draw(own.temperature, top_k, own.top_p, own.min_p, number)
 
 
-class Choices(NamedTuple):
-    tokens: list[int]
-    logprobs: Logprobs | None  # if any request wants them
-    best_logits: list[float]  # after the requests' rules
-
-
 @dataclass(frozen=True)
 class Sampler:
     ops: SamplingOps
     mode: ScoreMode
     masked_token_ids: Sequence[int] = ()  # never sampled, for any request
 
-    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Choices:
-        """`logits` is float32 [rows, vocab], and is overwritten.
-
-        A request with logits processors must have all its rows in one call.
-        """
-        tokens, best, report = self.choose(logits, rows)
-        return Choices(tokens.tolist(), report, best.tolist())
-
     def choose(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor, Logprobs | None]:
-        """`sample`, with the tokens and the best logits left on the device."""
+        """Returns each row's token, its best logit after the request's rules, and any logprobs.
+
+        `logits` is float32 [rows, vocab], and is overwritten. The first two results stay on its
+        device. A request with logits processors must have all its rows in one call.
+        """
         self._mask(logits, rows)
         forced = _forced_tokens(logits, rows)
         scored = [i for i, row in enumerate(rows) if row.request.sampling.logprobs is not None]

@@ -12,8 +12,9 @@ from backend_plugin.cli.main import main
 from backend_plugin.compat.patching import declared_patches
 from backend_plugin.core.memory import Memory, format_bytes
 from backend_plugin.devices.cpu.device import CpuDevice
-from backend_plugin.host.startup.dry_run import ModelEstimate, estimate_model
+from backend_plugin.host.startup.dry_run import ModelEstimate
 from tests.support.engine import inspect_in_process, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.patches import forced
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import tiny_model

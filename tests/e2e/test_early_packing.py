@@ -9,9 +9,9 @@ from backend_plugin.host.current import current_device
 from backend_plugin.host.layers.linear import PreparedMethod
 from backend_plugin.host.model import early_packing
 from backend_plugin.host.model.accounting.ledger import Ledger
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.support.checkpoints import refusal
 from tests.support.engine import assert_same, generate, greedy, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, small_engine
 from tests.support.tiny_models import tiny_model

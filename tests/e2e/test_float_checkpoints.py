@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.e2e.test_quantization import error_against, score
 from tests.e2e.test_quantized_experts import EXPERTS, PROMPT, assert_equals_its_twin, floats
 from tests.support.checkpoints import doubled, edited, halved, read_tensors, refusal, reloading
 from tests.support.engine import assert_same, generate, greedy, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.float_checkpoints import E4M3, gpt_oss_in_mxfp4, in_small_floats
 from tests.support.quantized import PROJECTIONS, quantized
 from tests.support.ranks import ranks

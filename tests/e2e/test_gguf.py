@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.data.write_gguf import FOLDER, MODELS, PROMPT
 from tests.e2e.test_quantization import SCORED, error_against, score
 from tests.support.checkpoints import refusal
 from tests.support.engine import generate, greedy, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.gguf_files import changed, from_published_llama, stored
 from tests.support.hub import SMOLLM, downloaded
 from tests.support.ranks import ranks

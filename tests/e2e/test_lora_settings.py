@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from backend_plugin.core.errors import PluginError, UnsupportedError
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.data import write_gguf
 from tests.support import drafters
 from tests.support.adapters import (
@@ -25,6 +24,7 @@ from tests.support.adapters import (
 )
 from tests.support.checkpoints import refusal
 from tests.support.engine import counter, engine, greedy, inspect_in_process, on_device
+from tests.support.estimate import estimate_model
 from tests.support.float_checkpoints import in_small_floats
 from tests.support.quantized import quantized
 from tests.support.ranks import ranks

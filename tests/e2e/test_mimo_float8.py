@@ -6,9 +6,9 @@ import pytest
 
 from backend_plugin.compat.versions import VLLM, is_open
 from backend_plugin.core.errors import UnsupportedError
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.support.checkpoints import refusal
 from tests.support.engine import assert_same, generate, inspect_in_process
+from tests.support.estimate import estimate_model
 from tests.support.float_checkpoints import mimo_in_shares
 from tests.support.ranks import ranks
 from tests.support.scenarios import PROMPTS, small_engine

@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 
 from backend_plugin.core.errors import UnsupportedError
 from tests.support.engine import counter, engine, inspect_in_process, on_device, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.patches import forced
 from tests.support.pooling import (
     assert_hidden_states_match,
@@ -182,8 +183,6 @@ def test_kv_transfer_is_refused():
 
 
 def test_doctor_sizes_an_encoder():
-    from backend_plugin.host.startup.dry_run import estimate_model
-
     with inspect_in_process():
         estimate = estimate_model(seeded("bert")[1], "float32", 256)
     assert (estimate.cache_bytes(), estimate.demand.one_request) == (0, 0)

@@ -7,7 +7,6 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from backend_plugin.core.errors import PluginError
-from backend_plugin.host.startup.dry_run import estimate_model
 from tests.e2e.test_quantization import error_against, score
 from tests.support.checkpoints import (
     doubled,
@@ -19,6 +18,7 @@ from tests.support.checkpoints import (
     tiny_model_for_one_test,
 )
 from tests.support.engine import assert_same, generate, greedy, runner_of
+from tests.support.estimate import estimate_model
 from tests.support.quantized import GPTQ, quantized
 from tests.support.ranks import ranks
 from tests.support.scenarios import PROMPTS, small_engine

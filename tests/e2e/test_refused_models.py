@@ -8,6 +8,7 @@ from vllm import ModelRegistry
 
 from backend_plugin.core.errors import UnsupportedError
 from tests.support.engine import inspect_in_process
+from tests.support.estimate import estimate_model
 from tests.support.scenarios import small_engine
 from tests.support.tiny_models import COMMON, tiny_model
 
@@ -48,8 +49,6 @@ def test_the_engine_and_doctor_name_the_cause(model_type, tmp_path):
         small_engine(str(tmp_path), load_format="dummy"),
     ):
         pass
-    from backend_plugin.host.startup.dry_run import estimate_model
-
     with inspect_in_process(), pytest.raises(UnsupportedError, match=message):
         estimate_model(str(tmp_path), "float32", 256)
 

@@ -11,6 +11,7 @@ from tests.models.catalogue import CASES
 from tests.models.checkpoints import write_checkpoint
 from tests.support.checkpoints import refusal
 from tests.support.engine import generate, generate_staggered, greedy, inspect_in_process
+from tests.support.estimate import estimate_model
 from tests.support.scenarios import small_engine
 from tests.support.truth import assert_matches_transformers, random_prompts
 
@@ -28,8 +29,6 @@ def cases(wanted):
 
 
 def ask_doctor(case, folder, *more_flags):
-    from backend_plugin.host.startup.dry_run import estimate_model
-
     flags = ["--skip-tokenizer-init", *(["--language-model-only"] if case.text_model else [])]
     with inspect_in_process():
         estimate_model(str(folder), "float32", 256, [*flags, *more_flags]).cache_bytes()

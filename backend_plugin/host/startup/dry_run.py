@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,8 +46,6 @@ from backend_plugin.host.sizing.cache_size import (
 )
 from backend_plugin.host.sizing.decode_speed import estimate_decode_speed
 from backend_plugin.host.sizing.threads import budget_of_rank, describe_rank
-from backend_plugin.host.startup.problems import report
-from backend_plugin.host.startup.serve_command import parse_serve_command
 from backend_plugin.settings import Options
 
 _Measures = tuple[WeightSizes, CacheDemand, CacheCosts, TokenReads]
@@ -137,23 +135,8 @@ class _PlaceholderValues(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def estimate_model(
-    name: str, dtype: str, max_model_len: int | str | None, flags: Sequence[str] = ()
-) -> ModelEstimate:
-    """Build the model without weights. Raises the error that `vllm serve` would stop with.
-
-    `flags` are any further flags of `vllm serve`.
-    """
-    words = [name, f"--dtype={dtype}", *flags]
-    words += [] if max_model_len is None else [f"--max-model-len={max_model_len}"]
-    command = parse_serve_command(words)
-    report(map(PluginError, command.server_problems()))
-    with refusals_of(name):
-        return estimate_arguments(command.engine_arguments())
-
-
 def estimate_arguments(arguments: AsyncEngineArgs) -> ModelEstimate:
-    """The same as `estimate_model`, for flags that are already parsed."""
+    """Build the model without weights. Raises the error that `vllm serve` would stop with."""
     # vLLM writes into its arguments and their sections, and these may be estimated again.
     arguments = copy.deepcopy(arguments)
     with refusals_of(arguments.model):

@@ -39,7 +39,8 @@ def sample(request):
 
     def sample(rows, logits=LOGITS, mode=None, masked=()):
         sampler = Sampler(ops, mode or ScoreMode(), masked)
-        return sampler.sample(logits.repeat(len(rows), 1), rows)[:2]
+        tokens, _, logprobs = sampler.choose(logits.repeat(len(rows), 1), rows)
+        return tokens.tolist(), logprobs
 
     return sample
 

@@ -47,7 +47,8 @@ def spent_request(tokens, **settings):
 def test_a_spent_budget_beats_the_requests_rules_but_waits_for_its_grammar():
     request = spent_request([1, 2], logit_bias={7: 1e30}, bad_words=[[5]])
     rows = [Row(request), Row(request, grammar_mask=np.array([0b1000_0001], np.int32))]
-    assert Sampler(CpuDevice().ops, ScoreMode()).sample(torch.zeros(2, 8), rows)[0] == [5, 7]
+    tokens, _, _ = Sampler(CpuDevice().ops, ScoreMode()).choose(torch.zeros(2, 8), rows)
+    assert tokens.tolist() == [5, 7]
 
 
 def test_a_budget_forgets_the_tokens_that_the_scheduler_dropped():
