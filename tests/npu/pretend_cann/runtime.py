@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import threading
 import traceback
 from collections import defaultdict, deque
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ capacity, used, _capture = (
 )
 _launches, _waits = (ctypes.c_long.in_dll(LIBRARY, f"pretend_{x}") for x in ("launches", "waits"))
 _graphs, _downloads, _callbacks = defaultdict(list), deque(), []
+# Any thread may wait, and no wait may return while another thread is still delivering.
+_delivery = threading.RLock()
 
 
 def totals():
@@ -48,8 +51,9 @@ def submit(work):
 
 def download_later(target, source):
     """Until the host has waited, it finds nonsense in `target`."""
-    _downloads.append((target, source.clone()))
-    target.fill_(-7)
+    with _delivery:
+        _downloads.append((target, source.clone()))
+        target.fill_(-7)
 
 
 def storage_at(address, size):
@@ -83,9 +87,10 @@ def set_callback(name, function, *argument_types):
 
 
 def _deliver():
-    while _downloads:
-        target, source = _downloads.popleft()
-        target.copy_(source)
+    with _delivery:
+        while _downloads:
+            target, source = _downloads.popleft()
+            target.copy_(source)
 
 
 def _replay(graph):
