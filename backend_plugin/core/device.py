@@ -71,6 +71,9 @@ class Capabilities:
     separate_rotary_keys: bool = False
     # True where `Ops.mix_expert_share` skips the work of other ranks' experts.
     expert_parallel: bool = False
+    # True where the device has no op for the weights that `--quantization` rounds, and holds them
+    # as floats again. The flag then saves no memory.
+    expands_rounded_weights: bool = False
 
 
 class Replayer(Protocol):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from backend_plugin.cli.main import main
 from backend_plugin.compat.patching import declared_patches
 from backend_plugin.core.memory import Memory, format_bytes
 from backend_plugin.devices.cpu.device import CpuDevice
+from backend_plugin.host.current import current_device
 from backend_plugin.host.startup.dry_run import ModelEstimate
 from tests.support.engine import inspect_in_process, runner_of
 from tests.support.estimate import estimate_model
@@ -145,6 +147,16 @@ def test_it_says_what_would_fit_and_is_right(doctor, tmp_path, monkeypatch, free
     assert [re.sub(r"len \d+", "len N", way) for way in report["would_fit_with"]] == advice
     for way in report["would_fit_with"]:
         assert doctor(tmp_path, *way.split())[1]["problems"] == []
+
+
+def test_rounding_is_no_cure_on_a_device_that_expands_it(doctor, tmp_path, monkeypatch):
+    llama_2_7b(tmp_path, monkeypatch, free_gib=17)
+    device = current_device()
+    expanding = replace(device.capabilities, expands_rounded_weights=True)
+    monkeypatch.setattr(device, "capabilities", expanding)
+    (way,) = doctor(tmp_path)[1]["would_fit_with"]
+    assert way.startswith("--max-model-len")
+    assert "One request of 16384" in doctor(tmp_path, "--quantization=int8")[1]["problems"][0]
 
 
 @pytest.mark.parametrize("limit", ["--kv-cache-memory-bytes=2G", "--gpu-memory-utilization=0.5"])

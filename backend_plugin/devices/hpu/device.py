@@ -32,6 +32,7 @@ class HpuDevice(ReferenceDevice):
             static_shapes=True,
             integer_weights=True,
             unpacks_on_host=True,
+            expands_rounded_weights=True,
             asynchronous=True,
         )
         self.patches = accelerator_patches(self.bridge)

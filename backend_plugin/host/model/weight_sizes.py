@@ -7,6 +7,7 @@ from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.layers.linear import LinearBase
 
 from backend_plugin.core.integers import GROUP_MULTIPLE
+from backend_plugin.host.current import current_device
 from backend_plugin.host.gguf.loader import GgufLoader
 from backend_plugin.host.layers.experts import checkpoint_experts_of
 from backend_plugin.host.layers.linear import output_heads
@@ -57,6 +58,8 @@ def _packed_bytes(layer: nn.Module) -> int:
 
 def _rounded_bytes(weight: Tensor, bits: int) -> int:
     """Each block of inputs has its codes and an int8 scale."""
+    if current_device().capabilities.expands_rounded_weights:
+        return weight.nbytes
     blocks = -(-weight.shape[-1] // GROUP_MULTIPLE)
     return weight.shape[:-1].numel() * (blocks * (GROUP_MULTIPLE * bits // 8 + 1) + SCALE_BYTES)
 

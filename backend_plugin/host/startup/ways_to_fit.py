@@ -20,7 +20,9 @@ def ways_to_fit(arguments: AsyncEngineArgs, given: ModelEstimate) -> Iterator[st
     """Each is tried by the engine's own rules. Those that keep more precision come first."""
     if length := _fitting_length(arguments, given):
         yield f"--max-model-len {length}"
-    if given.config.model_config.quantization or not current_device().capabilities.integer_weights:
+    capabilities = current_device().capabilities
+    rounding_helps = capabilities.integer_weights and not capabilities.expands_rounded_weights
+    if given.config.model_config.quantization or not rounding_helps:
         return
     for rounding in ROUNDINGS:
         rounded = _changed(arguments, quantization=rounding)
