@@ -113,7 +113,6 @@ def test_ctrl_c_stops_the_servers(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.exhaustive
 def test_it_answers_from_the_right_files_and_leaves_no_server(tmp_path):
     # More than one request's worth, and than the reranker is shown.
     for number in range(70):

@@ -116,7 +116,6 @@ def test_a_drafter_is_refused():
         pass
 
 
-@pytest.mark.exhaustive
 def test_the_audio_routes(tmp_path):
     def send(audio, route="transcriptions", **fields):
         files, url = {"file": ("speech.wav", audio)}, f"{server.url}/v1/audio/{route}"

@@ -97,7 +97,7 @@ def _torch_problems() -> list[str]:
         faults.append(f"torch_npu {ours} is built for torch {ours}, and this is torch {theirs}.")
     # The usual cause is that pip has followed vLLM's pin, so it is torch that should change.
     wanted = f"'torch=={ours or theirs}.*'"
-    cure = f"Run `uv pip install --reinstall-package torch --torch-backend cpu {wanted}`."
+    cure = f"Run `python -m uv pip install --reinstall-package torch --torch-backend cpu {wanted}`."
     return [" ".join([*faults, cure, _INSTALL, _WITHOUT_NPU])] if faults else []
 
 
