@@ -73,7 +73,7 @@ def size_cache(
     if not block:  # a text encoder has no cache
         require_room_for_steps(memory, demand)
         return 0
-    from_variable = _bytes_from_variable() if device.capabilities.shares_host_memory else 0
+    from_variable = _bytes_from_variable(device)
     if from_variable and (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes):
         warn_once(f"{_CPU_BUILDS_VARIABLE} has no effect, because a flag sizes the KV cache.")
     if (blocks := cache.num_gpu_blocks_override) is not None:
@@ -103,9 +103,8 @@ def size_cache(
 def is_size_given(config: VllmConfig) -> bool:
     """Whether the user has set each rank's size."""
     cache = config.cache_config
-    on_cpu = current_device().capabilities.shares_host_memory
     by_flag = cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes
-    return bool(by_flag or (on_cpu and _bytes_from_variable()))
+    return bool(by_flag or _bytes_from_variable(current_device()))
 
 
 def has_fixed_length(config: VllmConfig) -> bool:
@@ -113,8 +112,10 @@ def has_fixed_length(config: VllmConfig) -> bool:
     return config.model_config.original_max_model_len != _FIT_TO_MEMORY
 
 
-def _bytes_from_variable() -> int:
+def _bytes_from_variable(device: Device) -> int:
     """The size of each rank's cache, as vLLM's CPU build reads it, or 0 if none is given."""
+    if not device.capabilities.shares_host_memory:
+        return 0
     text = os.environ.get(_CPU_BUILDS_VARIABLE, "").strip() or "0"
     if not (text.isdecimal() and len(text) < 10):
         raise PluginError(f"{_CPU_BUILDS_VARIABLE} must be a whole number of GiB, not {text!r}.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
@@ -26,6 +27,13 @@ class DraftedOutput(ModelRunnerOutput):
     failures: dict[str, str] = field(default_factory=dict)
 
 
+def index_field(ids: Sequence[str]) -> dict[str, Any]:
+    """The argument that gives each request's place in an output, on releases that take one."""
+    if not _WANTS_INDEX:
+        return {}
+    return {"req_id_to_index": {id_: index for index, id_ in enumerate(ids)}}
+
+
 def runner_output(
     batch: Sequence[Work],
     result: StepResult,
@@ -37,9 +45,7 @@ def runner_output(
     if result.logprobs is not None:
         first_rows = list(accumulate(map(len, result.token_ids), initial=0))
         logprobs = LogprobsLists(*result.logprobs, first_rows)
-    by_release: dict[str, object] = {}
-    if _WANTS_INDEX:
-        by_release["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
+    by_release = index_field(ids)
     if _TAKES_DRAFT_COUNTS and any(work.placeholders for work in batch):
         # Otherwise the metrics would count placeholders as rejected drafts.
         counts = [len(work.drafts) for work in batch]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,13 +17,13 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
-from backend_plugin.compat.probes import call_with_accepted, has_symbol
+from backend_plugin.compat.probes import call_with_accepted
 from backend_plugin.core.device import Device
 from backend_plugin.core.errors import PluginError, ServerFault
 from backend_plugin.core.log import logger
 from backend_plugin.host.cache.kv_cache import KVCache
 from backend_plugin.host.parallel.pipeline import Stage
-from backend_plugin.host.step.outputs import DraftedOutput
+from backend_plugin.host.step.outputs import DraftedOutput, index_field
 from backend_plugin.host.step.participant import Participant
 from backend_plugin.host.step.requests import prompt_token_ids
 from backend_plugin.host.tasks.task import ComputedStep
@@ -36,7 +36,6 @@ from backend_plugin.runner.step import ForwardPass
 
 # vLLM's one other task, "plugin", is for models that take no tokens.
 _TASKS = {"classify", "embed", "embed&token_classify", "token_classify", "token_embed"}
-_OUTPUT_HAS_INDICES = has_symbol("vllm.v1.outputs:ModelRunnerOutput.req_id_to_index")
 _POOLER_GROWTH = 4  # between its padded sizes. Its layers are cheap beside the model's.
 _NOT_FINITE = "The model's output is NaN or infinite. If it runs in float16, try --dtype bfloat16."
 
@@ -98,14 +97,11 @@ class Pooling(Participant):
         ids, failures = [work.request.id for work in forward.batch], dict[str, str]()
         pooled = zip(forward.batch, self._pool_all(forward, failures), strict=True)
         outputs = [output if work.samples else None for work, output in pooled]
-        by_release: dict[str, Any] = {}
-        if _OUTPUT_HAS_INDICES:
-            by_release["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
         return DraftedOutput(
             req_ids=ids,
             pooler_output=outputs,
             failures=failures | dict(step.failures),
-            **by_release,
+            **index_field(ids),
         )
 
     def finish_trial(self, forward: ForwardPass) -> None:
