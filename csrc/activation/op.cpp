@@ -8,8 +8,7 @@ void activate(const Tensor& out, const Tensor& x, int64_t activation) {
   require_floating("x", x);
   const int64_t size = x.row_size();
   require_like("out", out, x, size);
-  require(activation >= 0 && activation <= static_cast<int>(Activation::kSigmoid),
-          "unknown activation ", activation);
+  require(activation >= 0 && activation < kActivations, "unknown activation ", activation);
   const auto apply = kernels_for(x.dtype).activation_row;
   parallel_for(x.rows(), size, [&](int64_t row) {
     apply(out.row(row), x.row(row), size, static_cast<Activation>(activation));

@@ -79,11 +79,10 @@ class BlockProduct {
   void run() {
     for (int slab = 0; slab < shape_.depth; slab += slab_depth_) {
       const int end = lesser(slab + slab_depth_, shape_.depth);
-      const bool is_staged = product_.is_staged && slab_depth_ >= shape_.depth;
       for (int strip = 0; strip < strips_.count(); ++strip) {
         if constexpr (kScaled && kPanels == kStreamingPanels) {
           if (streaming()) {
-            if (strip == 0 && !is_staged) stage_slab(slab, end);
+            if (stages_rows(strip)) stage_slab(slab, end);
             stream_groups({strip, slab}, end);
             continue;
           }
@@ -94,7 +93,7 @@ class BlockProduct {
           Place next{strip, input + chunk_depth_};
           if (next.input >= end) next = {strip + 1, slab};
           if (next.strip == strips_.count()) next = end < shape_.depth ? Place{0, end} : here;
-          multiply_groups({rows, strip == 0 && !is_staged}, here, next);
+          multiply_groups(rows, here, next);
         }
       }
     }
@@ -107,13 +106,11 @@ class BlockProduct {
     int input;
   };
 
-  // One chunk of the activations in `staged_`, which is laid out as [chunk][row][kChunk].
-  struct Staged {
-    RowElement* rows;
-    bool is_empty;  // then each row group is copied just before it is multiplied
-  };
-
   bool streaming() const { return rows_ <= kStreamingRows; }
+  // An earlier task's copy of the rows serves only if a single slab holds all their inputs.
+  bool stages_rows(int strip) const {
+    return strip == 0 && (!product_.is_staged || slab_depth_ < shape_.depth);
+  }
   int depth_at(int input) const { return lesser(chunk_depth_, shape_.depth - input); }
 
   Strip strip_at(Place place) const {
@@ -149,7 +146,8 @@ class BlockProduct {
     return strip;
   }
 
-  // Copies these rows of the chunk that starts at `input`.
+  // Copies some rows' activations, from `input` on, into one chunk of `staged_`. That buffer is
+  // laid out as [chunk][row][kChunk].
   [[gnu::noinline, gnu::flatten]] void stage(RowElement* chunk, int input, int first_row,
                                              int end_row) const {
     const int count = lesser(chunk_depth_, shape_.inputs - input);
@@ -189,7 +187,7 @@ class BlockProduct {
       strips_.template write<T>(shape_, product_, first.strip, sums, 0, rows_);
   }
 
-  void multiply_groups(Staged rows, Place here, Place next) {
+  void multiply_groups(RowElement* rows, Place here, Place next) {
     Strip strip = shape_.format == FormatTag::kCompact ? expand(here) : strip_at(here);
     if constexpr (kScaled) {
       for (int index = 0; index < kPanels; ++index) strip.panels[index] += kScalesBytes;
@@ -215,7 +213,7 @@ class BlockProduct {
   }
 
   template <typename Weight>
-  void multiply_groups_as(Staged rows, const Strip& strip, Place here, Place next) {
+  void multiply_groups_as(RowElement* rows, const Strip& strip, Place here, Place next) {
     // One more byte in each step lets the prefetches cover a group's scales as well.
     constexpr int kStepBytes = Dot<Stored>::kPack * kPanelOutputs * sizeof(Stored) + kScaled;
     const int depth = depth_at(here.input), steps = depth / Dot<Weight>::kPack;
@@ -227,14 +225,14 @@ class BlockProduct {
                                   : Lookahead{next_strip, 0, ceil_div(share, steps)};
     float* sums = sums_ + int64_t{here.strip} * sums_per_strip_;
     for_each_row_group([&](int row, int count) {
-      if (rows.is_empty) {
-        stage(rows.rows, here.input, row, row + count);
+      if (stages_rows(here.strip)) {
+        stage(rows, here.input, row, row + count);
         fetch_rows_after(row + count, count, here.input);
       }
       if (here.input + depth == shape_.depth)
         strips_.template fetch_outputs<T>(product_, here.strip, row, row + count);
       const auto multiply_into = [&](float* target, bool fresh) {
-        multiply_group<Weight>(target, fresh, rows.rows + row * kChunk, count, strip, depth, ahead);
+        multiply_group<Weight>(target, fresh, rows + row * kChunk, count, strip, depth, ahead);
       };
       if constexpr (kScaled) {
         alignas(kCacheLineBytes) float unscaled[kMostRows * kStripOutputs];

@@ -44,8 +44,7 @@ void fused_linear(const Tensor& out, const Tensor& x, const Tensor& packed,
   require_floating("x", x);
   require_floating("out", out);
   require(kind >= 0 && kind <= Fusion::kAdd, "unknown fusion ", kind);
-  require(activation >= 0 && activation <= static_cast<int>(Activation::kSigmoid),
-          "unknown activation ", activation);
+  require(activation >= 0 && activation < kActivations, "unknown activation ", activation);
   require(addend.has_value() == (kind == Fusion::kAdd),
           "only an addition has an addend, and needs it");
   if (addend) require_like("addend", *addend, x, out.row_size());

@@ -80,8 +80,8 @@ class Strips {
     return found;
   }
 
-  // Prefetches the outputs, or `write` would wait for a cache miss in every row. The few rows that
-  // stream are in a cache already.
+  // Prefetches the outputs, or `write` would wait for a cache miss in every row. When streaming,
+  // there are so few rows that their outputs are in a cache already.
   template <typename T>
   SIMD_INLINE void fetch_outputs(const Product& product, int strip, int first_row,
                                  int end_row) const {
