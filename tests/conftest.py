@@ -46,9 +46,15 @@ def plugin_warnings():
     """The messages that the plugin warns of during the test."""
     from backend_plugin.core.log import logger, warn_once
 
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
+    messages = []
+
+    def note(record):
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage())
+        return True
+
     warn_once.cache_clear()
-    logger.addHandler(handler)
+    # A handler would be dropped when a process's first engine configures logging. A filter stays.
+    logger.addFilter(note)
     yield messages
-    logger.removeHandler(handler)
+    logger.removeFilter(note)

@@ -36,7 +36,7 @@ def test_mrope_with_several_split_and_repeated_images(device):
     assert_true(tiny_qwen_vl(), requests, outputs)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.exhaustive
 def test_smolvlm_sees_the_colour(device):
     whole = {"do_image_splitting": False}

@@ -9,7 +9,7 @@ from tests.hpu.graphs import assert_caches_stay_in_place, recording_graphs, targ
 from tests.hpu.shapes import DeviceOps
 from tests.hpu.test_compiled import THREE_SHAPES, costly
 from tests.support.checkpoints import edited, read_tensors
-from tests.support.engine import generate_staggered, greedy
+from tests.support.engine import generate_staggered, greedy, runner_of
 from tests.support.float_checkpoints import gpt_oss_in_mxfp4, in_small_floats
 from tests.support.quantized import quantized
 from tests.support.scenarios import PROMPTS, small_engine
@@ -139,6 +139,7 @@ def test_rounding_on_load_works_but_saves_nothing(lazy, plugin_warnings):
         if name.endswith(("proj.weight", "lm_head.weight"))
     }
     with small_engine(model, quantization="int8", **THREE_SHAPES) as llm:
+        assert runner_of(llm).device.capabilities.expands_rounded_weights  # doctor relies on it
         outputs = generate_staggered(llm, SHORT_PROMPTS, greedy(6))
     assert sum("8-bit integer weights" in text for text in plugin_warnings) == 1
     assert_matches_transformers(edited(model, rounded), outputs)

@@ -37,7 +37,7 @@ def functions():
 
 
 @pytest.mark.parametrize("kernel", ["avx512_bf16::BlockProduct", "avx512_vnni::", "avx2::Encoder"])
-def test_the_compiler_keeps_the_prefetches_of_outputs(functions, kernel):
+def test_the_compiler_keeps_a_kernels_prefetches_into_l1(functions, kernel):
     assert any(kernel in name and "prefetcht0" in body for name, body in functions)
 
 
